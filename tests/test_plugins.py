@@ -35,7 +35,7 @@ def open_backend(device=None):
 
 def test_vkq_registers_its_own_backends():
     own = {e.name: e.module for e in entry_points(group="vkq.backends") if e.dist.name == "vkq"}
-    assert own == {name: f"vkq.backends.{name}" for name in ("vulkan", "kompute", "numpy")}
+    assert own == {name: f"vkq.backends.{name}" for name in ("vulkan", "cuda", "kompute", "numpy")}
 
 
 def test_an_installed_plugin_is_listed_checked_and_run(tmp_path):

@@ -11,7 +11,8 @@ from vkq.errors import DeviceError, InputError
 if TYPE_CHECKING:
     from vkq.backends.base import Backend, DeviceInfo
 
-_OWN = "vulkan", "kompute", "numpy"  # `auto` looks for a GPU in this order, and then in plugins
+# `auto` looks for a GPU in this order, and then in plugins.
+_OWN = "vulkan", "cuda", "kompute", "numpy"
 
 
 def _registered() -> dict[str, str]:

@@ -1,0 +1,60 @@
+"""Kernels and their launches, as data."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).with_name("kernels")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The function NAME of kernels/NAME.cu, with a value for each of its macros."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def of(name: str, **constants: int) -> "Kernel":
+        return Kernel(name, tuple(sorted((key, int(value)) for key, value in constants.items())))
+
+    @property
+    def defines(self) -> list[str]:
+        return [f"-D{key}={value}" for key, value in self.constants]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    address: int
+
+    def __add__(self, size: int) -> "Pointer":
+        return Pointer(self.address + size)
+
+
+Argument = Pointer | None | int | float  # a pointer, a null pointer, an int or a float
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: tuple[int, int, int]
+    threads: int
+    arguments: Sequence[Argument]
+    shared_bytes: int = 0  # dynamic
+    # May start before the launch ahead of it ends, where the GPU can do that. The kernel calls
+    # `wait_for_inputs` before it touches memory that any other kernel writes or reads.
+    early: bool = False
+
+    @property
+    def argument_bytes(self) -> bytes:
+        """Eight bytes for each."""
+        return b"".join(map(_packed, self.arguments))
+
+
+def _packed(argument: Argument) -> bytes:
+    if isinstance(argument, Pointer):
+        return struct.pack("<Q", argument.address)
+    if isinstance(argument, float):
+        return struct.pack("<f4x", argument)
+    return struct.pack("<i4x", argument or 0)
