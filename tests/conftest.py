@@ -1,6 +1,6 @@
 """Tests run on lavapipe from .tools, under the validation layer, and fail on any of its messages.
 
-With VKQ_TEST_GPU=1 they run on the system's best Vulkan device, without the layer.
+CUDA kernels run on tests/emulator. With VKQ_TEST_GPU=1 both run on the system's best device.
 """
 
 import ctypes
@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["VKQ_CACHE"] = str(SCRATCH / "cache")
+    os.environ.setdefault("VKQ_EMULATOR_CACHE", str(SCRATCH))  # workers inherit it, and share it
     # Or every test with a cache of its own would pay for it. tests/test_self_test.py turns it on.
     os.environ["VKQ_SELF_TEST"] = "0"
     if ON_GPU:
@@ -110,3 +112,27 @@ def driver(monkeypatch):
 @pytest.fixture(params=["portable", "dot", "matrix"])
 def vulkan(request, open_vulkan):
     return open_vulkan(request.param)
+
+
+@pytest.fixture
+def cuda_by_name(monkeypatch):
+    """Makes the name "cuda" lead to a device."""
+    from emulator import EmulatedDevice
+    from vkq.backends import cuda
+    from vkq.errors import DeviceError
+
+    if not ON_GPU:
+        monkeypatch.setattr(cuda, "open_device", lambda device=None: EmulatedDevice())
+        return
+    try:
+        cuda.devices()
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def cuda(cuda_by_name):
+    from vkq.backends import open_backend
+
+    with closing(open_backend("cuda")) as backend:
+        yield backend

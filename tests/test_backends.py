@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import vkq
+from every_format import CONTEXT, FORMATS, VOCABULARY, gated_model, irregular_model
 from matrices import VALUES, mean_kl, random_values, relative_error
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
@@ -25,8 +26,15 @@ TINY = with_act_bits(
 )
 
 
-@pytest.fixture(params=os.environ.get("VKQ_TEST_BACKENDS", "numpy,vulkan").split(","))
+NAMES = os.environ.get("VKQ_TEST_BACKENDS", "numpy,vulkan,cuda").split(",")
+NUMPY = open_backend("numpy")
+beside_numpy = pytest.mark.parametrize("name", [n for n in NAMES if n != "numpy"], indirect=True)
+
+
+@pytest.fixture(params=NAMES)
 def name(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda_by_name")
     return request.param
 
 
@@ -76,7 +84,42 @@ def two_sequences(backend, order):
 def test_sequences_share_a_step_in_either_order_of_dispatch(name):
     with closing(open_backend(name)) as backend:
         overlapped, serial = (two_sequences(backend, order) for order in ("overlap", "serial"))
-    logits, tokens = two_sequences(open_backend("numpy"), "overlap")
+    logits, tokens = two_sequences(NUMPY, "overlap")
     assert mean_kl(logits, overlapped[0]) < 1e-4
     np.testing.assert_array_equal(overlapped[0], serial[0])
     assert overlapped[1] == serial[1] == tokens
+
+
+@beside_numpy
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format_gives_numpys_products(name, form):
+    rng, make = np.random.default_rng(2), FORMATS[form]
+    projection = make(rng, 75)
+    x = rng.normal(size=(37, make.keywords["inputs"])).astype(np.float32)
+    with closing(open_backend(name)) as backend:
+        got = np.vstack([backend.project(rows, projection) for rows in (x[:1], x[1:])])
+    errors = list(map(relative_error, got, NUMPY.project(x, projection)))
+    # Now and then an activation rounds the other way. Dense layers may round their input to f16.
+    assert max(errors) < 2e-3
+    assert np.median(errors) < (5e-4 if form == "bfloat16" else 1e-5)
+
+
+def logits_in_steps(backend, graph, sizes):
+    """Of each step's last row."""
+    table, tokens = np.arange(6, dtype=np.int32)[None, ::-1], np.arange(CONTEXT) * 7 % VOCABULARY
+    with closing(backend.load(graph, CacheShape(1, CONTEXT, 6))) as runner:
+        for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
+            positions = np.arange(stop - size, stop, dtype=np.int32)
+            runner.forward(
+                Step(tokens[positions].astype(np.int32), positions * 0, positions, table)
+            )
+            yield runner.logits([size - 1])[0]
+
+
+@beside_numpy
+@pytest.mark.parametrize(("make", "tolerance"), [(gated_model, 4e-2), (irregular_model, 1e-2)])
+def test_every_operation_gives_numpys_logits(name, make, tolerance):
+    graph, sizes = make(), [1, 128, 127, 1]
+    with closing(open_backend(name)) as backend:
+        got = list(logits_in_steps(backend, graph, sizes))
+    assert max(map(relative_error, got, logits_in_steps(NUMPY, graph, sizes))) < tolerance

@@ -60,8 +60,8 @@ def format_bytes(size: int) -> str:
 
 
 def _device_bytes(projection: Projection) -> int:
-    if isinstance(projection.matrix, DenseMatrix):  # float32 is narrowed on the way
-        return 2 * projection.rows * projection.columns
+    if isinstance(projection.matrix, DenseMatrix):  # converted on the way
+        return (2 if projection.precision == "fp16" else 4) * projection.rows * projection.columns
     return stored_bytes([projection])
 
 

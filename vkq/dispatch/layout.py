@@ -87,6 +87,12 @@ def upload_weights(
     return Weights(whole.form, pieces, whole.bias is not None)
 
 
+def upload_whole(projections: Sequence[Projection], store: Store, interleave: bool) -> Weights:
+    """In one piece, for a device that has no limit on bindings."""
+    whole = _Stack(projections, interleave)
+    return Weights(whole.form, [_upload_piece(whole, 0, whole.rows, store)], whole.bias is not None)
+
+
 class _Stack:
     """Projections seen as one matrix, of which only a run of rows exists at a time."""
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.layout import Weights, upload_weights
+from vkq.dispatch.finishes import finish_constants, heads_before, operand_of
+from vkq.dispatch.layout import Format, Weights, upload_weights
 from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import FLOATS, Choice, Product, activation_bytes, launch
 from vkq.dispatch.tasks import Cost, Range, Store, Task, scratch
 from vkq.errors import DeviceError
-from vkq.graph.ops import Activate, Add, CacheLayer, Gate, Heads, Linear, Value
+from vkq.graph.ops import CacheLayer, Gate, Heads, Linear, Value
 from vkq.planes.modes import Mode
 from vkq.planes.packed import BLOCK_ROWS, ceil_div, round_up
 from vkq.planes.transform import (
@@ -22,8 +23,6 @@ from vkq.planes.transform import (
     activation_grid,
 )
 
-_STORE, _ADD, _GATE, _GATE_PAIRS, _HEADS, _ACTIVATE = range(6)
-_ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2}
 _BYTES, _PLANES, _PADDED_FLOATS = range(3)
 _LANES = 8
 
@@ -41,6 +40,21 @@ def can_fuse_input(op: Linear) -> bool:
     transform = op.projections[0].transform
     layer_norm = op.norm is not None and op.norm.bias is not None
     return not (layer_norm or (transform.token_scale and transform.act_bits in GAUSSIAN_SCALES))
+
+
+def upload_transform(op: Linear, form: Format, store: Store) -> Range | None:
+    """The norm's gain and the smoothing become one vector, in the order of the columns."""
+    norm, transform, inputs = op.norm, op.projections[0].transform, op.source.width
+    if norm is None and transform.smoothing is None and transform.permutation is None:
+        return None
+    order = np.arange(inputs) if transform.permutation is None else transform.permutation
+    smoothing = np.ones(inputs) if transform.smoothing is None else transform.smoothing
+    gain = smoothing * norm.gain if norm else smoothing
+    arrays = [gain[order].astype(np.float32), order.astype(np.uint32)]
+    if norm and norm.bias is not None:
+        arrays.append((smoothing * norm.bias)[order].astype(np.float32))
+    padded = form.blocks * form.width
+    return store.upload([np.pad(array, (0, padded - inputs)) for array in arrays])
 
 
 class Frame:
@@ -97,7 +111,7 @@ class DeviceLinear:
         gap = op.finish.layer.head_size // 2 if isinstance(op.finish, Heads) else BLOCK_ROWS
         self.weights: Weights = upload_weights(op.projections, store, device, gap, self._gate_pairs)
         self._gap = gap
-        self._table = self._upload_transform(store)
+        self._table = upload_transform(op, self.weights.format, store)
 
     def product(self, tokens: int) -> Product:
         widest = INT8 if self._wide_blocks else self._grid
@@ -137,7 +151,7 @@ class DeviceLinear:
             },
             label="head_norm",
         )
-        plain = _Ending({"FINISH": _STORE}, {"result": raw}, rows)
+        plain = _Ending({**finish_constants(None)}, {"result": raw}, rows)
         return [*self._products(frame, choose, plain), norm]
 
     def _products(self, frame: Frame, choose: Chooser, ending: _Ending) -> list[Task]:
@@ -181,42 +195,16 @@ class DeviceLinear:
     def _ending(self, frame: Frame, layers: Mapping[CacheLayer, LayerMemory]) -> _Ending:
         out, first_row = self.op.out, 0
         bindings = {"result": frame[out]} if out else {}
-        constants: Constants = {"FINISH": _STORE}
-        match self.op.finish:
-            case Add(residual):
-                constants, bindings["operand"] = {"FINISH": _ADD}, frame[residual]
-            case Activate(activation):
-                constants = {"FINISH": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[activation]}
-            case Gate(activation, gate):
-                kind = _GATE if gate else _GATE_PAIRS
-                constants = {"FINISH": kind, "ACTIVATION": _ACTIVATIONS[activation]}
-                bindings |= {"operand": frame[gate]} if gate else {}
-            case Heads(layer, part):
-                constants = {
-                    "FINISH": _HEADS,
-                    "QUERY_HEADS": layer.heads,
-                    "KV_HEADS": layer.kv_heads,
-                }
-                bindings["operand"] = layers[layer].angles
-                if part != "q":
-                    bindings["cache"] = layers[layer].cache
-                before = {"k": layer.heads, "v": layer.heads + layer.kv_heads}.get(part, 0)
-                first_row = before * layer.head_size
+        finish = self.op.finish
+        if operand := operand_of(finish):
+            bindings["operand"] = frame[operand]
+        if isinstance(finish, Heads):
+            bindings["operand"] = layers[finish.layer].angles
+            if finish.part != "q":
+                bindings["cache"] = layers[finish.layer].cache
+            first_row = heads_before(finish) * finish.layer.head_size
+        constants: Constants = {**finish_constants(finish)}
         return _Ending(constants, bindings, stride(out) if out else 0, first_row)
-
-    def _upload_transform(self, store: Store) -> Range | None:
-        """The norm's gain and the smoothing become one vector, in the order of the columns."""
-        norm, transform, inputs = self.op.norm, self._transform, self.op.source.width
-        if norm is None and transform.smoothing is None and transform.permutation is None:
-            return None
-        order = np.arange(inputs) if transform.permutation is None else transform.permutation
-        smoothing = np.ones(inputs) if transform.smoothing is None else transform.smoothing
-        gain = smoothing * norm.gain if norm else smoothing
-        arrays = [gain[order].astype(np.float32), order.astype(np.uint32)]
-        if norm and norm.bias is not None:
-            arrays.append((smoothing * norm.bias)[order].astype(np.float32))
-        padded = self.weights.format.blocks * self.weights.format.width
-        return store.upload([np.pad(array, (0, padded - inputs)) for array in arrays])
 
     def _source_bindings(self, frame: Frame) -> dict[str, Range]:
         table = {"transform": self._table} if self._table else {}

@@ -61,6 +61,16 @@ class Store(Protocol):
         """The arrays' bytes, one after another."""
 
 
+class Access(Protocol):
+    """All that waves and the memory plan need to know of a task, on any backend."""
+
+    @property
+    def reads(self) -> list[Range]: ...
+
+    @property
+    def writes(self) -> list[Range]: ...
+
+
 @dataclass(frozen=True)
 class Cost:
     rows: int = 0

@@ -47,6 +47,7 @@ def _can_merge(first: Linear, *others: Linear) -> bool:
         and op.norm is first.norm
         and projection.rows % BLOCK_ROWS == 0
         and projection.matrix.layout == lead.matrix.layout
+        and projection.precision == lead.precision
         and projection.transform.agrees_with(lead.transform)
         for op in (first, *others)
         for projection in op.projections

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from vkq.planes.transform import FLOAT_ACTIVATIONS, InputTransform
 
 LowBitMatrix = PackedMatrix | DeferredMatrix
 Matrix = LowBitMatrix | DenseMatrix
+DensePrecision = Literal["fp32", "tf32", "fp16"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class Projection:
     matrix: Matrix
     transform: InputTransform = InputTransform(FLOAT_ACTIVATIONS)
     bias: np.ndarray | None = None  # float32 [rows]
+    precision: DensePrecision = "fp16"  # of a dense matrix's product, where there is a choice
 
     @property
     def rows(self) -> int:

@@ -7,6 +7,7 @@ from vkq.backends.base import DeviceInfo
 from vkq.errors import DeviceError
 
 if TYPE_CHECKING:
+    from vkq.backends.cuda.backend import CudaBackend
     from vkq.backends.cuda.device import Device
 
 INSTALL = 'in a clone of vkq, pip install ".[cuda]"'
@@ -18,6 +19,13 @@ def devices() -> list[DeviceInfo]:
     from vkq.backends.cuda.driver import list_gpus
 
     return list_gpus()
+
+
+def open_backend(device: int | str | None = None) -> "CudaBackend":
+    opened = open_device(device)
+    from vkq.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(opened)
 
 
 def open_device(device: int | str | None = None) -> "Device":

@@ -99,6 +99,11 @@ class Device:
     def wait(self, stream: int | None = None) -> None:
         self._call(cu.cuStreamSynchronize, self._on(stream))
 
+    def settle(self) -> None:
+        """Waits, before things are released. A failure was reported by the call that met it."""
+        with self.current():
+            cu.cuStreamSynchronize(self.stream)
+
     def prepare(self, kernels: Iterable[Kernel]) -> None:
         """Compiles side by side what `run` would compile one at a time."""
         new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
@@ -165,7 +170,7 @@ class Device:
     def close(self) -> None:
         if self._context is None:
             return
-        cu.cuStreamSynchronize(self.stream)
+        self.settle()
         for thing in reversed([*self._owned]):
             self.release(thing)
         cu.cuDevicePrimaryCtxRelease(call(cu.cuDeviceGet, self.index))
@@ -201,8 +206,7 @@ class Device:
             early = cu.CUlaunchAttribute()
             early.id, early.value.programmaticStreamSerializationAllowed = _EARLY, 1
             config.attrs, config.numAttrs = [early], 1
-        values = np.frombuffer(launch.argument_bytes, np.uint64)
-        addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
+        addresses, _values = launch.parameters()
         function = self._functions[launch.kernel]
         call(cu.cuLaunchKernelEx, config, function, addresses.ctypes.data, 0)
 

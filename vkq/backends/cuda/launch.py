@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 SOURCES = Path(__file__).with_name("kernels")
 
 
@@ -32,7 +34,8 @@ class Pointer:
         return Pointer(self.address + size)
 
 
-Argument = Pointer | None | int | float  # a pointer, a null pointer, an int or a float
+Scalar = Pointer | None | int | float  # a pointer, a null pointer, an int or a float
+Argument = Scalar | tuple[Scalar, ...]  # a tuple is a structure, with eight bytes for each field
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,17 @@ class Launch:
     # `wait_for_inputs` before it touches memory that any other kernel writes or reads.
     early: bool = False
 
-    @property
-    def argument_bytes(self) -> bytes:
-        """Eight bytes for each."""
-        return b"".join(map(_packed, self.arguments))
+    def parameters(self) -> tuple[np.ndarray, np.ndarray]:
+        """The address of each argument, and the memory that they point into."""
+        parts = [_packed(argument) for argument in self.arguments]
+        values = np.frombuffer(b"".join(parts), np.uint64)
+        starts = np.cumsum([0, *map(len, parts[:-1])], dtype=np.uint64)
+        return starts + np.uint64(values.ctypes.data), values
 
 
 def _packed(argument: Argument) -> bytes:
+    if isinstance(argument, tuple):
+        return b"".join(map(_packed, argument))
     if isinstance(argument, Pointer):
         return struct.pack("<Q", argument.address)
     if isinstance(argument, float):

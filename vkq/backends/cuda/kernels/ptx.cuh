@@ -52,9 +52,29 @@ INLINE int dot_u8_s8(u32 a, u32 b, int sum) {
     return sum;
 }
 
-INLINE int dot_s8_s8(u32 a, u32 b, int sum) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    return sum;
+// The bits of `a` where the mask is set, and those of `b` elsewhere.
+INLINE u32 select_bits(u32 mask, u32 a, u32 b) {
+    u32 bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(a), "r"(b), "r"(mask));
+    return bits;
+}
+
+// Unlike fmaxf it keeps a NaN, which a scale then carries past the rounding to integers.
+INLINE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Asks for whole 16-byte pieces to be brought into L2. Only an early start makes that pay.
+INLINE void prefetch(const void* at, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+#endif
 }
 
 // For data that is read once: it bypasses L1, and is asked for here, not where it is used.
@@ -106,9 +126,9 @@ INLINE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sums [16, 8] += a [16, 32] times b [32, 8], in signed bytes.
-INLINE void mma_s8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+// sums [16, 8] += a [16, 32] times b [32, 8], in unsigned and signed bytes.
+INLINE void mma_u8_s8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

@@ -48,9 +48,11 @@ def generate(backend, logits, settings, count):
         return np.array([[0] * len(rows), *runner.generate(rows.tolist(), settings, count)]).T
 
 
-@pytest.fixture(params=["portable", "dot"])
+@pytest.fixture(params=["portable", "dot", "cuda"])
 def backend(request, open_vulkan):
-    return open_vulkan(request.param)
+    return (
+        request.getfixturevalue("cuda") if request.param == "cuda" else open_vulkan(request.param)
+    )
 
 
 def test_every_filter_draws_the_same_tokens_as_numpy(backend):

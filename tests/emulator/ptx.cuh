@@ -1,0 +1,77 @@
+// Stands in for the kernels' own ptx.cuh, following the PTX manual.
+#pragma once
+#include "cuda.h"
+
+#define INLINE static inline
+#define KERNEL(...) static void
+
+INLINE u8* dynamic_shared() { return shared_memory; }
+INLINE void wait_for_inputs() {}
+INLINE void let_next_start() {}
+INLINE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+INLINE u16 to_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
+INLINE u32 to_halves(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
+INLINE u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+INLINE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+INLINE float fast_exp2(float x) { return __builtin_exp2f(x); }
+INLINE uint4 load_once(const uint4* at) { return *at; }
+
+INLINE int dot_u8_s8(u32 a, u32 b, int sum) {
+    for (int i = 0; i < 32; i += 8) sum += (u8)(a >> i) * (signed char)(b >> i);
+    return sum;
+}
+
+INLINE void prefetch(const void* at, u32 bytes) {
+    if ((u64)at % 16 || bytes % 16) __builtin_trap();
+    *(const volatile u8*)at, ((const volatile u8*)at)[bytes - 1];
+}
+
+// A copy happens as late as it may, so that a missing wait shows.
+INLINE void copy_async(void* to, const void* from, bool valid = true) {
+    own_copies->pending[own_copies->count++] = {to, valid ? from : nullptr, own_copies->committed};
+}
+
+INLINE void commit_copies() { ++own_copies->committed; }
+
+template <int PENDING>
+INLINE void wait_for_copies() {
+    int left = 0;
+    for (int i = 0; i < own_copies->count; ++i) {
+        Copy copy = own_copies->pending[i];
+        if (copy.group >= own_copies->committed - PENDING) own_copies->pending[left++] = copy;
+        else *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{};
+    }
+    own_copies->count = left;
+}
+
+INLINE void load_matrices(u32 (&to)[4], const void* row) {
+    Lanes<uint4> rows(*(const uint4*)row);
+    int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; ++i) to[i] = ((const u32*)&rows[8 * i + lane / 4])[lane % 4];
+}
+
+INLINE void load_matrices_transposed(u32 (&to)[4], const void* row) {
+    Lanes<uint4> rows(*(const uint4*)row);
+    int lane = threadIdx.x % 32;
+    auto element = [&](int row) -> u32 { return ((const u16*)&rows[row])[lane / 4]; };
+    for (int i = 0; i < 4; ++i) to[i] = element(8 * i + lane % 4 * 2) | element(8 * i + lane % 4 * 2 + 1) << 16;
+}
+
+// Every m16n8 instruction lays out its words alike. `add(a, b, sum)` multiplies one of each.
+template <typename T, typename Add>
+INLINE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, Add add) {
+    struct Words { u32 a[4], b[2]; };
+    Lanes<Words> lanes({{a[0], a[1], a[2], a[3]}, {b0, b1}});
+    int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; ++i)
+        for (int k = 0; k < 8; ++k)
+            sums[i] = add(lanes[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4], sums[i]);
+}
+
+INLINE void mma_u8_s8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(sums, a, b0, b1, dot_u8_s8); }
+
+INLINE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    mma(sums, a, b0, b1, [](u32 a, u32 b, float sum) {
+        return sum + from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
+    });
+}

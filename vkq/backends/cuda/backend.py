@@ -1,0 +1,64 @@
+"""The CUDA backend."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from vkq.backends.base import CacheShape, DispatchOrder
+from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.linear import Chooser
+from vkq.backends.cuda.lone import LoneProduct
+from vkq.backends.cuda.memory import Heap
+from vkq.backends.cuda.runner import CudaRunner
+from vkq.backends.cuda.tiles import default_plan
+from vkq.dispatch.footprint import require_room
+from vkq.errors import DeviceError
+from vkq.graph.ops import Graph
+from vkq.planes.modes import Mode
+from vkq.planes.packed import PackedMatrix
+from vkq.planes.projection import Projection
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, gpu: Device) -> None:
+        self.gpu, self.device = gpu, gpu.name
+        self.choose: Chooser = default_plan
+        self._lock = threading.RLock()  # the stream takes one thread's work at a time
+        self._runners: list[CudaRunner] = []
+        self._closed = False
+
+    def load(self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap") -> CudaRunner:
+        with self._using():
+            require_room(graph, cache, self.gpu.free_bytes(), self.device)
+            runner = CudaRunner(self.gpu, self._lock, graph, cache, order, self.choose)
+            self._runners = [other for other in self._runners if not other.closed] + [runner]
+        return runner
+
+    def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
+        return self._product(x, projection, integers=False)
+
+    def multiply(self, x: np.ndarray, grid: Mode, matrix: PackedMatrix) -> np.ndarray:
+        out = self._product(x, Projection("weights", matrix), integers=True)
+        return out.view(np.int32) if matrix.scales is None else out
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for runner in self._runners:
+                runner.close()
+            self.gpu.close()
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise DeviceError("this backend is closed")
+            yield
+
+    def _product(self, x: np.ndarray, projection: Projection, integers: bool) -> np.ndarray:
+        with self._using(), closing(Heap(self.gpu)) as heap:
+            return LoneProduct(heap, projection, x.shape[1], integers).apply(x, self.choose)

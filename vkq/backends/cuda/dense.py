@@ -1,0 +1,87 @@
+"""Float weights, which cuBLAS multiplies."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vkq.backends.cuda.blas import Gemm
+from vkq.backends.cuda.launch import Kernel, Launch
+from vkq.backends.cuda.memory import Heap, pointer_to
+from vkq.backends.cuda.product import (
+    BF16,
+    F16,
+    F32,
+    TYPE_BYTES,
+    Product,
+    finish_task,
+    prepare_task,
+)
+from vkq.backends.cuda.tasks import Out, Task
+from vkq.dispatch.tasks import Buffer, Range, scratch
+from vkq.errors import ModelError
+from vkq.planes.dense import DenseMatrix
+from vkq.planes.packed import round_up
+from vkq.planes.projection import DensePrecision, Projection
+
+_TYPES = {"float32": F32, "float16": F16, "uint16": BF16}
+_WEIGHTS_AT_ONCE = 1 << 22
+# Stands for cuBLAS's workspace. Every product writes it, so no two share a wave.
+_WORKSPACE = Buffer(1, place=None).whole()
+
+
+@dataclass(frozen=True)
+class DenseWeights:
+    """The plan for a dense product. Rows and columns are padded, as the fast kernels need."""
+
+    at: Range
+    rows: int
+    precision: DensePrecision
+
+    @property
+    def type(self) -> int:
+        return F16 if self.precision == "fp16" else F32
+
+    def tasks(self, product: Product) -> list[Task]:
+        def gemm(placed: tuple[Any, ...]) -> Gemm:
+            x, weights, out, _ = placed
+            shape = product.tokens, self.rows, product.padded_columns
+            return Gemm(x, weights, out, *shape, self.precision, transpose_b=True)
+
+        before, (values, summaries, _) = prepare_task(product)
+        sums = scratch(4 * product.tokens * self.rows)
+        multiply = Task(gemm, (values, self.at, Out(sums), Out(_WORKSPACE)))
+        return [before, multiply, finish_task(product, sums, self.rows, summaries)]
+
+
+def upload_dense(projections: Sequence[Projection], heap: Heap) -> DenseWeights:
+    """Stacks them. The GPU converts their type, as NumPy is slow at it."""
+    device, columns, precision = heap.device, projections[0].columns, projections[0].precision
+    rows, stride = (
+        round_up(sum(p.rows for p in projections), 8),
+        round_up(columns, DenseMatrix.width),
+    )
+    kind = F16 if precision == "fp16" else F32
+    row_bytes, at_once = stride * TYPE_BYTES[kind], max(_WEIGHTS_AT_ONCE // columns, 1)
+    weights = DenseWeights(heap.zeros(rows * row_bytes), rows, precision)
+    to = pointer_to(weights.at)
+    with closing(Heap(device)) as passing:
+        staging, overflowed = pointer_to(passing.allocate(4 * at_once * columns)), passing.zeros(4)
+        for projection in projections:
+            assert isinstance(projection.matrix, DenseMatrix)
+            source = _TYPES[projection.matrix.data.dtype.name]
+            kernel = Kernel.of("convert", THREADS=256, SOURCE_TYPE=source, OUT_TYPE=kind)
+            for top in range(0, projection.rows, at_once):
+                data = projection.matrix.row_slice(top, top + at_once).data
+                device.write(staging, data)
+                arguments = staging, columns, to, stride, pointer_to(overflowed)
+                device.run(Launch(kernel, (len(data), 1, 1), 256, arguments))
+                to += len(data) * row_bytes
+            if np.any(passing.read(overflowed)):
+                raise ModelError(
+                    f"{projection.name} holds a weight too large for 16 bits: "
+                    f"add --precision {projection.name}=tf32, or quantize the model"
+                )
+    return weights

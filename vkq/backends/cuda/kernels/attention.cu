@@ -1,0 +1,177 @@
+// Online-softmax attention over the paged cache, on tensor cores. A block of threads has one KV
+// head, and as its lines the query heads that share it, for each of TILE rows of the step. Prefill
+// has many rows and ROW_WARPS across the lines. Decode has one, and KEY_WARPS across each page.
+// With SPLIT, the grid's third axis deals out the pages, and `combine` merges the parts.
+#include "common.cuh"
+
+constexpr int SHARING = QUERY_HEADS / KV_HEADS;
+constexpr int STORED = CEIL_DIV(HEAD_SIZE, 16) * 16;
+constexpr int LINE = 2 * STORED + 16;  // bytes, padded so that eight lines fall in different banks
+constexpr int PAGE_BYTES = 2 * PAGE * LINE;
+constexpr int KEYS = PAGE / KEY_WARPS;
+constexpr int PART = STORED + 8;  // floats: a line's sums, its largest score and its mass
+constexpr float LOWEST = -1e30f;
+
+struct Cache {
+    const u8* data;
+    const float* scales;  // of each line, if they are bytes
+    const int* pages;
+    FIELD int pages_per_sequence;
+};
+
+struct Softmax {
+    float sums[STORED / 8][4] = {};
+    float largest[2] = {LOWEST, LOWEST}, mass[2] = {};
+};
+
+// Keys and then values. Those out of sight become zeros, as what is stored there may be NaN.
+INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newest) {
+    constexpr int PIECES = STORED / 8;
+    UNROLLED(turn, CEIL_DIV(2 * PAGE * PIECES, THREADS)) {
+        u32 i = turn * THREADS + THREAD, line = i / PIECES, piece = i % PIECES;
+        if (2 * PAGE * PIECES % THREADS && line >= 2 * PAGE) break;
+        int position = line % PAGE;
+        bool seen = oldest <= position && position <= newest;
+        u64 from = cache_line(page * PAGE, line / PAGE * KV_HEADS + blockIdx.x, KV_HEADS) + position;
+        u8* at = to + line * LINE + 16 * piece;
+        if (!BYTES) {
+            copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
+            continue;
+        }
+        uint2 bytes = ((const uint2*)cache.data)[from * PIECES + piece];
+        float scale = seen ? cache.scales[from] : 0.0f;
+        auto widen = [&](u32 two) { return to_halves(scale * (signed char)two, scale * (signed char)(two >> 8)); };
+        *(uint4*)at = {widen(bytes.x), widen(bytes.x >> 16), widen(bytes.y), widen(bytes.y >> 16)};
+    }
+}
+
+// `ages` are those of this warp's first key, as each of the thread's two lines sees it.
+INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const int (&ages)[2]) {
+    float scores[KEYS / 8][4] = {};
+    UNROLLED(k, STORED / 16) UNROLLED(n, KEYS / 16) {
+        u32 b[4];
+        load_matrices(b, keys + (16 * n + LANE / 16 * 8 + LANE % 8) * LINE + 32 * k + LANE / 8 % 2 * 16);
+        UNROLLED(i, 2) mma_f16(scores[2 * n + i], query[k], b[2 * i], b[2 * i + 1]);
+    }
+    u32 weights[KEYS / 16][4];
+    UNROLLED(half, 2) {
+        float largest = state.largest[half];
+        UNROLLED(n, KEYS / 8) UNROLLED(i, 2) {
+            int age = ages[half] - (8 * n + LANE % 4 * 2 + i);
+            float& score = scores[n][2 * half + i];
+            if (age < 0 || (WINDOW && age >= WINDOW)) score = 2 * LOWEST;
+            largest = fmaxf(largest, score);
+        }
+        largest = across_lanes<4>(largest, Max());
+        float shrink = fast_exp2(state.largest[half] - largest), mass = 0;
+        UNROLLED(n, KEYS / 8) {
+            float a = fast_exp2(scores[n][2 * half] - largest), b = fast_exp2(scores[n][2 * half + 1] - largest);
+            weights[n / 2][n % 2 * 2 + half] = to_halves(a, b);
+            mass += a + b;
+        }
+        state.largest[half] = largest;
+        state.mass[half] = state.mass[half] * shrink + mass;
+        UNROLLED(n, STORED / 8) UNROLLED(i, 2) state.sums[n][2 * half + i] *= shrink;
+    }
+    UNROLLED(k, KEYS / 16) UNROLLED(n, STORED / 16) {
+        u32 b[4];
+        load_matrices_transposed(b, keys + (PAGE + 16 * k + LANE % 16) * LINE + 32 * n + LANE / 16 * 16);
+        UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
+    }
+}
+
+INLINE u64 head_of(int first_row, int line) {
+    return (u64)(first_row + line / SHARING) * QUERY_HEADS + blockIdx.x * SHARING + line % SHARING;
+}
+
+// Merges what the warps across a page have found.
+INLINE void store_lines(const Softmax& state, float* out, int first_row, int lines) {
+    auto part = [](int line, int key_warp) { return (float*)dynamic_shared() + (key_warp * ROW_WARPS * 16 + line) * PART; };
+    UNROLLED(half, 2) {
+        int line = WARP % ROW_WARPS * 16 + 8 * half + LANE / 4;
+        float *own = part(line, WARP / ROW_WARPS), mass = across_lanes<4>(state.mass[half], Sum());
+        if (line >= lines) continue;
+        UNROLLED(n, STORED / 8) ((float2*)own)[4 * n + LANE % 4] = {state.sums[n][2 * half], state.sums[n][2 * half + 1]};
+        if (LANE % 4 == 0) own[STORED] = state.largest[half], own[STORED + 1] = mass;
+    }
+    __syncthreads();
+    for (int line = WARP; line < lines; line += THREADS / 32) {
+        float largest = LOWEST, mass = 0, shares[KEY_WARPS];
+        UNROLLED(w, KEY_WARPS) largest = fmaxf(largest, part(line, w)[STORED]);
+        UNROLLED(w, KEY_WARPS) {
+            shares[w] = fast_exp2(part(line, w)[STORED] - largest);
+            mass += shares[w] * part(line, w)[STORED + 1];
+        }
+        u64 head = head_of(first_row, line);
+        float* to = out + (SPLIT ? (head * gridDim.z + blockIdx.z) * (HEAD_SIZE + 2) : head * HEAD_SIZE);
+        if (SPLIT && LANE == 0) to[HEAD_SIZE] = largest, to[HEAD_SIZE + 1] = mass;
+        UNROLLED(i, CEIL_DIV(HEAD_SIZE, 32)) if (int element = 32 * i + LANE; element < HEAD_SIZE) {
+            float sum = 0;
+            UNROLLED(w, KEY_WARPS) sum += shares[w] * part(line, w)[element];
+            to[element] = SPLIT ? sum : __fdividef(sum, mass);
+        }
+    }
+}
+
+// How many rows from `first` on are consecutive positions of one sequence.
+INLINE int run_length(const Step* step, int first, int most) {
+    if (TILE == 1) return 1;
+    Row start = step->rows[first];
+    for (int length = 0;; length += 32) {
+        int i = length + LANE;
+        bool ends = i >= most || step->rows[first + i].sequence != start.sequence ||
+                    step->rows[first + i].position != start.position + i;
+        if (u32 ended = __ballot_sync(ALL_LANES, ends)) return length + __ffs(ended) - 1;
+    }
+}
+
+KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, float* out) {
+    int row = (gridDim.y - 1 - blockIdx.y) * TILE;  // the latest rows have most to do, and go first
+    int stop = min(row + TILE, step->count);
+    let_next_start();
+    if (row >= stop) wait_for_inputs();
+    for (int rows; row < stop; row += rows) {
+        rows = run_length(step, row, stop - row);
+        Row start = step->rows[row];
+        int oldest = WINDOW ? max(start.position - WINDOW + 1, 0) : 0, newest = start.position + rows - 1;
+        int first_page = oldest / PAGE + blockIdx.z, stride = gridDim.z;
+        const int* pages = cache.pages + start.sequence * cache.pages_per_sequence;
+        auto request = [&](int turn) {
+            int page = first_page + turn * stride;
+            if (page * PAGE <= newest)
+                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - page * PAGE, newest - page * PAGE);
+            commit_copies();
+        };
+        if (!BYTES && THREAD < 2 * DEPTH && (first_page + THREAD / 2 * stride) * PAGE <= newest) {
+            u64 line = cache_line(pages[first_page + THREAD / 2 * stride] * PAGE, THREAD % 2 * KV_HEADS + blockIdx.x, KV_HEADS);
+            prefetch(cache.data + line * 2 * STORED, PAGE * 2 * STORED);
+        }
+        wait_for_inputs();
+        UNROLLED(turn, DEPTH) request(turn);
+
+        u32 query[STORED / 16][4];
+        int positions[2];
+        UNROLLED(half, 2) {
+            int line = min(WARP % ROW_WARPS * 16 + 8 * half + LANE / 4, rows * SHARING - 1);
+            const float2* own = (const float2*)(queries + head_of(row, line) * HEAD_SIZE) + LANE % 4;
+            float scale = 1.44269504089f * rsqrtf((float)HEAD_SIZE);  // the softmax is in base 2
+            UNROLLED(i, STORED / 8) {
+                float2 two = 8 * i + LANE % 4 * 2 < HEAD_SIZE ? own[4 * i] : float2{};
+                query[i / 2][i % 2 * 2 + half] = to_halves(two.x * scale, two.y * scale);
+            }
+            positions[half] = start.position + line / SHARING;
+        }
+
+        Softmax state;
+        for (int turn = 0, page = first_page; page * PAGE <= newest; ++turn, page += stride) {
+            wait_for_copies<DEPTH - 1>();
+            __syncthreads();
+            int key = WARP / ROW_WARPS * KEYS, ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
+            attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES + key * LINE, ages);
+            __syncthreads();
+            request(turn + DEPTH);
+        }
+        store_lines(state, out, row, rows * SHARING);
+        if (TILE > 1) __syncthreads();
+    }
+}

@@ -1,0 +1,98 @@
+// What the kernels of a model share. The host gives each kernel its constants as macros.
+#pragma once
+#include "ptx.cuh"
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define THREAD ((int)threadIdx.x)
+#define LANE (THREAD & 31)
+#define WARP (THREAD >> 5)
+#define FIELD alignas(8)  // of a structure that is an argument: the host gives each eight bytes
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int PAGE = 64;  // positions in a page of the KV cache
+constexpr int F32 = 0, F16 = 1, I8 = 2, BF16 = 3;
+
+// Added to a float, this rounds it and leaves the integer in the low bits; and the reverse. Both
+// are much cheaper than a conversion.
+constexpr float MAGIC = 12582912.0f;
+constexpr int MAGIC_BITS = 0x4b400000;
+
+struct alignas(16) Row {
+    int token, sequence, position;
+    int slot;  // page * PAGE + position % PAGE
+};
+
+// A step is recorded for a fixed number of rows, of which the first `count` are live. Only its
+// last kernel changes it, so the others may read it before `wait_for_inputs`.
+struct Step {
+    int count;
+    Row rows[1024];
+};
+
+// Where a key, or from head KV_HEADS on a value, lies among the lines of a layer's cache.
+INLINE u64 cache_line(int slot, int head, int kv_heads) {
+    return ((u64)(slot / PAGE) * 2 * kv_heads + head) * PAGE + slot % PAGE;
+}
+
+template <int TYPE>
+INLINE float load_float(const void* data, u64 index) {
+    if (TYPE == F16) return from_half(((const u16*)data)[index]);
+    if (TYPE == BF16) return __uint_as_float((u32)((const u16*)data)[index] << 16);
+    if (TYPE == I8) return ((const signed char*)data)[index];
+    return ((const float*)data)[index];
+}
+
+template <int TYPE>
+INLINE void store_float(void* data, u64 index, float value) {
+    if (TYPE == F16) ((u16*)data)[index] = to_half(value);
+    else ((float*)data)[index] = value;
+}
+
+// Over each aligned run of COUNT lanes.
+template <int COUNT, typename T, typename Join>
+INLINE T across_lanes(T value, Join join) {
+#pragma unroll
+    for (int gap = 1; gap < COUNT; gap *= 2) value = join(value, __shfl_xor_sync(ALL_LANES, value, gap));
+    return value;
+}
+
+template <typename T, typename Join>
+INLINE T across_threads(T value, Join join) {
+    __shared__ T parts[32];
+    value = across_lanes<32>(value, join);
+    if (LANE == 0) parts[WARP] = value;
+    __syncthreads();
+    value = parts[0];
+    UNROLLED(warp, THREADS / 32 - 1) value = join(value, parts[warp + 1]);
+    __syncthreads();
+    return value;
+}
+
+struct Sum {
+    template <typename T>
+    __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+    __device__ float operator()(float a, float b) const { return max_or_nan(a, b); }
+    __device__ u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
+};
+
+// The Hadamard transform, not normalized, of the COUNT values that each of SPREAD lanes holds.
+template <int SPREAD, int COUNT>
+INLINE void rotate(float (&x)[COUNT]) {
+#pragma unroll
+    for (int gap = 1; gap < COUNT; gap *= 2) {
+        UNROLLED(i, COUNT) if (!(i & gap)) {
+            float other = x[i | gap];
+            x[i | gap] = x[i] - other;
+            x[i] += other;
+        }
+    }
+#pragma unroll
+    for (int gap = 1; gap < SPREAD; gap *= 2) {
+        float own = THREAD & gap ? -1.0f : 1.0f;
+        UNROLLED(i, COUNT) x[i] = own * x[i] + __shfl_xor_sync(ALL_LANES, x[i], gap);
+    }
+}

@@ -1,0 +1,92 @@
+// The end of every product. Rows go in pairs, PAIR_GAP apart, so that one thread has both numbers
+// that RoPE turns, or a gate and what it gates.
+#pragma once
+#include "common.cuh"
+
+constexpr int STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, HEADS = 4, ACTIVATE = 5;
+constexpr int SILU = 0, RELU2 = 1;
+
+struct Ending {
+    void* out;             // [tokens, stride] of OUT_TYPE; if EXACT, int32 in the bits of floats
+    const float* operand;  // the residual, the gate, or RoPE's angles
+    const float* bias;
+    u8* cache;
+    const Step* step;      // without one, all `tokens` are live
+    FIELD int tokens;
+    FIELD int rows;
+    FIELD int stride;
+    FIELD int first_head;  // of this matrix, among the queries, keys and values
+};
+
+INLINE int live_tokens(const Ending& end) { return end.step ? end.step->count : end.tokens; }
+
+INLINE int pair_row(u32 pair, int side) { return (pair / PAIR_GAP * 2 + side) * PAIR_GAP + pair % PAIR_GAP; }
+
+INLINE float activate(float x) {
+    if (ACTIVATION == RELU2) return fmaxf(x, 0.0f) * x;
+    float slope = ACTIVATION == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+    return __fdividef(x, 1.0f + fast_exp2(fminf(-1.44269504089f * slope, 100.0f)));
+}
+
+// What `finish_pair` reads. Kernels fetch it early, or many at once, to hide the latency.
+struct Fetched {
+    float operand[2], bias[2];
+    int slot;
+};
+
+// `token` is a live one.
+INLINE Fetched fetch_for_finish(const Ending& end, int token, int pair) {
+    Fetched fetched = {};
+    UNROLLED(side, 2) {
+        int row = min(pair_row(pair, side), end.rows - 1);
+        if (BIAS) fetched.bias[side] = end.bias[row];
+        if (FINISH == ADD || FINISH == GATE) fetched.operand[side] = end.operand[(u64)token * end.stride + row];
+    }
+    if (FINISH == HEADS) {
+        Row own = end.step->rows[token];
+        float2 turn = ((const float2*)end.operand)[own.position * PAIR_GAP + pair % PAIR_GAP];
+        fetched.operand[0] = turn.x, fetched.operand[1] = turn.y, fetched.slot = own.slot;
+    }
+    return fetched;
+}
+
+constexpr int STORED_HEAD = CEIL_DIV(2 * PAIR_GAP, 16) * 16;
+
+INLINE float2 turned(float2 y, int head, const Fetched& fetched) {
+    float cos = fetched.operand[0], sin = fetched.operand[1];
+    return head < QUERY_HEADS + KV_HEADS ? float2{y.x * cos - y.y * sin, y.y * cos + y.x * sin} : y;
+}
+
+INLINE void store_head(const Ending& end, int token, int head, int element, float2 y, int slot) {
+    if (head < QUERY_HEADS) {
+        float* query = (float*)end.out + (u64)token * end.stride + head * 2 * PAIR_GAP + element;
+        query[0] = y.x, query[PAIR_GAP] = y.y;
+    } else {
+        u16* line = (u16*)end.cache + cache_line(slot, head - QUERY_HEADS, KV_HEADS) * STORED_HEAD + element;
+        line[0] = to_half(y.x), line[PAIR_GAP] = to_half(y.y);
+    }
+}
+
+INLINE void finish_pair(const Ending& end, int token, int pair, float2 sums, const Fetched& fetched) {
+    if (pair_row(pair, 0) >= end.rows) return;
+    float y[2] = {sums.x, sums.y};
+    if (BIAS) UNROLLED(side, 2) y[side] += fetched.bias[side];
+    u64 first = (u64)token * end.stride;
+    if (FINISH == HEADS) {
+        int head = end.first_head + pair / PAIR_GAP;
+        store_head(end, token, head, pair % PAIR_GAP, turned({y[0], y[1]}, head, fetched), fetched.slot);
+    } else if (FINISH == GATE_PAIRS) {
+        store_float<OUT_TYPE>(end.out, first + pair, activate(y[0]) * y[1]);
+    } else {
+        UNROLLED(side, 2) if (pair_row(pair, side) < end.rows) {
+            if (FINISH == ADD) y[side] += fetched.operand[side];
+            if (FINISH == ACTIVATE) y[side] = activate(y[side]);
+            if (FINISH == GATE) y[side] *= activate(fetched.operand[side]);
+            store_float<OUT_TYPE>(end.out, first + pair_row(pair, side), y[side]);
+        }
+    }
+}
+
+INLINE float add_sums(float a, float b) {
+    return EXACT ? __uint_as_float(__float_as_uint(a) + __float_as_uint(b)) : a + b;
+}

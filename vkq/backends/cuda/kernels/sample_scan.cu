@@ -1,0 +1,28 @@
+// The wide half of sampling: applies the repeat penalty, and summarizes one chunk of logits.
+#include "sampling.cuh"
+
+constexpr int PENALTY_WINDOW = 64;
+
+KERNEL(CHUNK) sample_scan(Sampler sampler, const Step* step, const int* history, float* logits, Summary* summaries) {
+    __shared__ int recent[PENALTY_WINDOW];
+    let_next_start();
+    wait_for_inputs();
+    int row = blockIdx.y, token = blockIdx.x * CHUNK + THREAD;
+    if (row >= step->count) return;
+    bool real = token < sampler.vocabulary;
+    float* logit = logits + (u64)row * sampler.vocabulary + token;
+    float x = real ? *logit : 0.0f, penalty = sampler.settings[row].repeat_penalty;
+
+    if (penalty != 1.0f) {
+        Row own = step->rows[row];
+        if (THREAD < PENALTY_WINDOW) recent[THREAD] = history[slot_of(sampler, own.sequence, max(own.position - THREAD, 0))];
+        __syncthreads();
+        bool repeated = false;
+        for (int seen : recent) repeated |= seen == token;
+        if (repeated) *logit = x = x > 0 ? x / penalty : x * penalty;
+    }
+    bool finite = (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u;
+    u64 best = across_threads(real ? ranked(finite ? key_of(x) : INFINITE_KEY, token) : 0, Max());
+    float mass = across_threads(real ? expf(x - float_of(key_in(best))) : 0.0f, Sum());
+    if (THREAD == 0) summaries[row * gridDim.x + blockIdx.x] = {best, mass};
+}

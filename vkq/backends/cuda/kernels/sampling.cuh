@@ -1,0 +1,43 @@
+// Shared by the two sampling kernels. They follow vkq/backends/numpy/sampler.py.
+#pragma once
+#include "common.cuh"
+
+constexpr int CHUNK = 256;  // logits under one summary
+constexpr u32 INFINITE_KEY = 0xff800000u;
+
+struct Settings {
+    float temperature;
+    u32 top_k;
+    float top_p, log_min_p, repeat_penalty;
+    u32 seed;
+};
+
+struct alignas(16) Summary {
+    u64 best;    // the chunk's largest logit, ranked
+    float mass;  // the sum of exp(logit - largest)
+};
+
+struct Sampler {
+    const Settings* settings;
+    const int* pages;
+    FIELD int pages_per_sequence;
+    FIELD int vocabulary;
+};
+
+INLINE int slot_of(const Sampler& sampler, int sequence, int position) {
+    int page = min(position / PAGE, sampler.pages_per_sequence - 1);
+    return sampler.pages[sequence * sampler.pages_per_sequence + page] * PAGE + position % PAGE;
+}
+
+// Keys are integers that sort as their floats do.
+INLINE u32 key_of(float x) {
+    u32 bits = __float_as_uint(x);
+    return bits > 0x80000000u ? ~bits : bits | 0x80000000u;
+}
+
+INLINE float float_of(u32 key) { return __uint_as_float(key >= 0x80000000u ? key & 0x7fffffffu : ~key); }
+
+// The larger key ranks higher, and of equal ones the lower token.
+INLINE u64 ranked(u32 key, u32 token) { return (u64)key << 32 | ~token; }
+INLINE u32 key_in(u64 rank) { return rank >> 32; }
+INLINE u32 token_in(u64 rank) { return ~(u32)rank; }

@@ -1,0 +1,56 @@
+"""Device memory that is freed together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.launch import Pointer
+from vkq.dispatch.tasks import Buffer, Range
+
+
+def pointer_to(at: Range) -> Pointer:
+    place: Pointer = at.buffer.place
+    return place + at.offset
+
+
+def range_at(pointer: Pointer, size: int = 1) -> Range:
+    """For memory that something else owns."""
+    return Buffer(size, pointer).whole()
+
+
+class Heap:
+    """A `Store`. It can also keep graphs and events until it is closed."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._kept: list[Any] = []
+
+    def keep(self, thing: Any) -> Any:
+        self._kept.append(thing)
+        return thing
+
+    def allocate(self, size: int) -> Range:
+        return range_at(self.keep(self.device.allocate(size)), size)
+
+    def zeros(self, size: int) -> Range:
+        at = self.allocate(size)
+        self.device.fill(pointer_to(at), size)
+        return at
+
+    def write(self, writes: Sequence[tuple[Range, np.ndarray]]) -> None:
+        for at, array in writes:
+            self.device.write(pointer_to(at), array)
+
+    def read(self, at: Range) -> np.ndarray:
+        return self.device.read(pointer_to(at), at.size)
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> Range:
+        data = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+        return range_at(self.keep(self.device.upload(data)), data.size)
+
+    def close(self) -> None:
+        self.device.settle()
+        while self._kept:
+            self.device.release(self._kept.pop())
