@@ -24,6 +24,7 @@ def load(
     mode: str | None = None,
     head_bits: int | None = None,
     act_bits: int | None = None,
+    precision: str | None = None,
     backend: str = "auto",
     device: int | str | None = None,
     profile: str | None = None,
@@ -42,10 +43,9 @@ def load(
     """
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of (done, total), not {progress!r}")
-    precision = Precision(bits, mode, head_bits, act_bits)
     loader = Loader(
         model,
-        precision,
+        Precision(bits, mode, head_bits, act_bits),
         backend,
         device,
         context,
@@ -54,6 +54,7 @@ def load(
         parallel_layers,
         kv_bits,
         parallel,
+        precision,
     )
     loader.start(progress)
     return Model(loader)

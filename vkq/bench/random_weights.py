@@ -7,6 +7,7 @@ import numpy as np
 from vkq.errors import InputError
 from vkq.graph.builder import Builder
 from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
+from vkq.planes.dense import DenseMatrix
 from vkq.planes.modes import (
     BINARY,
     MODES,
@@ -125,6 +126,12 @@ def _random_sq(rng: np.random.Generator, rows: int, columns: int, sq: SqFormat) 
     return replace(matrix, scales=scales)
 
 
+def _random_dense(rng: np.random.Generator, rows: int, columns: int) -> DenseMatrix:
+    """Its rows are overlapping windows on one vector, so it fills memory only on the device."""
+    vector = rng.normal(0, columns**-0.5, rows + columns - 1).astype(np.float16)
+    return DenseMatrix(np.lib.stride_tricks.sliding_window_view(vector, columns))
+
+
 def random_transform(
     rng: np.random.Generator,
     inputs: int,
@@ -141,17 +148,17 @@ def random_transform(
     return replace(transform, permutation=rng.permutation(inputs), wide_blocks=wide)
 
 
-def recipe_for(shape: Shape, mode: str | None, bits: float | None) -> Recipe:
-    """The format that `--mode` or `--bits` would give a real model of this shape."""
+def recipe_for(shape: Shape, mode: str | None, bits: float | None) -> Recipe | None:
+    """The format that `--mode` or `--bits` would give a real model of this shape. None is f16."""
     if mode is not None and bits is None:
-        return Recipe.named(mode)
+        return None if mode == "fp16" else Recipe.named(mode)
     if bits is None or mode is not None:
         raise InputError("random weights need a format: give one of --mode and --bits")
     plan = plan_for_budget(bits, list(shape.matrices.values()))
     return Recipe((plan.mode,), plan.group or None)
 
 
-def random_model(shape: Shape, recipe: Recipe, head: Recipe, context: int) -> Graph:
+def random_model(shape: Shape, recipe: Recipe | None, head: Recipe | None, context: int) -> Graph:
     """A Llama with different weights in every layer."""
     rng, d = np.random.default_rng(0), shape.hidden
     size = d // shape.heads
@@ -161,6 +168,8 @@ def random_model(shape: Shape, recipe: Recipe, head: Recipe, context: int) -> Gr
         return Norm(rng.uniform(0.8, 1.2, d).astype(np.float32), 1e-5)
 
     def layers(*names: str) -> list[Projection]:
+        if recipe is None:
+            return [Projection(name, _random_dense(rng, *shape.matrices[name])) for name in names]
         transform = random_transform(rng, shape.matrices[names[0]][1], sq=recipe.sq)
         return [
             Projection(name, random_matrix(rng, *shape.matrices[name], recipe), transform)
@@ -168,6 +177,8 @@ def random_model(shape: Shape, recipe: Recipe, head: Recipe, context: int) -> Gr
         ]
 
     def vocabulary(name: str) -> Projection:
+        if head is None:
+            return Projection(name, _random_dense(rng, shape.vocabulary, d))
         matrix = random_matrix(rng, shape.vocabulary, d, head)
         return Projection(name, matrix, InputTransform(rotate=True))
 
@@ -182,7 +193,7 @@ def random_model(shape: Shape, recipe: Recipe, head: Recipe, context: int) -> Gr
     return graph.finish(x, vocabulary("head"), norm(), context)
 
 
-def head_recipe(bits: int) -> Recipe:
-    if not 1 <= bits <= 8:
-        raise InputError(f"a random head takes 1 to 8 bits, not {bits}")
-    return Recipe((uniform_mode(bits),), head_group(bits))
+def head_recipe(bits: int) -> Recipe | None:
+    if bits not in (*range(1, 9), 16):
+        raise InputError(f"a random head takes 1 to 8 bits, or 16, not {bits}")
+    return None if bits == 16 else Recipe((uniform_mode(bits),), head_group(bits))

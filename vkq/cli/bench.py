@@ -149,7 +149,8 @@ def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
     from vkq.engine.variant import Variant
     from vkq.quantize import describe
 
-    variant = Variant(settings["parallel_layers"], settings["kv_bits"])
+    variant = Variant(settings["parallel_layers"], settings["kv_bits"], settings["dense_precision"])
+    variant.check_backend(settings["backend"])
     with closing(
         open_backend(settings["backend"], settings["device"], settings["profile"])
     ) as backend:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 shape_option = click.option(
     "--shape",
     type=click.Choice(["llama-8b", "bitnet-2b", "smollm2-135m"]),
-    help="In place of MODEL, a random Llama of this model's size. --mode may be `mixed`.",
+    help="In place of MODEL, a random Llama of this model's size. "
+    "--mode may also be `mixed` or `fp16`.",
 )
 
 

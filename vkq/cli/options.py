@@ -86,6 +86,13 @@ step_options = _together(
         help="Run layers A to B - 1 side by side in pairs. This changes the model.",
     ),
     click.option("--kv-bits", default=16, show_default=True, help="Of the KV cache: 16 or 8."),
+    click.option(
+        "--precision",
+        "dense_precision",
+        metavar="P[,NAME=P]",
+        help="Of float layers on CUDA: fp32, tf32 or fp16 (the default). "
+        "NAME=P is for layers whose names contain NAME.",
+    ),
 )
 
 context_option = click.option(

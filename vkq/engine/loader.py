@@ -41,6 +41,7 @@ class Loader:
         parallel_layers: str | None = None,
         kv_bits: int = 16,
         parallel: int = 1,
+        dense_precision: str | None = None,
     ) -> None:
         if dispatch not in get_args(DispatchOrder):
             raise InputError(f'dispatch must be "overlap" or "serial", not {dispatch!r}')
@@ -49,7 +50,8 @@ class Loader:
         self.precision = precision
         self._parallel = checks.parallel(parallel)
         self._dispatch = dispatch
-        self._variant = Variant(parallel_layers, kv_bits)
+        self._variant = Variant(parallel_layers, kv_bits, dense_precision)
+        self._variant.check_backend(backend)
         self._closed = False
         # First, as a download takes longer to fail.
         self.backend = open_backend(backend, device, profile)

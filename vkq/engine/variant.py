@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from vkq.engine import checks
+from vkq.engine.dense_precision import precision_rules, with_dense_precision
 from vkq.errors import InputError
 from vkq.graph.ops import Graph
 from vkq.graph.side_by_side import layer_range, side_by_side
@@ -13,10 +14,17 @@ from vkq.graph.side_by_side import layer_range, side_by_side
 class Variant:
     parallel_layers: str | None = None
     kv_bits: int = 16
+    precision: str | None = None  # of dense layers
 
     def __post_init__(self) -> None:
         if checks.whole_number(self.kv_bits, "kv_bits", 1) not in (8, 16):
             raise InputError(f"kv_bits must be 8 or 16, not {self.kv_bits}")
+        if self.precision is not None:
+            precision_rules(self.precision)
+
+    def check_backend(self, name: str) -> None:
+        if self.precision is not None and name != "cuda":
+            raise InputError("precision chooses among cuBLAS's products: use the cuda backend")
 
     def pairs(self, graph: Graph) -> range:
         """The layers that run side by side."""
@@ -31,4 +39,6 @@ class Variant:
                 "this changes the model, and makes it worse"
             )
             graph = side_by_side(graph, span)
+        if self.precision is not None:
+            graph = with_dense_precision(graph, self.precision)
         return graph.with_cache_bits(int(self.kv_bits))
