@@ -19,6 +19,12 @@ x = random.integers(-128, 128, (3, 200), dtype=np.int8)
 w = random.integers(-1, 2, (70, 200))
 np.testing.assert_array_equal(vkq.matmul(x, vkq.pack(w, "ternary"), backend="vulkan"), x @ w.T)
 """
+CUDA = """
+from vkq.backends.cuda.compiler import binary
+from vkq.backends.cuda.launch import Kernel
+
+assert binary(Kernel.of("merge", THREADS=32), 80)
+"""
 SERVER = """
 import http.client, json, re, subprocess, sys
 
@@ -58,6 +64,10 @@ def check(folder: Path) -> None:
     subprocess.run([programs / "pip", "install", "--quiet", f"{wheel}[serve]"], check=True)
     command = ["python", "-c", SERVER, ROOT / "tests/data/saved-v1"]
     subprocess.run(command, cwd=folder, env=environment, check=True, timeout=120)
+    # The `cuda` extra, less cuBLAS, which is large and needs a GPU.
+    compiler = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc==13.0.*"]
+    subprocess.run([programs / "pip", "install", "--quiet", *compiler], check=True)
+    subprocess.run(["python", "-c", CUDA], cwd=folder, env=environment, check=True)
     print(f"{wheel.name} runs outside the checkout")
 
 

@@ -195,7 +195,7 @@ def test_act_bits_spare_the_head_and_float_layers(folder):
         ({"parallel": 0}, "parallel"),
         ({"parallel": 65}, "64 or less"),
         ({"dispatch": "eager"}, "eager"),
-        ({"backend": "cuda"}, "cuda"),
+        ({"backend": "metal"}, "metal"),
         ({"progress": True}, "progress"),
     ],
 )
