@@ -10,43 +10,27 @@
 #include "sq.glsl"
 #include "finish.glsl"
 #include "prepared.glsl"
+#include "matrix_units.glsl"
 
 layout(constant_id = 2) const uint TOKENS = 128;  // in the workgroup's tile
 layout(constant_id = 3) const uint PAIRS = 64;
 layout(constant_id = 4) const uint TOKEN_UNITS = 4;  // matrices that a subgroup holds, each way
 layout(constant_id = 5) const uint PAIR_UNITS = 1;
-layout(constant_id = 6) const uint UNIT_M = 16;  // the shape that the device multiplies
-layout(constant_id = 7) const uint UNIT_N = 16;
-layout(constant_id = 8) const uint UNIT_K = 32;
 layout(constant_id = 9) const bool PADDED = true;  // false only for the ablation
 
-#define Tokens coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
-#define Rows coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
-#define Ints coopmat<int, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
-#define Floats coopmat<float, gl_ScopeSubgroup, UNIT_M, UNIT_N, gl_MatrixUseAccumulator>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
-
 const uint ROWS = 2 * PAIRS, ROW_UNITS = 2 * PAIR_UNITS;
-const uint VECTORS = WIDTH / 16, STEPS = WIDTH / UNIT_K;
+const uint VECTORS = WIDTH / 16;
 const uint LINE = WIDTH / 4 + (PADDED ? 4 : 0);  // words; the padding spreads a unit's lines over the banks
 const uint ROW_PARTS = THREADS > ROWS ? THREADS / ROWS : 1;  // threads that share a row's block
 const uint ROW_LOADS = CEIL_DIV(ROWS, THREADS);
 const uint TOKEN_LOADS = CEIL_DIV(TOKENS * VECTORS, THREADS);
 const uint SUMMARY_LOADS = CEIL_DIV(TOKENS * GROUPS, THREADS);
-const uint UNIT = UNIT_M * UNIT_N;
 const uint OPERANDS = (ROWS + TOKENS) * LINE, RESULTS = THREADS / SUBGROUP * 2 * UNIT;
 
 // Rows, then tokens. Afterwards it carries the results from the matrix units to `finish`.
 shared uint tile[OPERANDS > RESULTS ? OPERANDS : RESULTS];
-// sum += product * row_scale * token_scale + row_offset * token_sum, as floats or exact integers.
 shared uint row_scales[GROUPS * ROWS], row_offsets[GROUPS * ROWS];
 shared uint token_scales[TOKENS], token_sums[GROUPS * TOKENS];
-
-// Eight-bit values reach ±255. They go in as code - 128, which is (value - 1) / 2.
-// Narrow ones go in as 2 * (value - CENTER) where that is an integer, which spares them the sums.
-#define DOUBLED (!EXACT && !SQ && MAX_PLANES <= 5 && abs(CENTER) <= 32.0 && fract(2.0 * CENTER) == 0.0)
-#define NEEDS_SUMS (OFFSETS || MAX_PLANES == 8 || (CENTER != 0.0 && !DOUBLED))
 
 uint first_token, first_pair, token_count;
 Strip strips[2];
@@ -76,23 +60,15 @@ void load_block(uint block) {
 bool stages(uint word) { return ROW_PARTS == 1 || word / (SPAN / 32) % ROW_PARTS == THREAD / ROWS; }
 
 void stage_values(Strip strip, uint row, uint field) {
-    bool halved = planes_of(strip.mode) == 8;
-    int spacing = halved ? 1 : step_of(strip.mode), zero = halved ? 128 : zero_of(strip.mode);
-    if (DOUBLED) {
-        spacing *= 2;
-        zero = 2 * zero + int(2.0 * CENTER);
-    }
+    ivec2 grid = byte_grid(strip.mode);
     uvec4 marks;
     if (SQ) {
         marks = take_marks(strip);
-        spacing = ratio_of(strip);
-        zero = spacing << MAX_PLANES - 1;
+        grid = ivec2(1, 1 << MAX_PLANES - 1) * ratio_of(strip);
     }
-    uint lift = (128 - zero) * BYTE_ONES;  // makes each byte positive, so that none borrows
     UNROLLED(word, WORDS) if (stages(word)) {
         uint codes[8] = recombine(strip, word, field);
-        UNROLLED(j, 8)
-            tile[row * LINE + word * 8 + j] = (code_bytes(codes, j, field) * spacing + lift) ^ 0x80808080u;
+        UNROLLED(j, 8) tile[row * LINE + word * 8 + j] = signed_bytes(code_bytes(codes, j, field), grid);
     }
     // High weights go into the zeros at their marks, so the matrix units see one int8 matrix. No
     // other thread writes these words, but an atomic needs no load to wait for.
@@ -101,13 +77,10 @@ void stage_values(Strip strip, uint row, uint field) {
 }
 
 void stage_scales(Strip strip, uint row) {
-    bool halved = planes_of(strip.mode) == 8;
     UNROLLED(g, GROUPS) {
-        vec2 affine = affine_of(strip, g);
-        if (halved) affine = vec2(2.0 * affine.x, affine.x + affine.y);
-        if (DOUBLED) affine = vec2(0.5 * affine.x, affine.y + CENTER * affine.x);
-        row_scales[g * ROWS + row] = EXACT ? uint(affine.x) : floatBitsToUint(affine.x);
-        if (NEEDS_SUMS) row_offsets[g * ROWS + row] = EXACT ? uint(affine.y) : floatBitsToUint(affine.y);
+        uvec2 affine = scale_and_offset(strip, g);
+        row_scales[g * ROWS + row] = affine.x;
+        if (NEEDS_SUMS) row_offsets[g * ROWS + row] = affine.y;
     }
 }
 
@@ -123,10 +96,8 @@ void stage_block() {
     }
     UNROLLED(i, SUMMARY_LOADS) {
         uint index = i * THREADS + THREAD;
-        int sum = sum_of(loaded_summaries[i]);
         if (index < TOKENS) token_scales[index] = loaded_summaries[i].x;
-        if (NEEDS_SUMS && index < TOKENS * GROUPS)
-            token_sums[index] = EXACT ? uint(sum) : floatBitsToUint(float(sum));
+        if (NEEDS_SUMS && index < TOKENS * GROUPS) token_sums[index] = token_sum_of(loaded_summaries[i]);
     }
 }
 
@@ -137,18 +108,6 @@ uint row_at(uint n) { return n % 2 * PAIRS + (gl_SubgroupID % SUBGROUPS_ACROSS *
 
 Floats float_sums[TOKEN_UNITS][ROW_UNITS];
 Ints int_sums[TOKEN_UNITS][ROW_UNITS];
-
-// A stride of 0 repeats one line of scales, so nothing here depends on which lane holds what.
-#define SCALED(Type, product, g, m, n, sum) { \
-    Type scale, offset, token_sum; \
-    coopMatLoad(scale, row_scales, g * ROWS + row_at(n), 0, BY_ROWS); \
-    sum = sum + Type(product) * scale; \
-    if (NEEDS_SUMS) { \
-        coopMatLoad(offset, row_offsets, g * ROWS + row_at(n), 0, BY_ROWS); \
-        coopMatLoad(token_sum, token_sums, g * TOKENS + token_at(m), 0, BY_COLUMNS); \
-        sum = sum + offset * token_sum; \
-    } \
-}
 
 void multiply_block() {
     Rows rows[ROW_UNITS][STEPS];
@@ -168,8 +127,9 @@ void multiply_block() {
                     uint k = g * (STEPS / GROUPS) + i;
                     product = coopMatMulAdd(tokens[k], rows[n][k], product);
                 }
-                if (EXACT) SCALED(Ints, product, g, m, n, int_sums[m][n])
-                else SCALED(Floats, product, g, m, n, block_sum)
+                uint row = g * ROWS + row_at(n), token = g * TOKENS + token_at(m);
+                if (EXACT) SCALED(Ints, product, row, token, int_sums[m][n])
+                else SCALED(Floats, product, row, token, block_sum)
             }
             if (!EXACT) float_sums[m][n] = float_sums[m][n] + block_sum * token_scale;
         }

@@ -107,7 +107,7 @@ def test_dynamic_masks_are_refused_by_name(open_vulkan):
 @pytest.mark.parametrize(
     "tokens, choice",
     [
-        (2, Choice.of("decode_fused", PAIRS=8, SLICES=2, AHEAD=2, LANES=8)),
+        (2, Choice.of("decode_fused", PAIRS=8, SLICES=4, AHEAD=2, LANES=8)),
         (3, Choice.of("decode_dot", PAIRS=8, SLICES=4, AHEAD=1)),
         # A thread for each row, where the default tile has two share one.
         (32, Choice.of("prefill_matrix", PAIRS=16, TOKENS=32, PAIR_UNITS=1, TOKEN_UNITS=2)),

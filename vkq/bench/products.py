@@ -21,6 +21,7 @@ from vkq.planes.projection import Projection
 
 PAST_CACHE_BYTES = 200 << 20  # several times any GPU's L2
 _MOST_COPIES = 256
+_LEAST_PRODUCTS = 32  # between two timestamps, which take a few microseconds themselves
 _ROUNDS = 7
 _TOLERANCE = 2e-3  # a few activations round the other way on another device
 
@@ -81,16 +82,18 @@ class ProductBench:
 
     def seconds(self, choices: Sequence[Choice], warm: float = WARM_UP_SECONDS) -> list[float]:
         """The median time of one product by each choice. They take turns, to share any drift."""
+        laps = ceil_div(_LEAST_PRODUCTS, len(self._copies)) if len(self._copies) > 1 else 1
+        copies = self._copies * laps
         with ExitStack() as stack:
             programs = []
             for choice in choices:
-                waves = schedule(self._tasks(choice, self._copies), serial=True)
+                waves = schedule(self._tasks(choice, copies), serial=True)
                 programs.append(
                     stack.enter_context(closing(self._space.program(waves, len(waves))))
                 )
             keep_busy(programs[0], warm)
             rounds = [[program.timed_run().sum() for program in programs] for _ in range(_ROUNDS)]
-        return [float(median) / len(self._copies) for median in np.median(rounds, axis=0)]
+        return [float(median) / len(copies) for median in np.median(rounds, axis=0)]
 
     @staticmethod
     def _tasks(choice: Choice, copies: Sequence[LoadedProduct]) -> list[Task]:

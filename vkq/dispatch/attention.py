@@ -110,7 +110,7 @@ def _row_kernel(
     threads = 64
     if shuffles and device.is_gpu:
         # With few workgroups, each takes up to 256 positions at once to cut the trips to memory.
-        wanted = 128 if tokens > DECODE_TOKENS else 512 if plenty else 64 * lanes
+        wanted = 128 if tokens > 32 else 512 if plenty else 64 * lanes
         threads = min(device.threads, max(wanted, 64))
     while shuffles and threads // device.subgroup * heads * (32 * lanes + 8) > device.shared_bytes:
         threads //= 2

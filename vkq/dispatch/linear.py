@@ -98,6 +98,7 @@ class DeviceLinear:
         self, op: Linear, store: Store, device: Capabilities, grid: Mode | None = None
     ) -> None:
         self.op, self.device = op, device
+        self.abreast = 1  # products that share its waves, itself included
         self._transform = op.projections[0].transform
         if self._transform.is_narrow and self._transform.wide_in_block:
             raise DeviceError(NO_DYNAMIC_MASKS)
@@ -116,7 +117,7 @@ class DeviceLinear:
     def product(self, tokens: int) -> Product:
         widest = INT8 if self._wide_blocks else self._grid
         return Product(
-            rows=self.weights.pieces[0].push["rows"],
+            rows=self.weights.pieces[0].push["rows"] * self.abreast,
             format=self.weights.format,
             tokens=tokens,
             act_planes=widest.planes if widest else FLOATS,

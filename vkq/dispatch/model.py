@@ -1,6 +1,7 @@
 """A graph whose weights and cache are on a device, and the tasks of its steps."""
 
 import copy
+from functools import cached_property
 
 import numpy as np
 
@@ -10,15 +11,17 @@ from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.layout import Weights, upload_weights
 from vkq.dispatch.linear import Chooser, DeviceLinear, Frame, LayerMemory, stride
 from vkq.dispatch.pipelines import pipeline
+from vkq.dispatch.products import DECODE_TOKENS
 from vkq.dispatch.tasks import Range, Store, Task, scratch
 from vkq.errors import DeviceError
 from vkq.graph.cache import PAGE, CacheShape
 from vkq.graph.fusion import fuse
 from vkq.graph.ops import Attention, CacheLayer, Embed, Graph, Heads, Linear, Merge, Rope
+from vkq.graph.side_by_side import abreast
 from vkq.planes.packed import ceil_div
 
 # Steps are recorded for these numbers of rows. Tiles past the live rows return at once.
-ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 512)
+ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
 # Two strands. More would add scratch memory, and a long chunk has little idle time to fill.
 MOST_ROWS = 2 * ROW_BUCKETS[-1]
 ROW_BYTES = 16  # of a row's state, and of the header before the rows
@@ -49,6 +52,8 @@ class DeviceModel:
         self._head_tables = self._upload_head_tables(store)
         linears = [op for op in (*graph.body, graph.head) if isinstance(op, Linear)]
         self.linears = {op: DeviceLinear(op, store, device) for op in linears}
+        for op, count in abreast(graph).items():
+            self.linears[op].abreast = count
         self._tables = {op: self._table(op, store) for op in graph.body if isinstance(op, Embed)}
 
         self._positions = {
@@ -83,6 +88,11 @@ class DeviceModel:
     def can_start_at(self, row: int) -> bool:
         """Whether a strand can start at this row, and have as many."""
         return 2 * row <= self.max_rows and row * self.hidden_bytes % self.device.alignment == 0
+
+    @cached_property
+    def decodes_on_matrix_units(self) -> bool:
+        products = {linear.product(2 * DECODE_TOKENS) for linear in self.linears.values()}
+        return all(self.choose(one, self.device).pipeline == "decode_matrix" for one in products)
 
     def body_tasks(self, tokens: int, reach: Reach, first: int, whole: bool) -> list[Task]:
         """From tokens to `hidden`, for the rows from `first` on. They may be the `whole` step."""

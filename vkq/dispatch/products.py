@@ -10,7 +10,8 @@ from vkq.dispatch.layout import MIXED, Format
 from vkq.dispatch.pipelines import pipeline
 from vkq.planes.packed import ceil_div
 
-DECODE_TOKENS = 8  # more than this go to the prefill kernels
+DECODE_TOKENS = 8  # more than this go to the prefill kernels, or to `decode_matrix`
+_MOST_MATRIX_DECODE_TOKENS = 128
 FLOATS = 0  # as `act_planes`
 
 
@@ -18,7 +19,7 @@ FLOATS = 0  # as `act_planes`
 class Product:
     """All that the choice depends on."""
 
-    rows: int
+    rows: int  # of all the products that run side by side
     format: Format
     tokens: int
     act_planes: int  # of the widest block
@@ -52,6 +53,8 @@ def launch(choice: Choice, product: Product, device: Capabilities) -> Launch | N
     settings = dict(choice.settings)
     if choice.pipeline == "prefill_matrix":
         found = _matrix_launch(settings, product.format, device)
+    elif choice.pipeline == "decode_matrix":
+        found = _matrix_decode_launch(settings, product, device)
     elif choice.pipeline.startswith("prefill"):
         found = _prefill_launch(choice.pipeline, settings, product)
     else:
@@ -92,6 +95,8 @@ def _pipelines(product: Product, device: Capabilities) -> list[str]:
         names = ["decode_fused"] * product.can_fuse_input + ["decode_dot", "decode_popcount"]
     else:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
+    if product.act_planes != FLOATS and 1 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
+        names.insert(int(not 2 < product.tokens <= 64), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
 
@@ -143,11 +148,29 @@ def _matrix_launch(settings: dict[str, int], form: Format, device: Capabilities)
     return Launch(constants, tokens, shared)
 
 
+def _matrix_decode_launch(
+    settings: dict[str, int], product: Product, device: Capabilities
+) -> Launch | None:
+    (m, n, k), form = device.int8_unit, product.format
+    rows, slices, staged = 2 * settings["PAIRS"], settings.pop("SLICES"), settings["STAGED"]
+    if form.high_bits or form.group % k or 32 % k or 32 * staged > form.width or device.subgroup > 4 * m:
+        return None
+    if settings["PAIRS"] % n or rows / device.subgroup not in (1, 2) or device.subgroup % m:
+        return None
+    words = max(rows * max(8 * staged + 4, m), m * (form.width // 4 + 4))
+    words += form.groups * (2 * rows + m) + m
+    constants = {**settings, "THREADS": slices * device.subgroup}
+    constants |= {"UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    return Launch(constants, m, 4 * slices * words)
+
+
 def _defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
     """Good choices, best first. The last fits the floor."""
     for name in _pipelines(product, device):
         if name == "prefill_matrix":
             yield from _matrix_defaults(product, device)
+        elif name == "decode_matrix":
+            yield from _matrix_decode_defaults(product, device)
         elif name.startswith("prefill"):
             yield from _prefill_defaults(name, product, device)
         else:
@@ -184,6 +207,15 @@ def _decode_defaults(name: str, product: Product, device: Capabilities) -> Itera
     lanes = {"LANES": 16 if wide else 8} if fused else {}
     for fewer in slices, max(slices // 2, 1):
         yield Choice.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)
+
+
+def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
+    pairs = max(device.subgroup // 2, device.int8_unit[1])
+    tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, device.int8_unit[0])
+    slices = _power_near(20 * device.units / tiles, 2, 16) if device.is_gpu else 2
+    slices = min(slices, 1 << (product.format.blocks - 1).bit_length())
+    for fewer, staged in itertools.product((1, 2, 4), (2, 1)):
+        yield Choice.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1), STAGED=staged)
 
 
 def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:

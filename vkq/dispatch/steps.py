@@ -44,8 +44,9 @@ def step_shape(
         return StepShape(kind, recorded, recorded, Reach(), Arrangement(arrangement.serial))
     strand = min(recorded, arrangement.chunk, model.strand_rows)
     # Two strands on the decode kernels, as a prefill tile this thin waits on every load.
-    if DECODE_TOKENS < rows <= 2 * DECODE_TOKENS and model.can_start_at(DECODE_TOKENS):
-        recorded, strand = 2 * DECODE_TOKENS, DECODE_TOKENS
+    thin = recorded == 2 * DECODE_TOKENS and not model.decodes_on_matrix_units
+    if thin and model.can_start_at(DECODE_TOKENS):
+        strand = DECODE_TOKENS
     return StepShape(kind, recorded, strand, Reach.of(strand, positions, consecutive), arrangement)
 
 

@@ -1,10 +1,11 @@
 """`--parallel-layers`: pairs of layers read the same residual, and what they add is summed."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from vkq.errors import InputError
-from vkq.graph.ops import Add, Graph, Heads, Linear, Merge, Op, Value
+from vkq.graph.ops import Add, Attention, Graph, Heads, Linear, Merge, Op, Value
 
 
 def layer_range(text: object, layers: int) -> range:
@@ -28,6 +29,21 @@ def side_by_side(graph: Graph, span: range) -> Graph:
         first, second = (graph.body[starts[i] : starts[i + 1]] for i in (layer, layer + 1))
         body += _pair(first, second)
     return replace(graph, body=(*body, *graph.body[starts[span.stop] :]))
+
+
+def abreast(graph: Graph) -> dict[Linear, int]:
+    """For each product of the body, how many have as long a chain of operations before them."""
+    depths: dict[Value | None, int] = {}
+    products = {}
+    for op in graph.body:
+        if isinstance(op, Linear):
+            depths[op.out] = products[op] = depths[op.source] + 1
+        elif isinstance(op, Merge):
+            depths[op.out] = max(depths[op.first], depths[op.second]) + 1
+        else:
+            depths[op.out] = depths[op.query] + 1 if isinstance(op, Attention) else 0
+    counts = Counter((depth, op.projections[0].rows) for op, depth in products.items())
+    return {op: counts[depth, op.projections[0].rows] for op, depth in products.items()}
 
 
 def _opens_layer(op: Op) -> bool:

@@ -1,0 +1,148 @@
+#version 450
+// A matrix times UNIT_M tokens on int8 matrix units. So few tokens make few tiles, so the blocks of
+// a row are dealt out to the subgroups. Each unpacks its own, and they meet only to add their sums.
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+#include "common.glsl"
+#include "shape.glsl"
+#include "weights.glsl"
+#include "finish.glsl"
+#include "prepared.glsl"
+#include "matrix_units.glsl"
+
+layout(constant_id = 3) const uint PAIRS = 16;
+layout(constant_id = 4) const uint STAGED = 2;  // words of a row that are unpacked at a time
+
+const uint SLICES = THREADS / SUBGROUP, ROWS = 2 * PAIRS;
+const uint ROW_UNITS = ROWS / UNIT_N, ROW_LOADS = ROWS / SUBGROUP;
+const uint VECTORS = WIDTH / 16, TOKEN_LOADS = UNIT_M * VECTORS / SUBGROUP;
+// In words. The padding spreads a unit's lines over the banks.
+const uint LINE = 8 * STAGED + 4, TOKEN_LINE = WIDTH / 4 + 4;
+const uint ROW_AREA = ROWS * (LINE > UNIT_M ? LINE : UNIT_M);
+const uint AREA = ROW_AREA > UNIT_M * TOKEN_LINE ? ROW_AREA : UNIT_M * TOKEN_LINE;
+const uint STAGED_STEPS = 32 * STAGED / UNIT_K, GROUP_STEPS = GROUP / UNIT_K;
+
+// Each subgroup has its own part of these. The tile holds in turn its tokens, its rows and its sums.
+shared uint tile[SLICES * AREA];
+shared uint row_scales[SLICES * GROUPS * ROWS], row_offsets[SLICES * GROUPS * ROWS];
+shared uint token_scales[SLICES * UNIT_M], token_sums[SLICES * GROUPS * UNIT_M];
+
+uint first_token, first_pair, token_count;
+Strip next_strips[2];
+uvec4 loaded_tokens[8];
+uvec2 loaded_summaries[8];
+Floats float_sums[ROW_UNITS];
+Ints int_sums[ROW_UNITS];
+
+uint own_index(uint i) { return i * SUBGROUP + gl_SubgroupInvocationID; }
+uint own_group(uint g) { return gl_SubgroupID * GROUPS + g; }
+
+void load_block(uint block) {
+    block = min(block, BLOCKS - 1);
+    UNROLLED(i, ROW_LOADS)
+        next_strips[i] = load_strip(row_to_load(first_pair + own_index(i) % PAIRS, own_index(i) / PAIRS), block);
+    UNROLLED(i, TOKEN_LOADS) {
+        uint token = min(first_token + own_index(i) / VECTORS, token_count - 1);
+        loaded_tokens[i] = prepared.data[(token * BLOCKS + block) * VECTORS + own_index(i) % VECTORS];
+    }
+    uint token = min(first_token + gl_SubgroupInvocationID % UNIT_M, token_count - 1);
+    UNROLLED(g, GROUPS) if (g == 0 || NEEDS_SUMS)
+        loaded_summaries[g] = summaries.data[(token * BLOCKS + block) * GROUPS + g];
+}
+
+void stage_values(Strip strip, uint row, uint stage, uint field) {
+    UNROLLED(word, STAGED) {
+        uint codes[8] = recombine(strip, stage * STAGED + word, field);
+        UNROLLED(j, 8) tile[gl_SubgroupID * AREA + row * LINE + word * 8 + j] =
+            signed_bytes(code_bytes(codes, j, field), byte_grid(strip.mode));
+    }
+}
+
+// A block past the end of the row counts for nothing.
+void stage_scales(bool live) {
+    uint token = gl_SubgroupInvocationID;
+    if (token < UNIT_M) token_scales[gl_SubgroupID * UNIT_M + token] = loaded_summaries[0].x;
+    UNROLLED(g, GROUPS) {
+        if (NEEDS_SUMS && token < UNIT_M)
+            token_sums[own_group(g) * UNIT_M + token] = token_sum_of(loaded_summaries[g]);
+        UNROLLED(i, ROW_LOADS) {
+            uvec2 affine = live ? scale_and_offset(next_strips[i], g) : uvec2(0);
+            row_scales[own_group(g) * ROWS + own_index(i)] = affine.x;
+            if (NEEDS_SUMS) row_offsets[own_group(g) * ROWS + own_index(i)] = affine.y;
+        }
+    }
+}
+
+void multiply_block(uint block) {
+    subgroupBarrier();
+    UNROLLED(i, TOKEN_LOADS) {
+        uint at = gl_SubgroupID * AREA + own_index(i) / VECTORS * TOKEN_LINE + own_index(i) % VECTORS * 4;
+        UNROLLED(c, 4) tile[at + c] = loaded_tokens[i][c];
+    }
+    stage_scales(BLOCKS % SLICES == 0 || block < BLOCKS);
+    Strip strips[2] = next_strips;
+    if (block + SLICES < BLOCKS) load_block(block + SLICES);
+    subgroupBarrier();
+    Tokens tokens[STEPS];
+    UNROLLED(k, STEPS) coopMatLoad(tokens[k], tile, gl_SubgroupID * AREA + k * UNIT_K / 4, TOKEN_LINE, BY_ROWS);
+
+    Ints products[ROW_UNITS];
+    Floats block_sums[ROW_UNITS];
+    UNROLLED(n, ROW_UNITS) block_sums[n] = Floats(-0.0);  // adding to -0 folds away
+    UNROLLED(k, STEPS) {
+        if (k % STAGED_STEPS == 0) {
+            subgroupBarrier();
+            UNROLLED(i, ROW_LOADS) {
+                WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), k / STAGED_STEPS, field))
+            }
+            subgroupBarrier();
+        }
+        UNROLLED(n, ROW_UNITS) {
+            Rows rows;
+            uint at = gl_SubgroupID * AREA + n * UNIT_N * LINE + k % STAGED_STEPS * UNIT_K / 4;
+            coopMatLoad(rows, tile, at, LINE, BY_COLUMNS);
+            if (k % GROUP_STEPS == 0) products[n] = Ints(0);
+            products[n] = coopMatMulAdd(tokens[k], rows, products[n]);
+            if ((k + 1) % GROUP_STEPS == 0) {
+                uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
+                if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
+                else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
+            }
+        }
+    }
+    Floats token_scale;
+    coopMatLoad(token_scale, token_scales, gl_SubgroupID * UNIT_M, 0, BY_COLUMNS);
+    if (!EXACT) UNROLLED(n, ROW_UNITS) float_sums[n] = float_sums[n] + block_sums[n] * token_scale;
+}
+
+void main() {
+    first_token = gl_WorkGroupID.y * UNIT_M;
+    first_pair = gl_WorkGroupID.x * PAIRS;
+    token_count = step.count;
+    if (first_token >= token_count) return;
+
+    load_block(gl_SubgroupID);
+    UNROLLED(n, ROW_UNITS) {
+        float_sums[n] = Floats(0.0);
+        int_sums[n] = Ints(0);
+    }
+    // Every subgroup makes as many rounds, since lavapipe counts a subgroup's barrier as a full one.
+    [[dont_unroll]] for (uint first = 0; first < BLOCKS; first += SLICES) multiply_block(first + gl_SubgroupID);
+
+    subgroupBarrier();
+    UNROLLED(n, ROW_UNITS) {
+        if (EXACT) coopMatStore(int_sums[n], tile, gl_SubgroupID * AREA + n * UNIT, UNIT_N, BY_ROWS);
+        else coopMatStore(float_sums[n], tile, gl_SubgroupID * AREA + n * UNIT, UNIT_N, BY_ROWS);
+    }
+    barrier();
+    for (uint i = THREAD; i < UNIT_M * PAIRS; i += THREADS) {
+        uint token = first_token + i % UNIT / UNIT_N, pair = first_pair + i / UNIT * UNIT_N + i % UNIT_N;
+        if (token >= token_count) continue;
+        Fetched fetched = fetch_for_finish(token, pair);
+        ivec2 total = ivec2(0);
+        UNROLLED(s, SLICES) UNROLLED(side, 2)
+            total[side] = add_sums(total[side], int(tile[s * AREA + side * UNIT_M * PAIRS + i]));
+        finish(token, pair, total, 1.0, fetched);
+    }
+}
