@@ -7,7 +7,7 @@
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #include "common.glsl"
 #include "exchange.glsl"
-#include "cache.glsl"
+#include "attention_inputs.glsl"
 
 layout(constant_id = 2) const uint UNIT_M = 16;
 layout(constant_id = 3) const uint UNIT_N = 16;

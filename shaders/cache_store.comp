@@ -22,8 +22,6 @@ const uint QUADS = HEAD_SIZE / 4;
 
 uint line_of(uint slot, uint plane, uint heads) { return (slot / PAGE * 2 * heads + plane) * PAGE + slot % PAGE; }
 
-vec4 widen(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
-
 void main() {
     uint plane = gl_WorkGroupID.x, token = gl_WorkGroupID.y;
     if (token >= step.count) return;

@@ -1,89 +1,16 @@
 #version 450
-// A matrix times 1 to 8 tokens. Threads run across PAIRS pairs of rows, so a subgroup reads whole
-// planes of one block, and the blocks of a row are dealt out to THREADS / PAIRS slices.
-// With SUBGROUPS, each workgroup also quantizes the input, which saves a dispatch and a barrier.
-#if !defined(POPCOUNT) && !defined(FLOATS)
-#extension GL_EXT_integer_dot_product : require
-#endif
-#include "common.glsl"
-#include "shape.glsl"
-#include "weights.glsl"
-#include "finish.glsl"
-
-layout(constant_id = 2) const uint TOKENS = 1;
-layout(constant_id = 3) const uint PAIRS = 16;
-layout(constant_id = 4) const uint AHEAD = 1;  // blocks that a thread has in flight
-
-#define SIDES 2
-#include "product.glsl"
-
-const uint SLICES = THREADS / PAIRS;
-const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES);
-
-shared ivec2 partial[TOKENS * THREADS];
-
-#ifdef SUBGROUPS
-#include "quantize_in_workgroup.glsl"
-#else
-#include "prepared.glsl"
-
-uvec4 activation(uint token, uint block, uint index) {
-    return prepared.data[(token * BLOCKS + block) * VECTORS + index];
-}
-uint activation_word(uint token, uint block, uint index) {
-    return prepared.data[(token * BLOCKS + block) * VECTORS + index / 4][index % 4];
-}
-uvec2 summary(uint token, uint block, uint group) {
-    return summaries.data[(token * BLOCKS + block) * GROUPS + group];
-}
-void request_input(uint token, uint pass) {}
-void take_input() {}
-float input_factor(uint token) { return 1.0; }
-#endif
-
-void load_pair(uint pair, uint block, out Strip strips[2]) {
-    // Clamping is cheaper than a branch, which would also keep loads from being issued together.
-    if (BLOCKS % SLICES != 0) block = min(block, BLOCKS - 1);
-    UNROLLED(side, 2) strips[side] = load_strip(row_to_load(pair, side), block);
-}
+// A matrix times 1 to 8 tokens.
+#include "decode.glsl"
 
 void main() {
     uint pair = gl_WorkGroupID.x * PAIRS + THREAD % PAIRS, slice = THREAD / PAIRS;
-
-    // The input is asked for first, or it would queue behind the weights. They are then on their
-    // way while it is quantized.
-    request_input(0, 0);
-    Strip held[AHEAD][2];
-    UNROLLED(i, AHEAD) if (i < ROUNDS) load_pair(pair, i * SLICES + slice, held[i]);
+    request_operands(pair);
     take_input();
     Fetched fetched;
     if (slice < TOKENS) fetched = fetch_for_finish(slice, pair);
-
-    UNROLLED(token, TOKENS) UNROLLED(side, 2) sums[token][side] = 0;
-#ifndef SUBGROUPS
-    [[dont_unroll]]  // for several tokens, the unrolled code outgrows the instruction cache
-#endif
-    for (uint first = 0; first < ROUNDS; first += AHEAD) {
-        UNROLLED(i, AHEAD) {
-            uint block = (first + i) * SLICES + slice;
-            Strip strips[2] = held[i];
-            if (first + i + AHEAD < ROUNDS) load_pair(pair, block + AHEAD * SLICES, held[i]);
-            if (BLOCKS % (SLICES * AHEAD) == 0 || block < BLOCKS) {
-                if (SQ) multiply_highs(strips, block);
-                multiply(strips, block);
-            }
-        }
-    }
-
-    UNROLLED(token, TOKENS) partial[token * THREADS + THREAD] = ivec2(sums[token][0], sums[token][1]);
-    barrier();
+    multiply_pair(pair);
     for (uint token = slice; token < TOKENS; token += SLICES) {
-        ivec2 total = ivec2(0);
-        UNROLLED(s, SLICES) {
-            ivec2 part = partial[token * THREADS + s * PAIRS + THREAD % PAIRS];
-            total = ivec2(add_sums(total.x, part.x), add_sums(total.y, part.y));
-        }
         if (TOKENS > SLICES) fetched = fetch_for_finish(token, pair);
-        finish(token, pair, total, input_factor(token), fetched);
+        finish(token, pair, sum_of_slices(token), input_factor(token), fetched);
     }
 }

@@ -17,6 +17,7 @@ layout(binding = 6) writeonly buffer Tokens { uint data[]; } tokens;
 
 shared uint bins[8 * 16];
 shared uint counter;
+shared uvec2 short_list[THREADS];  // keys, and what each counts for
 
 uint row, chunks, candidates_at, chunks_at;
 float largest, total_mass;
@@ -35,9 +36,24 @@ uint counted() {
     return counter;
 }
 
+// As `threshold`, for at most THREADS entries: each thread adds up those at or above its own.
+uint short_threshold(uint list, uint length, bool by_mass, uint target) {
+    uint own = THREAD < length ? lists.data[list + THREAD].x : 0, above = 0;
+    start_counting();
+    short_list[THREAD] = uvec2(own, THREAD >= length ? 0 : by_mass ? mass_of(own) : 1);
+    barrier();
+    if (THREAD < length) for (uint first = 0; first < length; first += 8) UNROLLED(i, 8) {
+        uvec2 other = short_list[first + i];
+        above += other.x >= own ? other.y : 0;
+    }
+    if (above >= target) atomicMax(counter, own, IN_WORKGROUP);
+    return counted();
+}
+
 // The largest key such that the entries at or above it reach `target`, in number or in mass.
 // It is found four bits at a time; it is 0 if they never do.
 uint threshold(uint list, uint length, bool by_mass, uint target) {
+    if (length <= THREADS) return short_threshold(list, length, by_mass, target);
     barrier();
     for (uint i = THREAD; i < 8 * 16; i += THREADS) bins[i] = 0;
     barrier();

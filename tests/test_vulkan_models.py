@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from matrices import mean_kl, relative_error
-from tiny_models import VOCABULARY, oracle_logits, write_llama
+from tiny_models import VOCABULARY, oracle_logits, write_llama, write_model
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.vulkan import VulkanBackend, find_device
@@ -203,3 +203,17 @@ def test_smollm2_matches_transformers(open_vulkan):
     wanted = oracle_logits(name, ids)
     assert relative_error(got, wanted) < 1e-2
     assert relative_error(got[192:], wanted[192:]) < 1e-2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])  # the second has biases and a window
+def test_attention_joined_to_its_product_agrees_with_numpy(tmp_path, architecture):
+    """In small workgroups, so that a long context takes several rounds."""
+    graph = graph_of(write_model(tmp_path, architecture), mode="bipolar8")
+    physical, ids, sizes = find_device(), IDS[:200], [1] * 6 + [56] + [1] * 4 + [130] + [1] * 4
+    able = physical.capabilities.up_to("dot")
+    if able.subgroup > 16:
+        graph = graph_of(write_model(tmp_path / "wide", architecture, head_dim=64), mode="bipolar8")
+    with closing(VulkanBackend(physical, replace(able, is_gpu=True, threads=128))) as backend:
+        got = logits_in_steps(backend, graph, ids, sizes)
+        assert "decode_attention" in {kernel.name for kernel in backend.kernels.asked_for}
+    assert max(map(relative_error, got, logits_of(NUMPY, graph, ids))) < 4e-2

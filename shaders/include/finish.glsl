@@ -56,18 +56,25 @@ Fetched fetch_for_finish(uint token, uint pair) {
     return fetched;
 }
 
-// Heads are stored with elements i and i + size / 2 side by side, so a pair fills one word.
-void finish_heads(uint token, uint pair, vec2 y, Fetched fetched) {
-    uint head = (push.first_row / 2 + pair) / PAIR_GAP, element = pair % PAIR_GAP;
+uint head_of(uint pair) { return (push.first_row / 2 + pair) / PAIR_GAP; }  // among q, k and v
+
+// RoPE, which leaves values alone.
+vec2 turned(uint pair, vec2 y, Fetched fetched) {
     vec2 turn = fetched.operand;
-    if (head < QUERY_HEADS + KV_HEADS) y = turn.x * y + turn.y * vec2(-y.y, y.x);
-    if (head < QUERY_HEADS) {
-        uint at = token * push.out_stride + 2 * (head * PAIR_GAP + element);
-        UNROLLED(side, 2) result.data[at + side] = floatBitsToUint(y[side]);
-    } else {
-        uint plane = fetched.slot / PAGE * 2 * KV_HEADS + head - QUERY_HEADS;
-        cache.data[(plane * PAGE + fetched.slot % PAGE) * PAIR_GAP + element] = packHalf2x16(y);
-    }
+    return head_of(pair) < QUERY_HEADS + KV_HEADS ? turn.x * y + turn.y * vec2(-y.y, y.x) : y;
+}
+
+// Heads are stored with elements i and i + size / 2 side by side, so a pair fills one word.
+void store_in_cache(uint pair, vec2 y, uint slot) {
+    uint plane = slot / PAGE * 2 * KV_HEADS + head_of(pair) - QUERY_HEADS;
+    cache.data[(plane * PAGE + slot % PAGE) * PAIR_GAP + pair % PAIR_GAP] = packHalf2x16(y);
+}
+
+void finish_heads(uint token, uint pair, vec2 y, Fetched fetched) {
+    y = turned(pair, y, fetched);
+    uint at = token * push.out_stride + push.first_row + 2 * pair;
+    if (head_of(pair) >= QUERY_HEADS) store_in_cache(pair, y, fetched.slot);
+    else UNROLLED(side, 2) result.data[at + side] = floatBitsToUint(y[side]);
 }
 
 void finish(uint token, uint pair, ivec2 sums, float factor, Fetched fetched) {

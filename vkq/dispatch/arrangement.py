@@ -15,7 +15,7 @@ class Arrangement:
     chunk: int = 512  # most rows in one strand of a step
     # Least waves from the start of one strand to that of the next, which settles the kernels that
     # meet in a wave. Prefill and decode have one each.
-    prefill_stagger: int = 0
+    prefill_stagger: int = 9  # a layer, so that like kernels meet
     decode_stagger: int = 0
     prefetch_bytes: int = 0  # of the next weights, fetched beside each attention in decode
 

@@ -1,10 +1,11 @@
 """Turns an Attention into tasks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vkq.dispatch.cache import LayerCache
 from vkq.dispatch.capabilities import Capabilities
+from vkq.dispatch.limits import shared_bytes, specialization
 from vkq.dispatch.linear import Frame
 from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import DECODE_TOKENS
@@ -16,6 +17,9 @@ from vkq.planes.packed import ceil_div
 _SHORT_CONTEXT = 1024
 _MOST_SPLITS = 32
 _MATRIX_SUBGROUPS = 4
+# For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
+_MOST_JOINED_WEIGHTS = 200_000
+JOINED_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,37 @@ def attention_tasks(
     return [*attend, combine]
 
 
+def joined(product: Task, attention: Task, layer: CacheLayer, device: Capabilities) -> Task | None:
+    """One task in place of these two of a lone token, if the product is small enough for that."""
+    own, pairs = product.constants, 3 * layer.head_size // 2
+    if (
+        (product.pipeline.name, attention.pipeline.name) != ("decode_fused", "attention_subgroup")
+        or not device.is_gpu  # where a barrier costs little, and repeated work much
+        or product.cost.rows > 1
+        or product.push["rows"] != (layer.heads + 2 * layer.kv_heads) * layer.head_size
+        or product.bindings.get("cache") != attention.bindings["cache"]
+        or 2 * pairs * own["COLUMNS"] > _MOST_JOINED_WEIGHTS
+        or pairs % device.subgroup
+        or pairs > device.threads
+    ):
+        return None
+    blocks = ceil_div(int(own["COLUMNS"]), int(own["WIDTH"]))
+    slices = ceil_div(blocks, ceil_div(blocks, min(device.threads, JOINED_THREADS) // pairs))
+    constants = {**own, "THREADS": pairs * slices, "PAIRS": pairs, "AHEAD": 1}
+    constants |= {name: attention.constants[name] for name in ("HEAD_LANES", "WINDOW")}
+    constants |= {name.upper(): attention.push[name] for name in ("pages_per_sequence", "scale")}
+    task = replace(
+        product,
+        pipeline=pipeline("decode_attention"),
+        constants=constants,
+        bindings={**product.bindings, **{n: attention.bindings[n] for n in ("pages", "result")}},
+        groups=(layer.heads, 1, 1),
+        label=product.label.replace("decode_fused", "decode_attention"),
+    )
+    fits = shared_bytes(task.pipeline, specialization(task, device)) <= device.shared_bytes
+    return task if fits else None
+
+
 def _matrix_kernel(layer: CacheLayer, device: Capabilities) -> tuple[str, dict[str, int]] | None:
     m, n, k = device.half_unit
     threads = _MATRIX_SUBGROUPS * device.subgroup
@@ -117,5 +152,5 @@ def _row_kernel(
     splits = 1
     if reach.split:
         splits = max(1, min(device.units * heads // (tokens * layer.heads), _MOST_SPLITS))
-    constants = {"THREADS": threads, "LANES": lanes, "HEADS": heads, "SPLITS": splits}
+    constants = {"THREADS": threads, "HEAD_LANES": lanes, "HEADS": heads, "SPLITS": splits}
     return "attention_subgroup" if shuffles else "attention", constants

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from vkq.dispatch.attention import Reach, attention_tasks
+from vkq.dispatch.attention import Reach, attention_tasks, joined
 from vkq.dispatch.cache import LayerCache
 from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.layout import Weights, upload_weights
@@ -122,6 +122,8 @@ class DeviceModel:
                 tasks += attention_tasks(
                     op, frame, reach, cache, self.pages, per_sequence, self.device
                 )
+                if one := joined(tasks[-2], tasks[-1], op.layer, self.device):
+                    tasks[-2:] = [one]
             elif isinstance(op, Merge):
                 tasks.append(_merge_task(op, frame))
             else:

@@ -17,7 +17,7 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
     out = []
     for index, wave in enumerate(waves):
         fetches, left = [], budget
-        if all(task.cost.per_position for task in wave):
+        if all("attention" in task.pipeline.name and task.cost.rows for task in wave):
             following = (t for later in waves[index + 1 :][:_WAVES_AHEAD] for t in later)
             products = (t for t in following if t.cost.bytes_read and not t.cost.per_position)
             for weights in (t.bindings["weights"] for t in products):

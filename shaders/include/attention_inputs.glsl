@@ -1,0 +1,42 @@
+// What the attention kernels bind.
+layout(constant_id = 10) const uint HEAD_SIZE = 128;
+layout(constant_id = 11) const uint QUERY_HEADS = 1;
+layout(constant_id = 12) const uint KV_HEADS = 1;
+layout(constant_id = 13) const uint WINDOW = 0;  // positions that a row sees; 0 is all
+layout(constant_id = 14) const uint PIECE_HEADS = 1;
+layout(constant_id = 15) const bool BYTES = false;
+
+const uint HEAD_VECTORS = HEAD_SIZE / 8;
+#define PAGES_PER_SEQUENCE push.pages_per_sequence
+
+layout(binding = 0) readonly buffer Query { vec4 data[]; } query;
+layout(binding = 1) readonly buffer Cache { uvec4 data[]; } cache;
+layout(binding = 1) readonly buffer Cache2 { uvec2 data[]; } cache2;
+layout(binding = 1) readonly buffer CacheScales { float data[]; } cache_scales;
+layout(binding = 2) readonly buffer STEP_BLOCK;
+layout(binding = 3) readonly buffer Pages { uint data[]; } pages;
+layout(binding = 4) writeonly buffer Result { float data[]; } result;
+
+layout(push_constant) uniform Push {
+    uint pages_per_sequence;
+    float scale;  // includes log2(e), since the softmax uses exp2
+    uint first_head;  // of this piece, among the KV heads
+    uint scales_at;
+} push;
+
+// The first query head that this dispatch serves.
+uint first_query_head() { return PIECE_HEADS == KV_HEADS ? 0 : push.first_head * (QUERY_HEADS / KV_HEADS); }
+
+uvec4 narrow(vec4 a, vec4 b) {
+    return uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
+}
+
+// Eight elements, as halves.
+uvec4 cached(uint at) {
+    if (!BYTES) return cache.data[at];
+    uvec2 bytes = cache2.data[at];
+    float largest = cache_scales.data[push.scales_at + at / HEAD_VECTORS];
+    return narrow(unpackSnorm4x8(bytes.x) * largest, unpackSnorm4x8(bytes.y) * largest);
+}
+
+#include "cache.glsl"

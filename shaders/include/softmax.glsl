@@ -1,0 +1,88 @@
+// Online-softmax attention for HEADS query heads of one KV head. HEAD_LANES threads take a position,
+// eight elements each, four positions at a time.
+layout(constant_id = 50) const uint HEAD_LANES = 16;  // HEAD_SIZE / 8, rounded up to a power of two
+
+#ifdef SUBGROUPS
+#define TEAM SUBGROUP  // threads that merge their results before shared memory is used
+#else
+#define TEAM HEAD_LANES
+#endif
+const uint TEAMS = THREADS / TEAM;
+const uint POSITIONS_AT_ONCE = THREADS / HEAD_LANES * 4;
+
+shared vec4 team_values[TEAMS * HEADS * HEAD_LANES * 2];
+shared vec2 team_weights[TEAMS * HEADS];  // the largest score, and Σ exp2(score - largest)
+
+vec4 q[HEADS][2], weighted[HEADS][2];
+float largest[HEADS], mass[HEADS];
+
+uint own_vector() { return min(THREAD % HEAD_LANES, HEAD_VECTORS - 1); }
+
+// `scale` includes log2(e), since the softmax uses exp2.
+void start_head(uint h, vec4 first, vec4 second, float scale) {
+    if (THREAD % HEAD_LANES >= HEAD_VECTORS) scale = 0.0;
+    q[h] = vec4[](scale * first, scale * second);
+    weighted[h] = vec4[](vec4(0), vec4(0));
+    largest[h] = LOWEST;
+    mass[h] = 0.0;
+}
+
+void attend(uvec4 keys[4], uvec4 values[4], bvec4 seen) {
+    UNROLLED(h, HEADS) {
+        vec4 scores;
+        UNROLLED(i, 4) scores[i] = dot(q[h][0], widen(keys[i].xy)) + dot(q[h][1], widen(keys[i].zw));
+        scores = mix(vec4(LOWEST), sum_lanes(scores, HEAD_LANES), seen);
+        float top = max(largest[h], max4(scores)), shrink = exp2(largest[h] - top);
+        vec4 shares = mix(vec4(0), exp2(scores - top), seen);
+        largest[h] = top;
+        mass[h] = mass[h] * shrink + sum4(shares);
+        UNROLLED(i, 2) weighted[h][i] *= shrink;
+        UNROLLED(i, 4) {
+            weighted[h][0] += shares[i] * widen(values[i].xy);
+            weighted[h][1] += shares[i] * widen(values[i].zw);
+        }
+    }
+}
+
+void merge_in_team() {
+    UNROLLED(h, HEADS) {
+        float top = largest[h];
+        UNROLLED(level, 7) if (HEAD_LANES << level < TEAM) top = max(top, exchange(top, HEAD_LANES << level));
+        float shrink = exp2(largest[h] - top);
+        mass[h] *= shrink;
+        UNROLLED(i, 2) weighted[h][i] *= shrink;
+        UNROLLED(level, 7) if (HEAD_LANES << level < TEAM) {
+            mass[h] += exchange(mass[h], HEAD_LANES << level);
+            UNROLLED(i, 2) weighted[h][i] += exchange(weighted[h][i], HEAD_LANES << level);
+        }
+        uint team = THREAD / TEAM * HEADS + h;
+        if (THREAD % TEAM < HEAD_LANES)
+            UNROLLED(i, 2) team_values[(team * HEAD_LANES + THREAD % TEAM) * 2 + i] = weighted[h][i];
+        if (THREAD % TEAM == 0) team_weights[team] = vec2(top, mass[h]);
+    }
+}
+
+struct Merged {
+    float value;  // before it is divided by the mass
+    float mass;
+    float largest;
+};
+
+// Of the teams that had work, if the first round had so many positions. A barrier comes first.
+Merged merge_teams(uint h, uint element, uint positions) {
+    uint teams = min(CEIL_DIV(positions, TEAM / HEAD_LANES * 4), TEAMS);
+    Merged all = Merged(0.0, 0.0, LOWEST);
+    for (uint first = 0; first < teams; first += 4) {
+        vec4 values, masses, tops;
+        UNROLLED(i, 4) {
+            uint team = min(first + i, teams - 1) * HEADS + h;
+            values[i] = team_values[team * HEAD_LANES * 2 + element / 4][element % 4];
+            tops[i] = team_weights[team].x;
+            masses[i] = team_weights[team].y;
+        }
+        float top = max(all.largest, max4(tops)), shrink = exp2(all.largest - top);
+        vec4 shares = mix(vec4(0), exp2(tops - top), lessThan(first + uvec4(0, 1, 2, 3), uvec4(teams)));
+        all = Merged(all.value * shrink + dot(shares, values), all.mass * shrink + dot(shares, masses), top);
+    }
+    return all;
+}
