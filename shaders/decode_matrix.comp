@@ -12,8 +12,8 @@
 #include "matrix_units.glsl"
 
 layout(constant_id = 3) const uint PAIRS = 16;
-layout(constant_id = 4) const uint STAGED = 2;  // words of a row that are unpacked at a time
 
+const uint STAGED = 2;  // words of a row that are unpacked at a time
 const uint SLICES = THREADS / SUBGROUP, ROWS = 2 * PAIRS;
 const uint ROW_UNITS = ROWS / UNIT_N, ROW_LOADS = ROWS / SUBGROUP;
 const uint VECTORS = WIDTH / 16, TOKEN_LOADS = UNIT_M * VECTORS / SUBGROUP;

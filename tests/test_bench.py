@@ -118,7 +118,7 @@ def test_overlap_of_a_model_saves_its_winners(tmp_path, monkeypatch):
     assert "needs -r 7" in vkq("bench overlap --quick --save", folder).output
     result = result_of("bench overlap -p 40 -r 7 --quick --save", folder)
     assert len({one["work"] for one in result["results"]}) == 4
-    saved = stored_arrangement(find_device().identity)
+    saved = stored_arrangement(find_device().identity, find_device().capabilities)
     assert saved == Arrangement(decode_stagger=9, prefetch_bytes=24 << 20)
 
 

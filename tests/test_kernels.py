@@ -13,7 +13,12 @@ from vkq.planes.modes import bipolar, mode_named
 from vkq.planes.projection import Projection
 from vkq.planes.transform import INT8, InputTransform
 
-DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [1, 37])
+DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [1, 137])
+
+
+def for_tier(backend, tokens):
+    """The matrix tier has the dot tier's kernels for one token, and its own for a few."""
+    return 5 if tokens == 1 and "matrix" in backend.capabilities.tiers else tokens
 
 
 def assert_exact(backend, x, grid, values, mode):
@@ -25,9 +30,7 @@ def assert_exact(backend, x, grid, values, mode):
 @DECODE_AND_PREFILL
 @pytest.mark.parametrize("mode", [*VALUES, "auto"])
 def test_every_mode_is_exact(vulkan, mode, tokens):
-    if tokens == 1 and "matrix" in vulkan.capabilities.tiers:
-        tokens = 3  # its decode kernels are the dot tier's, so try another batch
-    rng = np.random.default_rng(1)
+    rng, tokens = np.random.default_rng(1), for_tier(vulkan, tokens)
     values = random_values(rng, mode, (70, 379))
     assert_exact(vulkan, rng.integers(-128, 128, (tokens, 379)), INT8, values, mode)
 
@@ -43,7 +46,8 @@ def test_every_activation_width_meets_every_mode(open_vulkan, grid, tokens):
 
 
 @pytest.mark.parametrize(
-    "tokens, rows, columns", [(1, 1, 1), (9, 1, 1), (2, 33, 31), (8, 5, 1100), (530, 130, 64)]
+    "tokens, rows, columns",
+    [(1, 1, 1), (9, 1, 1), (2, 33, 31), (37, 33, 200), (8, 5, 1100), (530, 130, 64)],
 )
 def test_awkward_shapes_are_exact(vulkan, tokens, rows, columns):
     rng = np.random.default_rng(3)
@@ -107,7 +111,7 @@ SCALED = [
 @DECODE_AND_PREFILL
 @pytest.mark.parametrize("mode, group, dtype, offsets, center", SCALED)
 def test_scales_and_offsets(vulkan, mode, group, dtype, offsets, center, tokens):
-    rng = np.random.default_rng(7)
+    rng, tokens = np.random.default_rng(7), for_tier(vulkan, tokens)
     matrix, weights = scaled_matrix(rng, mode, (70, 330), group, dtype, offsets, center)
     x = rng.integers(-127, 128, (tokens, 330))
     x[:, ::64] = 127  # every block then has the scale 1, and quantizing loses nothing

@@ -18,7 +18,12 @@ from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.bench.contest import SERIAL
 from vkq.bench.overlap_model import ModelBench
 from vkq.checkpoints import open_checkpoint
-from vkq.dispatch.arrangement import Arrangement, store_arrangement, stored_arrangement
+from vkq.dispatch.arrangement import (
+    Arrangement,
+    default_arrangement,
+    store_arrangement,
+    stored_arrangement,
+)
 from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.tasks import Buffer, Range, Task
 from vkq.dispatch.waves import weave
@@ -132,7 +137,8 @@ def test_a_prompt_of_two_chunks_matches_transformers(open_vulkan, folder, graph)
     assert max(map(relative_error, got, oracle_logits(folder, IDS)[500:])) < 2e-2
 
 
-def test_sequences_in_two_strands_decode_as_they_do_alone(open_vulkan, graph):
+@pytest.mark.parametrize("tier", ["dot", "matrix"])  # in two strands, and in one
+def test_many_sequences_decode_as_they_do_alone(open_vulkan, graph, tier):
     table, count = np.arange(11, dtype=np.int32)[:, None], 11
 
     def decode(runner, rows):
@@ -140,7 +146,7 @@ def test_sequences_in_two_strands_decode_as_they_do_alone(open_vulkan, graph):
         runner.forward(Step(np.array(IDS, np.int32)[rows], rows, rows * 0, table))
         return np.array(list(runner.generate(range(len(rows)), [Sampling()] * len(rows), 4))).T
 
-    with closing(open_vulkan("dot").load(graph, CacheShape(count, 64, count))) as runner:
+    with closing(open_vulkan(tier).load(graph, CacheShape(count, 64, count))) as runner:
         together = decode(runner, range(count))
         alone = np.concatenate([decode(runner, [row]) for row in range(count)])
     np.testing.assert_array_equal(together, alone)
@@ -159,7 +165,8 @@ def test_a_saved_arrangement_is_used_unless_it_is_damaged(
     wrong = json.loads(path.read_bytes()) | {"decode_stagger": "3"}
     for contents in damage, json.dumps(wrong).encode():
         path.write_bytes(contents)
-        assert stored_arrangement(backend.physical.identity) == Arrangement()
+        able = backend.capabilities
+        assert stored_arrangement(backend.physical.identity, able) == default_arrangement(able)
 
 
 def side_by_side_logits(folder, ids, firsts):

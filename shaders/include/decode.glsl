@@ -55,22 +55,26 @@ void request_operands(uint pair) {
     UNROLLED(i, AHEAD) if (i < ROUNDS) load_pair(pair, i * SLICES + THREAD / PAIRS, held[i]);
 }
 
-void multiply_pair(uint pair) {
-    UNROLLED(token, TOKENS) UNROLLED(side, 2) sums[token][side] = 0;
-#ifndef SUBGROUPS
-    [[dont_unroll]]  // for several tokens, the unrolled code outgrows the instruction cache
-#endif
-    for (uint first = 0; first < ROUNDS; first += AHEAD) {
-        UNROLLED(i, AHEAD) {
-            uint block = (first + i) * SLICES + THREAD / PAIRS;
-            Strip strips[2] = held[i];
-            if (first + i + AHEAD < ROUNDS) load_pair(pair, block + AHEAD * SLICES, held[i]);
-            if (BLOCKS % (SLICES * AHEAD) == 0 || block < BLOCKS) {
-                if (SQ) multiply_highs(strips, block);
-                multiply(strips, block);
-            }
+void multiply_held(uint pair, uint round) {
+    UNROLLED(i, AHEAD) {
+        uint block = (round + i) * SLICES + THREAD / PAIRS;
+        Strip strips[2] = held[i];
+        if (round + i + AHEAD < ROUNDS) load_pair(pair, block + AHEAD * SLICES, held[i]);
+        if (BLOCKS % (SLICES * AHEAD) == 0 || block < BLOCKS) {
+            if (SQ) multiply_highs(strips, block);
+            multiply(strips, block);
         }
     }
+}
+
+void multiply_pair(uint pair) {
+    UNROLLED(token, TOKENS) UNROLLED(side, 2) sums[token][side] = 0;
+    // For several tokens, or SQ-format, the unrolled code outgrows the instruction cache.
+#ifdef SUBGROUPS
+    if (!SQ) for (uint first = 0; first < ROUNDS; first += AHEAD) multiply_held(pair, first);
+    else
+#endif
+    [[dont_unroll]] for (uint first = 0; first < ROUNDS; first += AHEAD) multiply_held(pair, first);
 
     UNROLLED(token, TOKENS) partial[token * THREADS + THREAD] = ivec2(sums[token][0], sums[token][1]);
     barrier();

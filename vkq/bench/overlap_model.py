@@ -10,7 +10,7 @@ from vkq.backends.base import Step
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.bench.contest import SERIAL, Contest, Result
 from vkq.bench.speed import SAMPLING
-from vkq.dispatch.arrangement import ONE_AFTER_ANOTHER, Arrangement
+from vkq.dispatch.arrangement import ONE_AFTER_ANOTHER, Arrangement, default_arrangement
 from vkq.dispatch.model import ROW_BYTES
 from vkq.dispatch.steps import Kind
 from vkq.dispatch.waves import Wave, schedule, weave
@@ -31,11 +31,12 @@ class Case:
     contest: Contest
     setting: str
     values: Mapping[str, int]
+    default: int = 0
 
     def winner(self, results: Sequence[Result]) -> int:
         """The default, unless another value is ahead of it by more than the noise."""
         by_value = {self.values[r.arrangement]: r for r in results if r.arrangement != SERIAL}
-        default: int = getattr(Arrangement(), self.setting)
+        default = self.default
         best = max(by_value, key=lambda value: by_value[value].overlap)
         noise = max(by_value[best].spread, by_value[default].spread, 0.01)
         return best if by_value[best].overlap - by_value[default].overlap > noise else default
@@ -128,7 +129,8 @@ class ModelBench:
                 parts.append(mover.read(model.step)[: ROW_BYTES * (1 + rows)])  # the sampled tokens
             return np.concatenate(parts).view(np.float32)
 
-        return Case(Contest(runner.space, arrangements, outputs, reset), setting, values)
+        default = getattr(default_arrangement(model.device), setting)
+        return Case(Contest(runner.space, arrangements, outputs, reset), setting, values, default)
 
     def _fill(self, sequences: int, length: int) -> None:
         self.runner.arrangement = Arrangement()

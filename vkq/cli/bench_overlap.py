@@ -260,8 +260,9 @@ def _save(backend: "VulkanBackend", winners: dict[str, Any]) -> None:
     from vkq.dispatch.arrangement import store_arrangement, stored_arrangement
 
     identity = backend.physical.identity
+    stored = stored_arrangement(identity, backend.capabilities)
     try:
-        store_arrangement(identity, replace(stored_arrangement(identity), **winners))
+        store_arrangement(identity, replace(stored, **winners))
     except OSError as error:
         raise Error(f"cannot save the results: {error}; set VKQ_CACHE") from None
     note(f"Saved for this device: {', '.join(f'{name} {n}' for name, n in winners.items())}")

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from vkq.dispatch.capabilities import Capabilities
 from vkq.files import atomic_write, cache_dir
 
 ONE_AFTER_ANOTHER = -1  # as `stagger`
@@ -23,15 +24,20 @@ class Arrangement:
 _TUNED = ("prefill_stagger", "decode_stagger", "prefetch_bytes")
 
 
-def stored_arrangement(identity: str) -> Arrangement:
-    """What `vkq tune` found fastest on this device. A damaged file gives the defaults."""
+def default_arrangement(device: Capabilities) -> Arrangement:
+    """The prefetch is known to pay only on a large GPU, most of which attention leaves idle."""
+    return Arrangement(prefetch_bytes=2 << 20 if device.is_gpu and device.units >= 64 else 0)
+
+
+def stored_arrangement(identity: str, device: Capabilities) -> Arrangement:
+    """What `vkq bench overlap --save` found fastest. A damaged file gives the defaults."""
     try:
         stored = json.loads(_path(identity).read_bytes())
         values = {name: stored[name] for name in _TUNED}
     except (OSError, ValueError, KeyError, TypeError):
-        return Arrangement()
+        return default_arrangement(device)
     sound = all(type(n) is int and ONE_AFTER_ANOTHER <= n < 1 << 30 for n in values.values())
-    return Arrangement(**values) if sound else Arrangement()
+    return Arrangement(**values) if sound else default_arrangement(device)
 
 
 def store_arrangement(identity: str, arrangement: Arrangement) -> None:

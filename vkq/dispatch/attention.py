@@ -19,7 +19,7 @@ _MOST_SPLITS = 32
 _MATRIX_SUBGROUPS = 4
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
 _MOST_JOINED_WEIGHTS = 200_000
-JOINED_THREADS = 1024
+_JOINED_THREADS = 512
 
 
 @dataclass(frozen=True)
@@ -97,11 +97,11 @@ def joined(product: Task, attention: Task, layer: CacheLayer, device: Capabiliti
         or product.bindings.get("cache") != attention.bindings["cache"]
         or 2 * pairs * own["COLUMNS"] > _MOST_JOINED_WEIGHTS
         or pairs % device.subgroup
-        or pairs > device.threads
+        or pairs > min(device.threads, _JOINED_THREADS)
     ):
         return None
     blocks = ceil_div(int(own["COLUMNS"]), int(own["WIDTH"]))
-    slices = ceil_div(blocks, ceil_div(blocks, min(device.threads, JOINED_THREADS) // pairs))
+    slices = ceil_div(blocks, ceil_div(blocks, min(device.threads, _JOINED_THREADS) // pairs))
     constants = {**own, "THREADS": pairs * slices, "PAIRS": pairs, "AHEAD": 1}
     constants |= {name: attention.constants[name] for name in ("HEAD_LANES", "WINDOW")}
     constants |= {name.upper(): attention.push[name] for name in ("pages_per_sequence", "scale")}

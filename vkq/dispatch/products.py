@@ -95,8 +95,10 @@ def _pipelines(product: Product, device: Capabilities) -> list[str]:
         names = ["decode_fused"] * product.can_fuse_input + ["decode_dot", "decode_popcount"]
     else:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
-    if product.act_planes != FLOATS and 1 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
-        names.insert(int(not 2 < product.tokens <= 64), "decode_matrix")
+    if product.act_planes != FLOATS and 4 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
+        # A prefill tile unpacks less often, which pays once such tiles can fill the device.
+        fills = product.tokens > 64 and product.rows > 64 * device.units
+        names.insert(int(fills), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
 
@@ -152,12 +154,12 @@ def _matrix_decode_launch(
     settings: dict[str, int], product: Product, device: Capabilities
 ) -> Launch | None:
     (m, n, k), form = device.int8_unit, product.format
-    rows, slices, staged = 2 * settings["PAIRS"], settings.pop("SLICES"), settings["STAGED"]
-    if form.high_bits or form.group % k or 32 % k or 32 * staged > form.width or device.subgroup > 4 * m:
+    rows, slices = 2 * settings["PAIRS"], settings.pop("SLICES")
+    if form.high_bits or form.group % k or 32 % k or device.subgroup > 4 * m:
         return None
     if settings["PAIRS"] % n or rows / device.subgroup not in (1, 2) or device.subgroup % m:
         return None
-    words = max(rows * max(8 * staged + 4, m), m * (form.width // 4 + 4))
+    words = max(rows * max(20, m), m * (form.width // 4 + 4))
     words += form.groups * (2 * rows + m) + m
     constants = {**settings, "THREADS": slices * device.subgroup}
     constants |= {"UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
@@ -212,10 +214,10 @@ def _decode_defaults(name: str, product: Product, device: Capabilities) -> Itera
 def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
     pairs = max(device.subgroup // 2, device.int8_unit[1])
     tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, device.int8_unit[0])
-    slices = _power_near(20 * device.units / tiles, 2, 16) if device.is_gpu else 2
+    slices = _power_near(14 * device.units / tiles, 4, 16) if device.is_gpu else 2
     slices = min(slices, 1 << (product.format.blocks - 1).bit_length())
-    for fewer, staged in itertools.product((1, 2, 4), (2, 1)):
-        yield Choice.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1), STAGED=staged)
+    for fewer in 1, 2, 4:
+        yield Choice.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1))
 
 
 def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:

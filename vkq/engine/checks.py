@@ -35,6 +35,8 @@ def token_ids(ids: object, vocabulary: int) -> list[int]:
     listed = ids.tolist() if hasattr(ids, "tolist") else ids
     if not isinstance(listed, Sequence) or isinstance(listed, str | bytes):
         raise InputError(f"token ids must be a list of integers, not {type(ids).__name__}")
+    if set(map(type, listed)) == {int} and min(listed) >= 0 and max(listed) < vocabulary:
+        return list(listed)  # the loop below would be a tenth of a small model's prefill
     for token in listed:
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise InputError(f"token ids must be integers, not {type(token).__name__}")

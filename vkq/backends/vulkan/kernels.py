@@ -25,7 +25,6 @@ _MOST_CACHE_BYTES = 256 << 20  # past this the cache starts afresh, since it nev
 class _Specialized:
     pipeline: Pipeline
     constants: Specialization
-    from_base: bool  # it can start at a workgroup other than the first
 
 
 class Kernels:
@@ -49,12 +48,10 @@ class Kernels:
             self.close()
             raise
 
-    def for_tasks(self, tasks: Iterable[Task], from_base: bool = False) -> dict[Task, Any]:
+    def for_tasks(self, tasks: Iterable[Task]) -> dict[Task, Any]:
         """The VkPipeline of each task. Missing ones are compiled side by side."""
         device, able = self._device, self._device.capabilities
-        # A discrete card seldom splits a dispatch, so its kernels are spared whatever that costs.
-        from_base |= able.dispatch_base and not device.physical.is_discrete
-        keys = {t: _Specialized(t.pipeline, specialization(t, able), from_base) for t in tasks}
+        keys = {t: _Specialized(t.pipeline, specialization(t, able)) for t in tasks}
         for task, key in keys.items():
             require_within(task, key.constants, able)
         with device.lock:
@@ -130,9 +127,10 @@ class Kernels:
             pName="main",
             pSpecializationInfo=specialization,
         )
-        info = vk.VkComputePipelineCreateInfo(
-            flags=_DISPATCH_BASE * key.from_base, stage=stage, layout=self.layout
-        )
+        # On every kernel, split or not: NVIDIA's driver ignores the base of a kernel that it has
+        # already built without the flag.
+        flags = _DISPATCH_BASE * self._device.capabilities.dispatch_base
+        info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
         handle = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(
             self._device.handle, self._cache, 1, ffi.addressof(info), NULL, handle

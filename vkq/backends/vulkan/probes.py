@@ -25,6 +25,7 @@ from vkq.planes.transform import FLOAT_ACTIVATIONS, INT8, InputTransform
 # a tenth of this, and a faulty driver is wrong by far more.
 _TOLERANCE = 2e-2
 _PREFILL_ROWS = 40
+_MANY_ROWS = 130  # too many for `decode_matrix`
 _FAR_POSITION = 1100  # attention is split there
 _WIDTH, _VOCABULARY = 128, 700
 
@@ -33,9 +34,9 @@ Probe = tuple[str, Callable[[], bool]]
 
 def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     """Each must be called before the next is asked for."""
-    for rows in 1, _PREFILL_ROWS:
+    for rows in 1, 16, _MANY_ROWS:
         yield f"scaled product, M = {rows}", partial(_scaled_product, backend, rows)
-    for rows in 4, _PREFILL_ROWS:
+    for rows in 4, _MANY_ROWS:
         yield f"exact product, M = {rows}", partial(_exact_product, backend, rows)
     if backend.capabilities.dispatch_base:
         yield DISPATCH_BASE, partial(_split_product, backend)
@@ -88,7 +89,7 @@ def _exact_product(backend: VulkanBackend, rows: int) -> bool:
 def _split_product(backend: VulkanBackend) -> bool:
     """The kernels of the probe before, so only the splitting can be at fault."""
     values = _mixed_values()
-    x = np.random.default_rng(3).integers(-128, 128, (_PREFILL_ROWS, values.shape[1]))
+    x = np.random.default_rng(3).integers(-128, 128, (_MANY_ROWS, values.shape[1]))
     projection = Projection("probe", pack(values), InputTransform())
     with backend.workspace() as space:
         product = LoadedProduct(space, projection, x.shape[1], len(x), INT8)
@@ -99,22 +100,25 @@ def _split_product(backend: VulkanBackend) -> bool:
 
 
 def _model(head_size: int) -> Graph:
-    """Half a layer with float activations, so that nothing is rounded coarsely."""
+    """Half a layer that rounds only its first input, so that no small difference grows."""
     random = np.random.default_rng(4)
 
     def dense(rows: int) -> Projection:
         data = random.normal(0, 1.3 * _WIDTH**-0.5, (rows, _WIDTH)).astype(np.float16)
         return Projection("probe", DenseMatrix(data))
 
-    values = 2 * random.integers(-4, 4, (_VOCABULARY, _WIDTH)) + 1
-    transform = InputTransform(FLOAT_ACTIVATIONS, rotate=True)
-    table = Projection("probe", pack(values, scales=0.05), transform)
+    def packed(rows: int, scale: float, transform: InputTransform) -> Projection:
+        values = 2 * random.integers(-4, 4, (rows, _WIDTH)) + 1
+        return Projection("probe", pack(values, scales=scale), transform)
+
+    table = packed(_VOCABULARY, 0.05, InputTransform(FLOAT_ACTIVATIONS, rotate=True))
+    q, k, v = (packed(rows, 0.025, InputTransform()) for rows in (_WIDTH, 64, 64))
     norm = Norm(random.uniform(0.5, 1.5, _WIDTH).astype(np.float32), 1e-5)
     rope = Rope(10000.0 ** -np.linspace(0, 1, head_size // 2))
     layer = CacheLayer(_WIDTH // head_size, 64 // head_size, head_size, rope)
     graph = Builder()
     x = graph.embed(table, _WIDTH)
-    x = graph.attention(x, dense(_WIDTH), dense(64), dense(64), norm, layer)
+    x = graph.attention(x, q, k, v, norm, layer)
     x = graph.gated(x, dense(_WIDTH), dense(_WIDTH), norm, "silu")
     return graph.finish(x, table, norm, _FAR_POSITION + 2)
 

@@ -39,7 +39,7 @@ class VulkanRunner:
     ) -> None:
         self.space = space
         self._lock = space.device.lock  # so that no thread closes the device under a step
-        stored = stored_arrangement(space.device.physical.identity)
+        stored = stored_arrangement(space.device.physical.identity, space.device.capabilities)
         self.arrangement = replace(stored, serial=order == "serial")
         self.model = DeviceModel(graph, cache, space.heap, space.device.capabilities, choose)
         self.max_rows, self.max_sampled = self.model.max_rows, self.model.head_rows
