@@ -1,14 +1,14 @@
 """Searches tiers, tile sizes and splits for the fastest kernel that is right."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from vkq.bench.products import ProductBench
 from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.layout import format_of
 from vkq.dispatch.linear import can_fuse_input
-from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import Choice, candidates, default_choices
+from vkq.dispatch.tuned import Tunable, spirv_tunable
 from vkq.errors import DeviceError
 from vkq.graph.fusion import fuse
 from vkq.graph.ops import Graph, Linear
@@ -17,6 +17,16 @@ from vkq.planes.projection import Projection, stack
 _WORTH_A_MOVE = 0.98  # smaller gains are within the noise
 _MOST_MOVES = 4
 _WARM_SECONDS = 0.4
+
+
+class Bench(Protocol):
+    product: Any
+
+    def compile(self, choices: Sequence[Choice]) -> None: ...
+
+    def is_right(self, choice: Choice) -> bool: ...
+
+    def seconds(self, choices: Sequence[Choice], warm: float) -> list[float]: ...
 
 
 @dataclass(frozen=True)
@@ -42,13 +52,19 @@ def distinct_linears(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
                 yield op, replace(first, matrix=matrix, bias=None)
 
 
-def search(bench: ProductBench, device: Capabilities) -> Outcome:
-    """Starts from each tier's default, and moves to the best neighbour while that pays.
+def search(bench: Bench, device: Capabilities) -> Outcome:
+    """Among the SPIR-V kernels, from each tier's default."""
+    possible = list(candidates(bench.product, device))
+    return climb(bench, default_choices(bench.product, device), possible, spirv_tunable)
+
+
+def climb(
+    bench: Bench, fresh: list[Choice], possible: list[Choice], tunable: Callable[[str], Tunable]
+) -> Outcome:
+    """Starts from `fresh`, the default first, and moves to the best neighbour while that pays.
 
     Every round times the default and the leader again, so clocks that drift favour nobody.
     """
-    possible = list(candidates(bench.product, device))
-    fresh = default_choices(bench.product, device)
     default, best = fresh[0], None
     right: dict[Choice, bool] = {}
     times: dict[Choice, float] = {}
@@ -65,16 +81,17 @@ def search(bench: ProductBench, device: Capabilities) -> Outcome:
         elif best is not None:
             break
         best = best or racing[0]
-        fresh = [choice for choice in possible if choice not in right and _is_near(choice, best)]
+        steps = tunable(best.pipeline)
+        fresh = [c for c in possible if c not in right and _is_near(c, best, steps)]
     assert best is not None
     wrong = [choice for choice, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
 
 
-def _is_near(choice: Choice, other: Choice) -> bool:
+def _is_near(choice: Choice, other: Choice, tunable: Tunable) -> bool:
     """At most two settings differ, by one step each: tiles often trade one size for another."""
     if choice.pipeline != other.pipeline:
         return False
-    tunable, settings = pipeline(choice.pipeline).tunable, dict(other.settings)
+    settings = dict(other.settings)
     steps = [abs(tunable[k].index(v) - tunable[k].index(settings[k])) for k, v in choice.settings]
     return max(steps) <= 1 and sum(steps) <= 2

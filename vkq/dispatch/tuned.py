@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vkq.dispatch.capabilities import Capabilities
@@ -12,44 +13,63 @@ from vkq.files import atomic_write, cache_dir
 # Further than this in rows, columns or tokens, an entry says less than the defaults' rules do.
 _FARTHEST_RATIO = 4
 
-_Size = tuple[int, int, int]
+Key = tuple[str, tuple[int, int, int]]  # a kind of product; its rows, columns and tokens
+Tunable = Mapping[str, Sequence[int]]  # the values that each of a kernel's settings may take
 
 
-class TunedChoices:
-    """A file that is damaged, or that was made for other shaders, counts as empty."""
+class Winners:
+    """A file that is damaged, or that was made for other kernels, counts as empty."""
 
-    def __init__(self, identity: str) -> None:
-        self.path = cache_dir() / "tuned" / f"{identity}.json"
-        self._entries: dict[tuple[str, _Size], Choice] = {}
+    def __init__(self, identity: str, digest: str, tunable: Callable[[str], Tunable]) -> None:
+        self.path, self._digest = cache_dir() / "tuned" / f"{identity}.json", digest
+        self._entries: dict[Key, Choice] = {}
         try:
             stored = json.loads(self.path.read_bytes())
-            if stored["shaders"] == modules_digest():
-                self._entries = dict(map(_parse, stored["entries"]))
+            if stored["shaders"] == digest:
+                self._entries = dict(_parse(entry, tunable) for entry in stored["entries"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             pass
 
-    def choose(self, product: Product, device: Capabilities) -> Choice:
-        """The nearest entry of the product's kind that can run here, or else the default."""
-        kind, size = _key(product)
+    def nearest(self, key: Key, can_run: Callable[[Choice], object]) -> Choice | None:
+        kind, size = key
         near = []
         for (other_kind, other), choice in self._entries.items():
             if other_kind == kind:
                 gaps = [abs(math.log2(a / b)) for a, b in zip(size, other, strict=True)]
-                if max(gaps) <= math.log2(_FARTHEST_RATIO) and launch(choice, product, device):
+                if max(gaps) <= math.log2(_FARTHEST_RATIO) and can_run(choice):
                     near.append((math.hypot(*gaps), choice))
-        return min(near, key=lambda entry: entry[0])[1] if near else default_choice(product, device)
+        return min(near, key=lambda entry: entry[0])[1] if near else None
 
-    def remember(self, product: Product, choice: Choice) -> None:
-        self._entries[_key(product)] = choice
+    def store(self, key: Key, choice: Choice) -> None:
+        self._entries[key] = choice
         entries = [
             {"kind": kind, "size": size, "pipeline": one.pipeline, "settings": dict(one.settings)}
             for (kind, size), one in self._entries.items()
         ]
         with atomic_write(self.path) as file:
-            file.write(json.dumps({"shaders": modules_digest(), "entries": entries}).encode())
+            file.write(json.dumps({"shaders": self._digest, "entries": entries}).encode())
 
 
-def _key(product: Product) -> tuple[str, _Size]:
+class TunedChoices(Winners):
+    """Those among the SPIR-V kernels."""
+
+    def __init__(self, identity: str) -> None:
+        super().__init__(identity, modules_digest(), spirv_tunable)
+
+    def choose(self, product: Product, device: Capabilities) -> Choice:
+        """The nearest entry of the product's kind that can run here, or else the default."""
+        found = self.nearest(_key(product), lambda choice: launch(choice, product, device))
+        return found or default_choice(product, device)
+
+    def remember(self, product: Product, choice: Choice) -> None:
+        self.store(_key(product), choice)
+
+
+def spirv_tunable(name: str) -> Tunable:
+    return pipeline(name).tunable
+
+
+def _key(product: Product) -> Key:
     form = product.format
     kind = (
         f"mode {form.mode}/{form.max_planes}, group {form.group}, activations {product.act_planes}"
@@ -60,10 +80,10 @@ def _key(product: Product) -> tuple[str, _Size]:
     return kind, (product.rows, form.columns, product.tokens)
 
 
-def _parse(entry: dict[str, Any]) -> tuple[tuple[str, _Size], Choice]:
+def _parse(entry: dict[str, Any], tunable_of: Callable[[str], Tunable]) -> tuple[Key, Choice]:
     rows, columns, tokens = (int(n) for n in entry["size"])
     settings = {name: int(value) for name, value in entry["settings"].items()}
-    tunable = pipeline(entry["pipeline"]).tunable
+    tunable = tunable_of(entry["pipeline"])
     if min(rows, columns, tokens) < 1 or settings.keys() != tunable.keys():
         raise ValueError(entry)
     if any(settings[name] not in values for name, values in tunable.items()):
