@@ -4,18 +4,23 @@ import atexit
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vkq.backends import check_choice, open_backend
-from vkq.backends.base import Backend
-from vkq.errors import DeviceError, InputError
+from vkq.backends import check_choice, is_named, open_backend
+from vkq.backends.base import Backend, DeviceInfo
+from vkq.backends.cuda import arrays
+from vkq.errors import DeviceError, DeviceMemoryError, InputError
 from vkq.planes.modes import Mode
 from vkq.planes.pack import as_numbers
 from vkq.planes.packed import WHOLE_ROW, PackedMatrix
 from vkq.planes.projection import Projection
 from vkq.planes.transform import INT8, InputTransform, check_act_bits
+
+if TYPE_CHECKING:
+    from vkq.backends.cuda.backend import CudaBackend
 
 _INT32_MAX = 2**31 - 1
 
@@ -32,34 +37,62 @@ def matmul(
     device: int | str | None = None,
     profile: str | None = None,
     act_bits: int = 8,
-) -> np.ndarray:
+    token_scale: bool = False,
+) -> Any:
     """x [M, K] times the transpose of w [N, K], as [M, N]. A vector [K] gives [N].
 
     Integers (that fit int8, or from `vkq.pack`) give exact int32, or float32 if `w` has scales.
-    Floats are rounded to `act_bits` (1 to 8; 16 leaves them as floats) and give float32.
+    Floats are rounded to `act_bits` (1 to 8; 16 leaves them as floats) and give float32. They get
+    a scale for each block of columns, or with `token_scale` one for each row of x.
+
+    A CUDA array from PyTorch or CuPy stays on its GPU and gives another, on the current stream.
+    There float16 gives float16.
     """
     check_choice(backend, device, profile)
     check_act_bits(act_bits)
     if not isinstance(w, PackedMatrix):
         raise InputError(f"w must come from vkq.pack, not be {type(w).__name__}")
+    if (gpu := arrays.gpu_of(x)) is not None:
+        if backend not in ("auto", "cuda") or profile is not None:
+            raise InputError("x is a CUDA array: use the cuda backend, or copy x to the host")
+        return _on_gpu(x, w, gpu, device, int(act_bits), bool(token_scale))
     values, grid = _activations(x)
-    if values.ndim not in (1, 2) or values.shape[-1] != w.shape[1]:
-        raise InputError(
-            f"x of shape {values.shape} does not fit w of shape {w.shape}: "
-            f"x must be [M, {w.shape[1]}] or [{w.shape[1]}]"
-        )
+    _check_shape(values.shape, w)
     rows = np.ascontiguousarray(np.atleast_2d(values))
     if grid is not None:
-        _refuse_overflow(rows, w)
+        _refuse_overflow(_largest(rows), w)
     with _borrow(backend, device, profile) as opened:
         if not len(rows):
             exact = grid is not None and w.scales is None
             return np.empty((0, w.shape[0]), np.int32 if exact else np.float32)
         if grid is None:
-            out = opened.project(rows, Projection("matmul", w, InputTransform(int(act_bits))))
+            transform = InputTransform(int(act_bits), token_scale=bool(token_scale))
+            out = opened.project(rows, Projection("matmul", w, transform))
         else:
             out = _multiply(opened, rows, grid, w)
     return out.reshape(*values.shape[:-1], w.shape[0])
+
+
+def _on_gpu(
+    x: Any, w: PackedMatrix, gpu: int, device: int | str | None, act_bits: int, token_scale: bool
+) -> Any:
+    seen = arrays.view(x)
+    _check_shape(seen.shape, w)
+    arrays.check_array(seen)
+    if seen.dtype == "int8":  # reading its values would mean waiting for the stream
+        _refuse_overflow(-INT8.lowest, w)
+    with _borrow("cuda", gpu, None) as opened:
+        if not is_named(DeviceInfo("cuda", gpu, opened.device, is_gpu=True), device):
+            raise InputError(f"x is on GPU {gpu} ({opened.device}), not on device {device!r}")
+        return cast("CudaBackend", opened).multiply_array(x, seen, w, act_bits, token_scale)
+
+
+def _check_shape(shape: tuple[int, ...], w: PackedMatrix) -> None:
+    if len(shape) not in (1, 2) or shape[-1] != w.shape[1]:
+        raise InputError(
+            f"x of shape {shape} does not fit w of shape {w.shape}: "
+            f"x must be [M, {w.shape[1]}] or [{w.shape[1]}]"
+        )
 
 
 def _activations(x: ArrayLike | PackedMatrix) -> tuple[np.ndarray, Mode | None]:
@@ -90,10 +123,10 @@ def _largest(values: np.ndarray) -> int:
     return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
 
-def _refuse_overflow(x: np.ndarray, w: PackedMatrix) -> None:
+def _refuse_overflow(x_top: int, w: PackedMatrix) -> None:
     if w.scales is not None and w.group != WHOLE_ROW:
         return  # integer sums end with each group
-    columns, x_top = w.shape[1], _largest(x)
+    columns = w.shape[1]
     if columns * x_top * max(mode.highest for mode in w.modes_used) <= _INT32_MAX:
         return  # the usual case, settled without unpacking w
     w_top = _largest(w.values())
@@ -122,7 +155,10 @@ def _borrow(name: str, device: int | str | None, profile: str | None) -> Iterato
             _opened[key] = open_backend(*key)
         try:
             yield _opened[key]
-        except DeviceError:  # the device may be lost, so the next call opens it afresh
+        except DeviceError as error:
+            if name == "cuda" and isinstance(error, DeviceMemoryError):
+                raise  # the caller's graphs may still use the matrices that it holds
+            # The device may be lost, so the next call opens it afresh.
             with suppress(DeviceError):
                 _opened.pop(key).close()
             raise

@@ -7,23 +7,28 @@ from dataclasses import replace
 
 import numpy as np
 
+from vkq.backends.vulkan import VulkanBackend
 from vkq.backends.vulkan.products import LoadedProduct
 from vkq.backends.vulkan.program import Program
 from vkq.backends.vulkan.workspace import Workspace
+from vkq.bench.checking import checked_rows, is_close
 from vkq.bench.speed import WARM_UP_SECONDS
+from vkq.bench.tuning import Outcome, search
+from vkq.dispatch.linear import can_fuse_input
 from vkq.dispatch.model import ROW_BUCKETS, bucket
-from vkq.dispatch.products import Choice
+from vkq.dispatch.products import Choice, Product
 from vkq.dispatch.tasks import Task
+from vkq.dispatch.tuned import TunedChoices
 from vkq.dispatch.waves import schedule
-from vkq.errors import InputError
-from vkq.planes.packed import BLOCK_ROWS, ceil_div
+from vkq.errors import DeviceError, InputError
+from vkq.graph.ops import Linear
+from vkq.planes.packed import ceil_div
 from vkq.planes.projection import Projection
 
 PAST_CACHE_BYTES = 200 << 20  # several times any GPU's L2
 _MOST_COPIES = 256
 _LEAST_PRODUCTS = 32  # between two timestamps, which take a few microseconds themselves
 _ROUNDS = 7
-_TOLERANCE = 2e-3  # a few activations round the other way on another device
 
 
 def keep_busy(program: Program, seconds: float) -> None:
@@ -56,13 +61,7 @@ class ProductBench:
         self._first.write(x)
         product = self._first.linear.product(self._first.tokens)
         self.product = replace(product, can_fuse_input=fuse and product.can_fuse_input)
-        # NumPy does the first and last tiles of rows, and a few between.
-        tiles = np.unique(np.linspace(0, (projection.rows - 1) // BLOCK_ROWS, 8).astype(int))
-        parts = [projection.matrix.row_slice(t * BLOCK_ROWS, (t + 1) * BLOCK_ROWS) for t in tiles]
-        rows = (tiles[:, None] * BLOCK_ROWS + np.arange(BLOCK_ROWS)).ravel()
-        self._checked_rows = rows[rows < projection.rows]
-        transformed = projection.transform.apply(x, projection.columns, projection.width)
-        self._wanted = transformed @ np.concatenate([part.to_float() for part in parts]).T
+        self._checked_rows, self._wanted = checked_rows(projection, x)
 
     def compile(self, choices: Sequence[Choice]) -> None:
         """Builds these side by side, which is much quicker than one at a time."""
@@ -77,8 +76,7 @@ class ProductBench:
         ) as program:
             program.run()
         got = self._first.read(len(self._wanted))
-        error = np.linalg.norm(got[:, self._checked_rows] - self._wanted)
-        return bool(np.isfinite(got).all() and error <= _TOLERANCE * np.linalg.norm(self._wanted))
+        return bool(np.isfinite(got).all()) and is_close(got[:, self._checked_rows], self._wanted)
 
     def seconds(self, choices: Sequence[Choice], warm: float = WARM_UP_SECONDS) -> list[float]:
         """The median time of one product by each choice. They take turns, to share any drift."""
@@ -98,3 +96,34 @@ class ProductBench:
     @staticmethod
     def _tasks(choice: Choice, copies: Sequence[LoadedProduct]) -> list[Task]:
         return [task for copy in copies for task in copy.tasks(lambda *_: choice)]
+
+
+class VulkanTuner:
+    def __init__(self, backend: VulkanBackend) -> None:
+        self._backend, self.winners = backend, TunedChoices(backend.physical.identity)
+        self._done: set[Product] = set()
+
+    def search(
+        self, op: Linear, projection: Projection, tokens: int
+    ) -> tuple[Product, Outcome] | None:
+        """None if an equal product has been searched."""
+        with self._backend.workspace() as space:
+            bench = ProductBench(space, projection, op.source.width, tokens, can_fuse_input(op))
+            if bench.product in self._done:
+                return None
+            self._done.add(bench.product)
+            return bench.product, search(bench, self._backend.capabilities)
+
+
+def time_product(
+    backend: VulkanBackend, projection: Projection, inputs: int, tokens: int
+) -> tuple[Choice, float]:
+    """The kernel that a model would use, and its seconds."""
+    with backend.workspace() as space:
+        bench = ProductBench(space, projection, inputs, tokens)
+        choice = backend.choose(bench.product, backend.capabilities)
+        if not bench.is_right(choice):
+            raise DeviceError(
+                f"{choice} gives wrong results for {projection.matrix} on {backend.device}"
+            )
+        return choice, bench.seconds([choice])[0]

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.layout import format_of
 from vkq.dispatch.linear import can_fuse_input
+from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import Choice, candidates, default_choices
-from vkq.dispatch.tuned import Tunable, spirv_tunable
 from vkq.errors import DeviceError
 from vkq.graph.fusion import fuse
 from vkq.graph.ops import Graph, Linear
@@ -55,12 +55,11 @@ def distinct_linears(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
 def search(bench: Bench, device: Capabilities) -> Outcome:
     """Among the SPIR-V kernels, from each tier's default."""
     possible = list(candidates(bench.product, device))
-    return climb(bench, default_choices(bench.product, device), possible, spirv_tunable)
+    defaults = default_choices(bench.product, device)
+    return climb(bench, defaults, lambda best: [c for c in possible if _is_near(c, best)])
 
 
-def climb(
-    bench: Bench, fresh: list[Choice], possible: list[Choice], tunable: Callable[[str], Tunable]
-) -> Outcome:
+def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choice]]) -> Outcome:
     """Starts from `fresh`, the default first, and moves to the best neighbour while that pays.
 
     Every round times the default and the leader again, so clocks that drift favour nobody.
@@ -73,7 +72,7 @@ def climb(
         right |= {choice: bench.is_right(choice) for choice in fresh}
         racing = [c for c in dict.fromkeys([best or default, default, *fresh]) if right[c]]
         if not racing:
-            raise DeviceError(f"every kernel gives wrong results for {bench.product}")
+            raise DeviceError(f"every kernel gives wrong results for {bench.product.format}")
         times = dict(zip(racing, bench.seconds(racing, _WARM_SECONDS), strict=True))
         leader = min(times, key=times.__getitem__)
         if times[leader] < _WORTH_A_MOVE * times[racing[0]]:
@@ -81,17 +80,16 @@ def climb(
         elif best is not None:
             break
         best = best or racing[0]
-        steps = tunable(best.pipeline)
-        fresh = [c for c in possible if c not in right and _is_near(c, best, steps)]
+        fresh = [choice for choice in near(best) if choice not in right]
     assert best is not None
     wrong = [choice for choice, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
 
 
-def _is_near(choice: Choice, other: Choice, tunable: Tunable) -> bool:
+def _is_near(choice: Choice, other: Choice) -> bool:
     """At most two settings differ, by one step each: tiles often trade one size for another."""
     if choice.pipeline != other.pipeline:
         return False
-    settings = dict(other.settings)
+    tunable, settings = pipeline(choice.pipeline).tunable, dict(other.settings)
     steps = [abs(tunable[k].index(v) - tunable[k].index(settings[k])) for k, v in choice.settings]
     return max(steps) <= 1 and sum(steps) <= 2

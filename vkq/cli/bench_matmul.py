@@ -12,9 +12,10 @@ from vkq.backends import open_backend
 from vkq.cli.options import batch_option, device_options, json_option, plot_option
 from vkq.cli.tables import print_table
 from vkq.cli.terminal import note, print_json
-from vkq.errors import DeviceError, InputError
+from vkq.errors import InputError
 
 if TYPE_CHECKING:
+    from vkq.backends.cuda.backend import CudaBackend
     from vkq.backends.vulkan import VulkanBackend
     from vkq.bench.suites import Case
 
@@ -23,9 +24,20 @@ FOUR_PIPELINES = ("binary", "ternary", "quaternary", "bipolar4")
 
 def open_vulkan(backend: str, device: int | str | None, profile: str | None) -> "VulkanBackend":
     if backend not in ("auto", "vulkan"):
-        raise InputError(f"the {backend} backend has no kernels to time: use --backend vulkan")
+        raise InputError(f"the {backend} backend cannot be timed this way: use --backend vulkan")
     opened = cast("VulkanBackend", open_backend("vulkan", device, profile))
     note(f"Backend: vulkan on {opened.device}")
+    return opened
+
+
+def open_timed(
+    backend: str, device: int | str | None, profile: str | None
+) -> "VulkanBackend | CudaBackend":
+    """A backend whose single products can be timed."""
+    if backend != "cuda":
+        return open_vulkan(backend, device, profile)
+    opened = cast("CudaBackend", open_backend(backend, device, profile))
+    note(f"Backend: cuda on {opened.device}")
     return opened
 
 
@@ -57,8 +69,9 @@ def _sizes(context: object, option: object, texts: tuple[str, ...]) -> list[tupl
 )
 @click.option(
     "--suite",
-    type=click.Choice(["sq", "mixed"]),
-    help="In place of --mode: SQ-format against W8A8 and W4A8, or mixed modes against uniform.",
+    type=click.Choice(["sq", "mixed", "apt"]),
+    help="In place of --mode: SQ-format against W8A8 and W4A8, mixed modes against uniform, "
+    "or on CUDA, APT-LLM's products against cuBLAS.",
 )
 @batch_option(1, 512)
 @click.option("--act-bits", default=8, show_default=True, help="1 to 8, or 16 for floats.")
@@ -84,14 +97,15 @@ def matmul(
     from vkq.bench.plots import check_plot, plot_bars
     from vkq.bench.suites import time_ratios
 
+    if suite == "apt":
+        _against_cublas(backend, device, profile, as_json)
+        return
     cases = _cases(modes, suite, act_bits)
     products: list[dict[str, Any]] = []
     if plot:
         check_plot(plot)
-    with closing(open_vulkan(backend, device, profile)) as opened:
-        from vkq.bench.ceilings import measure_ceilings
-
-        copy_rate = measure_ceilings(opened).bytes_per_s / 1e9
+    with closing(open_timed(backend, device, profile)) as opened:
+        copy_rate = _copy_rate(opened) / 1e9
         for size, batch in itertools.product(sizes, batches):
             found = {case.name: _measure(opened, *size, batch, case) for case in cases}
             taken = {name: product["microseconds"] for name, product in found.items()}
@@ -124,6 +138,54 @@ def matmul(
         plot_bars(plot, times, opened.device, "µs for one product")
 
 
+def _against_cublas(
+    backend: str, device: int | str | None, profile: str | None, as_json: bool
+) -> None:
+    source = click.get_current_context().get_parameter_source
+    own = "sizes", "modes", "batches", "act_bits", "plot"
+    if any(source(name) != click.core.ParameterSource.DEFAULT for name in own):
+        raise InputError("the apt suite takes no --size, --mode, --batch, --act-bits or --plot")
+    if backend not in ("auto", "cuda"):
+        raise InputError("the apt suite runs only on CUDA: use --backend cuda")
+    with closing(cast("CudaBackend", open_timed("cuda", device, profile))) as opened:
+        from vkq.bench.cuda_suite import apt_suite
+
+        products = apt_suite(opened.gpu)
+    if as_json:
+        print_json({"device": opened.device, "products": products})
+        return
+    times = (
+        "packed",
+        "with_packing",
+        "packed_early",
+        "with_packing_early",
+        "cublas_fp16",
+        "cublas_int8",
+    )
+    rows = [
+        [
+            f"{p['batch']}x{p['rows']}x{p['columns']} {p['mode']}",
+            p["scales"],
+            f"{p['cublas_fp16'] / p['packed']:.2f}",
+            *(f"{p[name]:,.2f}" for name in times),
+            p["kernel"].split()[0],
+        ]
+        for p in products
+    ]
+    titles = ["product", "scales", "FP16 / packed", "µs packed", "+ packing", "early", "+ packing"]
+    print_table([*titles, "FP16", "int8", "kernel"], rows)
+
+
+def _copy_rate(backend: Any) -> float:
+    if backend.name == "cuda":
+        from vkq.bench.cuda_suite import copy_rate
+
+        return copy_rate(backend.gpu)
+    from vkq.bench.ceilings import measure_ceilings
+
+    return measure_ceilings(backend).bytes_per_s
+
+
 def _cases(modes: tuple[str, ...], suite: str | None, act_bits: int) -> "list[Case]":
     from vkq.bench.random_weights import Recipe
     from vkq.bench.suites import Case, mixed_suite, sq_suite
@@ -141,12 +203,9 @@ def _cases(modes: tuple[str, ...], suite: str | None, act_bits: int) -> "list[Ca
     return [Case(mode, mode, act_bits) for mode in modes or FOUR_PIPELINES]
 
 
-def _measure(
-    backend: "VulkanBackend", rows: int, columns: int, batch: int, case: "Case"
-) -> dict[str, Any]:
+def _measure(backend: Any, rows: int, columns: int, batch: int, case: "Case") -> dict[str, Any]:
     import numpy as np
 
-    from vkq.bench.products import ProductBench
     from vkq.bench.random_weights import Recipe, random_matrix, random_transform
     from vkq.planes.projection import Projection
 
@@ -154,12 +213,14 @@ def _measure(
     matrix = random_matrix(rng, rows, columns, recipe)
     transform = random_transform(rng, columns, case.act_bits, recipe.sq, case.act_sparsity)
     projection = Projection(case.name, matrix, transform)
-    with backend.workspace() as space:
-        bench = ProductBench(space, projection, columns, batch)
-        choice = backend.choose(bench.product, backend.capabilities)
-        if not bench.is_right(choice):
-            raise DeviceError(f"{choice} gives wrong results for {matrix} on {backend.device}")
-        (seconds,) = bench.seconds([choice])
+    if backend.name == "cuda":
+        from vkq.bench import cuda_suite
+
+        choice, seconds = cuda_suite.time_product(backend.gpu, projection, columns, batch)
+    else:
+        from vkq.bench.products import time_product
+
+        choice, seconds = time_product(backend, projection, columns, batch)
     return {
         "mode": case.name,
         "rows": rows,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vkq.cli.bench_matmul import FOUR_PIPELINES, open_vulkan
+from vkq.cli.bench_matmul import FOUR_PIPELINES, open_timed
 from vkq.cli.bench_models import random_graph, shape_option, stored_graph
 from vkq.cli.options import batch_option, device_options, json_option, precision_options
 from vkq.cli.terminal import note, print_json
@@ -39,36 +39,40 @@ def tune(
     """
     if model and shape:
         raise InputError("give either a MODEL or --shape")
-    with closing(open_vulkan(backend, device, profile)) as opened:
-        from vkq.bench.products import ProductBench
-        from vkq.bench.tuning import distinct_linears, search
-        from vkq.dispatch.linear import can_fuse_input
-        from vkq.dispatch.tuned import TunedChoices
+    with closing(open_timed(backend, device, profile)) as opened:
+        from vkq.bench.tuning import distinct_linears
         from vkq.quantize import describe
 
-        tuned, results, done = TunedChoices(opened.physical.identity), [], set()
+        tuner, results = _tuner(opened), []
         for graph in _graphs(model, shape, precision):
             modes = "+".join(describe(graph)[1])
             for op, projection in distinct_linears(graph):
-                is_head, inputs = op is graph.head, op.source.width
+                is_head = op is graph.head
                 for batch in [min(batches)] if is_head else batches:  # the head sees few rows
-                    with opened.workspace() as space:
-                        bench = ProductBench(space, projection, inputs, batch, can_fuse_input(op))
-                        if bench.product in done:
-                            continue
-                        done.add(bench.product)
-                        outcome = search(bench, opened.capabilities)
+                    if not (found := tuner.search(op, projection, batch)):
+                        continue
+                    product, outcome = found
                     try:
-                        tuned.remember(bench.product, outcome.best)
+                        tuner.winners.remember(product, outcome.best)
                     except OSError as error:
                         raise Error(f"cannot save the results: {error}; set VKQ_CACHE") from None
                     name = f"{'head' if is_head else modes} {projection.rows}x{projection.columns}"
                     for choice in outcome.wrong:
                         note(f"Skipped {choice}: it gives wrong results for {name}")
-                    results.append(_report(name, bench.product.tokens, outcome, as_json))
-    note(f"Saved to {tuned.path}")
+                    results.append(_report(name, product.tokens, outcome, as_json))
+    note(f"Saved to {tuner.winners.path}")
     if as_json:
         print_json({"device": opened.device, "products": results})
+
+
+def _tuner(backend: Any) -> Any:
+    if backend.name == "cuda":
+        from vkq.bench.cuda_products import CudaTuner
+
+        return CudaTuner(backend.gpu)
+    from vkq.bench.products import VulkanTuner
+
+    return VulkanTuner(backend)
 
 
 def _graphs(model: str | None, shape: str | None, precision: dict[str, Any]) -> Iterator["Graph"]:

@@ -54,7 +54,7 @@ class TunedChoices(Winners):
     """Those among the SPIR-V kernels."""
 
     def __init__(self, identity: str) -> None:
-        super().__init__(identity, modules_digest(), spirv_tunable)
+        super().__init__(identity, modules_digest(), lambda name: pipeline(name).tunable)
 
     def choose(self, product: Product, device: Capabilities) -> Choice:
         """The nearest entry of the product's kind that can run here, or else the default."""
@@ -63,10 +63,6 @@ class TunedChoices(Winners):
 
     def remember(self, product: Product, choice: Choice) -> None:
         self.store(_key(product), choice)
-
-
-def spirv_tunable(name: str) -> Tunable:
-    return pipeline(name).tunable
 
 
 def _key(product: Product) -> Key:

@@ -3,22 +3,26 @@
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
+from vkq.backends.cuda.arrays import View
+from vkq.backends.cuda.choice import TunedPlans
 from vkq.backends.cuda.device import Device
 from vkq.backends.cuda.linear import Chooser
 from vkq.backends.cuda.lone import LoneProduct
 from vkq.backends.cuda.memory import Heap
+from vkq.backends.cuda.resident import ResidentProducts
 from vkq.backends.cuda.runner import CudaRunner
-from vkq.backends.cuda.tiles import default_plan
 from vkq.dispatch.footprint import require_room
 from vkq.errors import DeviceError
 from vkq.graph.ops import Graph
 from vkq.planes.modes import Mode
 from vkq.planes.packed import PackedMatrix
 from vkq.planes.projection import Projection
+from vkq.planes.transform import INT8
 
 
 class CudaBackend:
@@ -26,9 +30,10 @@ class CudaBackend:
 
     def __init__(self, gpu: Device) -> None:
         self.gpu, self.device = gpu, gpu.name
-        self.choose: Chooser = default_plan
+        self.choose: Chooser = TunedPlans(gpu).choose
         self._lock = threading.RLock()  # the stream takes one thread's work at a time
         self._runners: list[CudaRunner] = []
+        self._resident = ResidentProducts(gpu)
         self._closed = False
 
     def load(self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap") -> CudaRunner:
@@ -39,17 +44,25 @@ class CudaBackend:
         return runner
 
     def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
-        return self._product(x, projection, integers=False)
+        return self._product(x, projection, None)
 
     def multiply(self, x: np.ndarray, grid: Mode, matrix: PackedMatrix) -> np.ndarray:
-        out = self._product(x, Projection("weights", matrix), integers=True)
+        out = self._product(x, Projection("weights", matrix), grid)
         return out.view(np.int32) if matrix.scales is None else out
+
+    def multiply_array(
+        self, array: Any, x: View, matrix: PackedMatrix, act_bits: int, token_scale: bool
+    ) -> Any:
+        """`array` is PyTorch's or CuPy's, and so is the result."""
+        with self._using():
+            return self._resident.multiply(array, x, matrix, act_bits, token_scale, self.choose)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for runner in self._runners:
                 runner.close()
+            self._resident.close()
             self.gpu.close()
 
     @contextmanager
@@ -59,6 +72,8 @@ class CudaBackend:
                 raise DeviceError("this backend is closed")
             yield
 
-    def _product(self, x: np.ndarray, projection: Projection, integers: bool) -> np.ndarray:
+    def _product(self, x: np.ndarray, projection: Projection, grid: Mode | None) -> np.ndarray:
         with self._using(), closing(Heap(self.gpu)) as heap:
-            return LoneProduct(heap, projection, x.shape[1], integers).apply(x, self.choose)
+            lone = LoneProduct(heap, projection, x.shape[1], integers=grid is not None)
+            # bipolar8 is wider than int8, so only some of its values come here.
+            return lone.apply(x, self.choose, grid if grid and grid.zero < INT8.zero else INT8)

@@ -19,7 +19,7 @@ _DIGEST_BYTES = 32
 
 def binary(kernel: Kernel, architecture: int) -> bytes:
     """The kernel's machine code. `architecture` is 90 for sm_90."""
-    key = hashlib.sha256(repr((_fingerprint(), kernel, architecture)).encode()).hexdigest()
+    key = hashlib.sha256(repr((fingerprint(), kernel, architecture)).encode()).hexdigest()
     path = cache_dir() / "cuda" / f"{kernel.name}-{key[:32]}.cubin"
     with suppress(OSError):
         stored = path.read_bytes()
@@ -32,13 +32,13 @@ def binary(kernel: Kernel, architecture: int) -> bytes:
 
 
 def binaries(kernels: Iterable[Kernel], architecture: int) -> list[bytes]:
-    _fingerprint()  # loads NVRTC, before the threads race to
+    fingerprint()  # loads NVRTC, before the threads race to
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(lambda kernel: binary(kernel, architecture), kernels))
 
 
 @cache
-def _fingerprint() -> str:
+def fingerprint() -> str:
     """Of the compiler and all the sources."""
     try:
         version = nvrtc.nvrtcVersion()[1:]

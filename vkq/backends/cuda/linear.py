@@ -9,9 +9,10 @@ import numpy as np
 from vkq.backends.cuda.cache import LayerCache
 from vkq.backends.cuda.dense import DenseWeights, upload_dense
 from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.launch import Pointer
 from vkq.backends.cuda.memory import Heap
-from vkq.backends.cuda.product import F16, F32, I8, Plan, Product
-from vkq.backends.cuda.tasks import Out, Task, kernel_task
+from vkq.backends.cuda.product import F16, F32, I8, Plan, Product, format_constants
+from vkq.backends.cuda.tasks import Out, Program, Task, kernel_task
 from vkq.dispatch.finishes import finish_constants, heads_before, operand_of
 from vkq.dispatch.layout import format_of, upload_whole
 from vkq.dispatch.linear import upload_transform
@@ -19,9 +20,16 @@ from vkq.dispatch.tasks import Range, scratch
 from vkq.errors import DeviceError
 from vkq.graph.ops import Gate, Heads, Linear, Value
 from vkq.planes.dense import DenseMatrix
+from vkq.planes.modes import Mode
 from vkq.planes.packed import BLOCK_ROWS, ceil_div
 from vkq.planes.projection import Projection
-from vkq.planes.transform import FLOAT_ACTIVATIONS, GAUSSIAN_SCALES, NO_DYNAMIC_MASKS
+from vkq.planes.transform import (
+    FLOAT_ACTIVATIONS,
+    GAUSSIAN_SCALES,
+    INT8,
+    NO_DYNAMIC_MASKS,
+    activation_grid,
+)
 
 Chooser = Callable[[Product, Device], Plan]
 
@@ -38,6 +46,7 @@ class Frame:
     places: dict[Value, Range] = field(default_factory=dict)
     source_type: int = F32  # only a lone product has others
     out_type: int = F32
+    grid: Mode = INT8  # that integer inputs lie on
 
     def __getitem__(self, value: Value) -> Range:
         return self.places.setdefault(value, scratch(4 * self.tokens * value.width))
@@ -51,6 +60,7 @@ class Weights:
         self.format = format_of(*(projection.matrix for projection in projections))
         self.dense: DenseWeights | None = None
         self.parts: dict[str, Range] = {}
+        self._heap = heap
         if isinstance(projections[0].matrix, DenseMatrix):
             self.dense = upload_dense(projections, heap)
             self.parts["planes"] = self.dense.at
@@ -67,17 +77,30 @@ class Weights:
     def structure(self) -> tuple[Any, ...]:
         return *map(self.parts.get, _PARTS), self.format.center, self.rows
 
+    def code_sums(self) -> Range:
+        """Only the 1-bit kernels read them, so they are worked out on first use."""
+        if "code_sums" not in self.parts:
+            sums, blocks = self._heap.allocate(4 * self.rows), (ceil_div(self.rows, 32), 1, 1)
+            constants = format_constants(self.format)
+            task = kernel_task("bits_sums", constants, blocks, 32, self.structure, Out(sums))
+            self._heap.device.run(Program([[task]]).works(Pointer(0), early=False)[0])
+            self._heap.device.wait()
+            self.parts["code_sums"] = sums
+        return self.parts["code_sums"]
+
 
 class CudaLinear:
     """With `integers`, the input holds them, and the product is exact if it has no scales."""
 
-    def __init__(self, op: Linear, heap: Heap, integers: bool = False) -> None:
+    def __init__(
+        self, op: Linear, heap: Heap, integers: bool = False, weights: Weights | None = None
+    ) -> None:
         self.op, self._device, self._integers = op, heap.device, integers
         self._transform = op.projections[0].transform
         if self._transform.is_narrow and self._transform.wide_in_block:
             raise DeviceError(NO_DYNAMIC_MASKS)
         self._gated = isinstance(op.finish, Gate) and op.finish.gate is None
-        self.weights = Weights(op.projections, heap, self._gated)
+        self.weights = weights or Weights(op.projections, heap, self._gated)
         self._table = upload_transform(op, self.weights.format, heap)
 
     def tasks(self, frame: Frame, choose: Chooser, cache: LayerCache | None = None) -> list[Task]:
@@ -114,6 +137,8 @@ class CudaLinear:
             (frame[op.source], self._table, float(eps), rms_scale),
             self._input_constants(frame),
             *self._ending(frame, cache),
+            frame.grid if self._integers else activation_grid(min(self._act_bits, 8)),
+            weights.code_sums,
         )
 
     def _plan(self, product: Product, choose: Chooser) -> Plan:

@@ -1,11 +1,13 @@
 """One matrix product as its kernels see it, and the tasks before and after any of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from vkq.backends.cuda.tasks import Out, Task, kernel_task
 from vkq.dispatch.layout import Format
 from vkq.dispatch.tasks import Range, scratch
+from vkq.planes.modes import Mode
 from vkq.planes.packed import ceil_div, round_up
 
 F32, F16, I8, BF16 = range(4)  # as common.cuh has them
@@ -27,6 +29,8 @@ class Product:
     input_constants: dict[str, int]
     ending: tuple[Any, ...]  # finish.cuh
     ending_constants: dict[str, int]  # with PAIR_GAP only if rows must pair up in one way
+    grid: Mode  # of the activations, unless they are floats
+    code_sums: Callable[[], Range]  # of each row of a matrix of one mode
 
     @property
     def padded_columns(self) -> int:
@@ -40,6 +44,12 @@ class Product:
     @property
     def has_floats(self) -> bool:
         return self.input_constants["FORM"] != I8
+
+    @property
+    def has_token_scale(self) -> bool:
+        """Or no scale at all."""
+        own = self.input_constants
+        return bool(own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"]))
 
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
         """The ending's constants, with this PAIR_GAP if any will do, and the number of pairs."""

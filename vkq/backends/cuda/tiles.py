@@ -124,7 +124,6 @@ def prefill_tiles(product: Product, device: Device) -> PrefillTiles:
 
 
 def _has_whole_sums(product: Product) -> bool:
-    form, own = product.format, product.input_constants
-    by_token = own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"])
+    form, by_token = product.format, product.has_token_scale
     by_row = form.row_scale and form.mode != MIXED
     return bool(by_token and by_row and form.columns <= _COLUMNS_IN_INT32)

@@ -1,0 +1,72 @@
+// Multiplies a stage run by run, as each has its own scales. The work between the instructions is
+// what takes the time, so they do as much of it as they can.
+#pragma once
+#include "bits_stage.cuh"
+
+// The sum of u * v over a run, by Horner's rule. A run fills half of a wide instruction, so that
+// takes two pairs of planes of one weight, or the top pair twice in place of a doubling.
+template <int ACTS>
+INLINE void count_run(u32 (&counts)[4], const u32 (&a)[ACTS][2], const u32 (&w)[PLANES]) {
+    constexpr int TOP = PLANES + ACTS - 2;
+    const auto count_both = [&](int p, int q, int other_p, int other_q) {
+        count_256(counts, {a[q][0], a[q][1], a[other_q][0], a[other_q][1]}, w[p], w[other_p]);
+    };
+    if (TOP && PAIRED) count_both(PLANES - 1, ACTS - 1, PLANES - 1, ACTS - 1);
+    else count_128(counts, a[ACTS - 1][0], a[ACTS - 1][1], w[PLANES - 1]);
+    UNROLLED(turn, TOP) {
+        const int diagonal = TOP - 1 - turn, first = max(diagonal - PLANES + 1, 0), last = min(diagonal, ACTS - 1);
+        if (turn || !PAIRED) UNROLLED(e, 4) counts[e] *= 2;
+        UNROLLED(q, ACTS) {
+            if (q < first || q > last || (PAIRED && (q - first) % 2)) continue;
+            if (q < last && PAIRED) count_both(diagonal - q, q, diagonal - q - 1, q + 1);
+            else count_128(counts, a[q][0], a[q][1], w[diagonal - q]);
+        }
+    }
+}
+
+struct Sums {
+    float sums[DOWN][ACROSS][4];
+
+    template <bool, typename Fetch>
+    __device__ __forceinline__ void add(const Stage& stage, const Matrix& matrix, int first_run, int token, int row, Fetch fetch_next) {
+        fetch_next();
+#pragma unroll UNROLL
+        for (int r = 0; r < DEPTH; ++r) add_run(stage, matrix, r, first_run + r, token, row);
+    }
+
+    __device__ void settle() {}
+
+    __device__ __forceinline__ float output(int i, int j, int e, const RowTerms&, float2) const { return sums[i][j][e] / UNIT; }
+
+    __device__ __forceinline__ void add_run(const Stage& stage, const Matrix& matrix, int r, int run, int token, int row) {
+        const u32 live = COLUMNS % 128 ? live_bits(4 * run + LANE % 4) : ~0u, ones[1][2] = {{live, live}};
+        u32 a[DOWN][ACT_PLANES][2];
+        float2 summaries[DOWN][2];
+        UNROLLED(i, DOWN) UNROLLED(half, 2) {
+            const int own = token + i * TOKEN_GAP + 8 * half + LANE / 4;
+            UNROLLED(q, ACT_PLANES) a[i][q][half] = ((const u32*)&stage.acts[r][q][own])[LANE % 4];
+            summaries[i][half] = stage.summaries[r][own];
+        }
+        UNROLLED(j, ACROSS) {
+            u32 w[PLANES], codes[4] = {};
+            UNROLLED(p, PLANES) w[p] = ((const u32*)&stage.weights[r][p][row + 8 * j])[LANE];
+            count_run(codes, ones, w);
+            GroupTerms terms[2];
+            UNROLLED(e, 2) {
+                u32 entries[2] = {};
+#if SCALES
+                UNROLLED(t, 1 + OFFSETS) entries[t] = entry_bits(stage.tables[t][r], row + 8 * j + LANE % 4 * 2 + e);
+#endif
+                terms[e] = group_terms(matrix, entries[0], entries[1], codes[e]);
+            }
+            UNROLLED(i, DOWN) {
+                u32 counts[4] = {};
+                count_run(counts, a[i], w);
+                UNROLLED(e, 4) {
+                    const float2 summary = summaries[i][e / 2];
+                    sums[i][j][e] += summary.x * (terms[e % 2].counted(counts[e]) + terms[e % 2].rest(summary));
+                }
+            }
+        }
+    }
+};
