@@ -121,6 +121,13 @@ def _describe(handle: Any) -> PhysicalDevice:
         lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", handle
     )
     computing = [i for i, one in enumerate(families) if one.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+    # A queue without graphics has cheaper barriers on NVIDIA, and leaves the desktop its own.
+    computing.sort(
+        key=lambda i: (
+            not families[i].timestampValidBits,
+            families[i].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
+        )
+    )
     kinds = [
         vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
         vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
