@@ -209,10 +209,11 @@ def test_parallel_layers_share_waves_on_vulkan(open_vulkan, folder, graph):
         closing(Engine(backend, paired, 64)) as engine,
     ):
         before, after = (len(one.runner.waves("body", 1, 1)) for one in (plain, engine))
-        got = engine.logits(IDS[:30])
+        results = [engine.logits(IDS[:count]) for count in (30, 3)]  # 3 are merged on reading
     layer = (before - 1) // 5
-    assert after == before - 2 * (layer - 1)  # a pair takes one layer's waves, and one to merge
-    assert relative_error(got, side_by_side_logits(folder, IDS[:30], [1, 3])) < 5e-3
+    assert after == before - 2 * layer + 1  # a pair takes one layer's waves; the last merge waits
+    wanted = side_by_side_logits(folder, IDS[:30], [1, 3])
+    assert all(relative_error(got, wanted[: len(got)]) < 5e-3 for got in results)
 
 
 @pytest.mark.parametrize("span", ["", "3", "2:3", "4:2", "0:6", "-2:", "a:b", "1:3:1", (0, 2)])

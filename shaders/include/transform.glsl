@@ -11,6 +11,8 @@ layout(constant_id = 45) const uint LANES = 8;
 layout(constant_id = 46) const float RMS_SCALE = 0.0;  // if not 0, scales are at most this * RMS
 layout(constant_id = 47) const bool LAYER_NORM = false;  // in place of NORM
 layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all blocks
+// If not 0, the input is merged as it is read, from three parts this many vec4s apart: see merge.comp.
+layout(constant_id = 49) const uint UNMERGED = 0;
 
 layout(binding = 1) readonly buffer Source { vec4 data[]; } source;
 // The gains, the permutation and a LayerNorm's bias, each padded to whole blocks.
@@ -22,14 +24,19 @@ const uint ACT_TOP = ACT_STEP * ((1u << ACT_PLANES) - 1) - ACT_ZERO;
 uint quad_index(uint i) { return i * LANES + THREAD % LANES; }
 bvec4 columns_below(uint quad, uint limit) { return lessThan(4 * quad + uvec4(0, 1, 2, 3), uvec4(limit)); }
 
+vec4 source_at(uint at) {
+    if (UNMERGED == 0) return source.data[at];
+    return source.data[at] + (source.data[at + UNMERGED] - source.data[at + 2 * UNMERGED]);
+}
+
 vec4 load_quad(uint token, uint quad) {
     uint first = token * CEIL_DIV(INPUTS, 4);
     vec4 x;
     if (PERMUTE) {
         uvec4 from = transform.data[BLOCKS * WIDTH / 4 + quad];
-        UNROLLED(c, 4) x[c] = source.data[first + from[c] / 4][from[c] % 4];
+        UNROLLED(c, 4) x[c] = source_at(first + from[c] / 4)[from[c] % 4];
     } else {
-        x = source.data[first + (INPUTS % WIDTH == 0 ? quad : min(quad, (INPUTS - 1) / 4))];
+        x = source_at(first + (INPUTS % WIDTH == 0 ? quad : min(quad, (INPUTS - 1) / 4)));
     }
     return INPUTS % WIDTH == 0 ? x : mix(vec4(0), x, columns_below(quad, INPUTS));
 }

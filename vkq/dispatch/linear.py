@@ -12,7 +12,7 @@ from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import FLOATS, Choice, Product, activation_bytes, launch
 from vkq.dispatch.tasks import Cost, Range, Store, Task, scratch
 from vkq.errors import DeviceError
-from vkq.graph.ops import CacheLayer, Gate, Heads, Linear, Value
+from vkq.graph.ops import CacheLayer, Gate, Heads, Linear, Merge, Value
 from vkq.planes.modes import Mode
 from vkq.planes.packed import BLOCK_ROWS, ceil_div, round_up
 from vkq.planes.transform import (
@@ -64,6 +64,15 @@ class Frame:
         self.tokens = tokens
         self.step = step
         self._places = dict(places)
+        self.unmerged: dict[Value, Range] = {}
+
+    def merge_on_reading(self, op: Merge, alignment: int) -> None:
+        """Lays the three inputs side by side, so that a product need not wait for their sum."""
+        size = 4 * self.tokens * stride(op.out)
+        gap = round_up(size, max(alignment, 16))
+        self.unmerged[op.out] = parts = scratch(3 * gap)
+        for index, value in enumerate((op.first, op.second, op.residual)):
+            self._places[value] = parts.part(index * gap, size)
 
     def __getitem__(self, value: Value) -> Range:
         if value not in self._places:
@@ -161,7 +170,7 @@ class DeviceLinear:
         plan = launch(choice, product, self.device)
         assert plan is not None
         bindings = dict(ending.bindings)
-        constants = ending.constants | self._input_constants() | plan.constants
+        constants = ending.constants | self._input_constants(frame) | plan.constants
         constants |= {"BIAS": self.weights.has_bias, "EXACT": self._integers and not form.scales}
         pairs = plan.constants["PAIRS"]
         # A narrow workgroup whose rows are free to pair up covers one tile, not halves of two.
@@ -209,10 +218,12 @@ class DeviceLinear:
 
     def _source_bindings(self, frame: Frame) -> dict[str, Range]:
         table = {"transform": self._table} if self._table else {}
-        return {"source": frame[self.op.source], **table}
+        return {"source": frame.unmerged.get(self.op.source) or frame[self.op.source], **table}
 
-    def _input_constants(self) -> Constants:
+    def _input_constants(self, frame: Frame) -> Constants:
+        parts = frame.unmerged.get(self.op.source)
         constants = self.weights.format.constants() | {
+            "UNMERGED": parts.size // 3 // 16 if parts else 0,
             "INPUTS": self.op.source.width,
             "NORM": self.op.norm is not None and not self._layer_norm,
             "LAYER_NORM": self._layer_norm,
@@ -231,7 +242,7 @@ class DeviceLinear:
         form = self.weights.format
         threads = min(self.device.threads, 256, _LANES << (form.blocks - 1).bit_length())
         kind = _PLANES if consumer.endswith("popcount") else _BYTES
-        constants = self._input_constants() | {
+        constants = self._input_constants(frame) | {
             "THREADS": threads,
             "LANES": _LANES,
             "FORM": kind if self._grid else _PADDED_FLOATS,

@@ -105,6 +105,9 @@ class DeviceModel:
         hidden = self.hidden.part(first * self.hidden_bytes, tokens * self.hidden_bytes)
         step = self.step if whole else own_step(staged=False)
         frame = Frame(tokens, step, {self.graph.head.source: hidden})
+        for op in self.graph.body if tokens <= DECODE_TOKENS else ():
+            if isinstance(op, Merge):
+                frame.merge_on_reading(op, self.device.alignment)
         staging = copy.copy(frame)  # the same values, under a step whose slots count up from 0
         if any(cache.is_staged for cache in self._caches.values()):
             staging.step = own_step(staged=True)
