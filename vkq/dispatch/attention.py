@@ -139,13 +139,14 @@ def _row_kernel(
     shuffles = "subgroups" in device.features and lanes <= device.subgroup
     # Heads that share keys share a workgroup, unless that would leave processors idle.
     group = layer.heads // layer.kv_heads
-    plenty = reach.split or tokens * layer.kv_heads >= device.units
+    plenty = reach.split or tokens * layer.kv_heads >= 0.9 * device.units
     most = 1 if not plenty else 4 if tokens > 1 else 2
     heads = max(n for n in range(1, most + 1) if group % n == 0)
     threads = 64
     if shuffles and device.is_gpu:
         # With few workgroups, each takes up to 256 positions at once to cut the trips to memory.
-        wanted = 128 if tokens > 32 else 512 if plenty else 64 * lanes
+        few = not plenty and tokens * layer.heads <= device.units
+        wanted = 128 if tokens > 32 else 64 * lanes if few else 512
         threads = min(device.threads, max(wanted, 64))
     while shuffles and threads // device.subgroup * heads * (32 * lanes + 8) > device.shared_bytes:
         threads //= 2

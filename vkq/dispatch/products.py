@@ -198,10 +198,11 @@ def _decode_defaults(name: str, product: Product, device: Capabilities) -> Itera
         yield Choice.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
     share = product.rows / 2 / device.units
     narrow = form.max_planes <= 2 and not form.high_bits
-    long_rows = fused and share > 32 and form.blocks > 64 and narrow
+    long_rows = fused and share > 24 and form.blocks > 64 and narrow
     most = min(device.threads, 1024 if long_rows else 512)
     fewest = 16 if form.mode == MIXED or share > 8 else 8
-    pairs = _power_near(0.8 * share, fewest, min(64, most // 4))
+    widest = 128 if form.max_planes == 1 else 64
+    pairs = _power_near(0.8 * share, fewest, min(widest, most // 4))
     wanted = (1024 if form.max_planes == 1 or long_rows else 600) / share
     slices = _power_near(wanted, min(256, most) // pairs, most // pairs)
     slices = max(min(slices, 1 << (form.blocks - 1).bit_length()), 32 // pairs)

@@ -17,7 +17,7 @@ from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError, KernelEr
 from vkq.files import atomic_write, cache_dir
 
 _REQUIRE_FULL_SUBGROUPS, _DISPATCH_BASE = 2, 16  # flags that the `vulkan` package lacks
-_UNUSED_CONSTANT = 999
+
 _MOST_CACHE_BYTES = 256 << 20  # past this the cache starts afresh, since it never forgets
 
 
@@ -25,7 +25,6 @@ _MOST_CACHE_BYTES = 256 << 20  # past this the cache starts afresh, since it nev
 class _Specialized:
     pipeline: Pipeline
     constants: Specialization
-    from_base: bool  # it can start at a workgroup other than the first
 
 
 class Kernels:
@@ -49,12 +48,10 @@ class Kernels:
             self.close()
             raise
 
-    def for_tasks(self, tasks: Iterable[Task], from_base: bool = False) -> dict[Task, Any]:
+    def for_tasks(self, tasks: Iterable[Task]) -> dict[Task, Any]:
         """The VkPipeline of each task. Missing ones are compiled side by side."""
         device, able = self._device, self._device.capabilities
-        # A discrete card seldom splits a dispatch, so its kernels are spared what that costs.
-        from_base |= able.dispatch_base and not device.physical.is_discrete
-        keys = {t: _Specialized(t.pipeline, specialization(t, able), from_base) for t in tasks}
+        keys = {t: _Specialized(t.pipeline, specialization(t, able)) for t in tasks}
         for task, key in keys.items():
             require_within(task, key.constants, able)
         with device.lock:
@@ -110,13 +107,10 @@ class Kernels:
                 pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun
 
     def _build(self, key: _Specialized) -> None:
-        # NVIDIA's driver would hand back the kernel that it built without the flag, which ignores
-        # the base. A constant that no shader has tells the two apart.
-        constants = key.constants + ((_UNUSED_CONSTANT, 1),) * key.from_base
-        data = words(value for _, value in constants)
+        data = words(value for _, value in key.constants)
         entries = [
             vk.VkSpecializationMapEntry(number, 4 * index, 4)
-            for index, (number, _) in enumerate(constants)
+            for index, (number, _) in enumerate(key.constants)
         ]
         specialization = vk.VkSpecializationInfo(
             pMapEntries=entries, dataSize=len(data), pData=ffi.from_buffer(data)
@@ -133,9 +127,10 @@ class Kernels:
             pName="main",
             pSpecializationInfo=specialization,
         )
-        info = vk.VkComputePipelineCreateInfo(
-            flags=_DISPATCH_BASE * key.from_base, stage=stage, layout=self.layout
-        )
+        # On every kernel, split or not: NVIDIA's driver ignores the base of a kernel that it has
+        # already built without the flag.
+        flags = _DISPATCH_BASE * self._device.capabilities.dispatch_base
+        info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
         handle = ffi.new("VkPipeline*")
         result = lib.vkCreateComputePipelines(
             self._device.handle, self._cache, 1, ffi.addressof(info), NULL, handle

@@ -183,15 +183,14 @@ class Program:
         lib.vkCmdWriteTimestamp(commands, stage, self._queries, index)
 
     def _dispatch(self, commands: Any, part: Part) -> None:
-        task, layout, from_base = part.task, self._kernels.layout, any(part.first)
-        pipelines = self._kernels.for_tasks([task], from_base) if from_base else self._pipelines
-        lib.vkCmdBindPipeline(commands, _COMPUTE, pipelines[task])
+        task, layout = part.task, self._kernels.layout
+        lib.vkCmdBindPipeline(commands, _COMPUTE, self._pipelines[task])
         descriptors = self._descriptors[task]
         lib.vkCmdBindDescriptorSets(commands, _COMPUTE, layout, 0, 1, descriptors, 0, NULL)
         if push := self._push[task]:
             stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
             lib.vkCmdPushConstants(commands, layout, stage, 0, len(push), ffi.from_buffer(push))
-        if from_base:
+        if any(part.first):
             lib.vkCmdDispatchBase(commands, *part.first, *part.groups)
         else:
             lib.vkCmdDispatch(commands, *part.groups)
