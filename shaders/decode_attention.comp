@@ -25,9 +25,9 @@ shared uint new_halves[2 * PAIR_GAP];  // the key, then the value
 uvec4 keys[4], values[4];
 
 // Never of the row's own position, which another workgroup may be writing.
-void load_earlier(Row row, uint own) {
+void load_earlier(Row row, uint page, uint own) {
     if (own >= row.position) return;
-    uint at = keys_at(row.sequence, own, gl_WorkGroupID.x) + own_vector();
+    uint at = keys_in(page, own, gl_WorkGroupID.x) + own_vector();
     UNROLLED(i, 4) {
         uint from = at + min(i, row.position - 1 - own) * HEAD_VECTORS;
         keys[i] = earlier.data[from];
@@ -49,8 +49,9 @@ void main() {
     uint start = oldest_seen(row.position) / 4 * 4, offset = THREAD / HEAD_LANES * 4;
     Fetched fetched;
     if (THREAD < PAIRS) fetched = fetch_for_finish(0, pair);
-    load_earlier(row, start + offset);
+    uint page = page_of(row.sequence, min(start + offset, row.position));
     take_input();
+    load_earlier(row, page, start + offset);
     multiply_pair(pair);
     if (THREAD < PAIRS && fetched.live) {
         vec2 y = turned(pair, intBitsToFloat(sum_of_slices(0)) * input_factor(0) + fetched.bias, fetched);
@@ -64,12 +65,13 @@ void main() {
     start_head(0, vec4(new_query[at], new_query[at + 1]), vec4(new_query[at + 2], new_query[at + 3]), SCALE);
     uint ahead = gl_SubgroupID * (SUBGROUP / HEAD_LANES * 4);  // a subgroup with nothing to see rests
     for (uint first = start; first + ahead <= row.position; first += POSITIONS_AT_ONCE) {
-        if (first > start) load_earlier(row, first + offset);
-        UNROLLED(i, 4) if (first + offset + i >= row.position) {
+        uint own = first + offset;
+        if (first > start) load_earlier(row, page_of(row.sequence, min(own, row.position)), own);
+        UNROLLED(i, 4) if (own + i >= row.position) {
             keys[i] = new_vector(0);
             values[i] = new_vector(PAIR_GAP);
         }
-        attend(keys, values, sees(row.position, first + offset));
+        attend(keys, values, sees(row.position, own));
     }
     if (start + ahead <= row.position) merge_in_team();
     barrier();

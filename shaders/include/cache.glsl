@@ -2,10 +2,15 @@
 // their keys, then their values, each as [PAGE positions, HEAD_SIZE halves]. With BYTES the
 // elements are int8, and after the last page comes the largest magnitude of each key and value.
 
-uint keys_at(uint sequence, uint position, uint query_head) {
-    uint page = pages.data[sequence * PAGES_PER_SEQUENCE + position / PAGE];
+uint page_of(uint sequence, uint position) { return pages.data[sequence * PAGES_PER_SEQUENCE + position / PAGE]; }
+
+uint keys_in(uint page, uint position, uint query_head) {
     uint head = (query_head - first_query_head()) / (QUERY_HEADS / KV_HEADS);
     return ((page * 2 * PIECE_HEADS + head) * PAGE + position % PAGE) * HEAD_VECTORS;
+}
+
+uint keys_at(uint sequence, uint position, uint query_head) {
+    return keys_in(page_of(sequence, position), position, query_head);
 }
 
 const uint KEYS_TO_VALUES = PIECE_HEADS * PAGE * HEAD_VECTORS;

@@ -69,12 +69,13 @@ void multiply_held(uint pair, uint round) {
 
 void multiply_pair(uint pair) {
     UNROLLED(token, TOKENS) UNROLLED(side, 2) sums[token][side] = 0;
-    // For several tokens, or SQ-format, the unrolled code outgrows the instruction cache.
-#ifdef SUBGROUPS
-    if (!SQ) for (uint first = 0; first < ROUNDS; first += AHEAD) multiply_held(pair, first);
-    else
+    // For several tokens, or SQ-format, unrolled code outgrows the instruction cache and takes twice
+    // as long. NVIDIA's compiler ignores [[dont_unroll]], so the count is hidden from it.
+    uint rounds = ROUNDS + ((TOKENS > 1 || SQ) && ROUNDS > AHEAD ? push.rows >> 31 : 0);
+#ifndef SUBGROUPS
+    [[dont_unroll]]
 #endif
-    [[dont_unroll]] for (uint first = 0; first < ROUNDS; first += AHEAD) multiply_held(pair, first);
+    for (uint first = 0; first < rounds; first += AHEAD) multiply_held(pair, first);
 
     UNROLLED(token, TOKENS) partial[token * THREADS + THREAD] = ivec2(sums[token][0], sums[token][1]);
     barrier();

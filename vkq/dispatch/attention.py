@@ -102,7 +102,8 @@ def joined(product: Task, attention: Task, layer: CacheLayer, device: Capabiliti
         return None
     blocks = ceil_div(int(own["COLUMNS"]), int(own["WIDTH"]))
     slices = ceil_div(blocks, ceil_div(blocks, min(device.threads, _JOINED_THREADS) // pairs))
-    constants = {**own, "THREADS": pairs * slices, "PAIRS": pairs, "AHEAD": 1}
+    constants = {**own, "THREADS": pairs * slices, "PAIRS": pairs}
+    constants["AHEAD"] = 2 if blocks > slices and own["MAX_PLANES"] * own["WIDTH"] <= 256 else 1
     constants |= {name: attention.constants[name] for name in ("HEAD_LANES", "WINDOW")}
     constants |= {name.upper(): attention.push[name] for name in ("pages_per_sequence", "scale")}
     task = replace(
