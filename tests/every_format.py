@@ -47,6 +47,8 @@ def _with_table(rng, matrix, table):
     scales = matrix.scales
     if table == "row":
         return replace(matrix, group=0, scales=scales[:, :1].astype(np.float32))
+    if table == "center":
+        return replace(matrix, center=1.0)
     if table == "zero points":
         return replace(matrix, centers=rng.integers(-3, 4, scales.shape, np.int16))
     if table in ("float16 offsets", "float32 offsets"):
@@ -63,6 +65,7 @@ FORMATS = {
     "binary, 1-bit inputs": _format(576, "binary", act_bits=1, rotate=True),
     "BitNet": _format(700, "ternary", table="row", token_scale=True),
     "groups of 16": _format(345, "quaternary", group=16, table="float32 offsets", bias=True),
+    "Q4_0": _format(192, "bipolar4", group=32, table="center"),
     "GPTQ": _format(256, "bipolar3", group=32, table="zero points", permutation=True),
     "8 bits": _format(128, "bipolar8", group=64, table="float16 offsets", smoothing=True),
     "mixed": _format(1280, "mixed", act_bits=4, token_scale=True, rotate=True),

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from vkq import backends
+from vkq.backends import cuda
 from vkq.backends.base import DeviceInfo
 from vkq.errors import DeviceError, InputError
 
@@ -27,6 +28,7 @@ def pretend_vulkan(monkeypatch, found):
     module = SimpleNamespace(devices=devices, open_backend=open_backend)
     monkeypatch.setitem(sys.modules, "pretend_vulkan", module)
     monkeypatch.setitem(backends.BACKENDS, "vulkan", "pretend_vulkan")
+    monkeypatch.setattr(cuda, "devices", list)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +46,14 @@ def pretend_vulkan(monkeypatch, found):
 def test_auto_takes_a_real_gpu_else_numpy(monkeypatch, found, device, wanted):
     pretend_vulkan(monkeypatch, found)
     assert backends.open_backend("auto", device).name == wanted
+
+
+@pytest.mark.parametrize(("found", "wanted"), [([GPU], "vulkan"), ([SOFTWARE], "cuda")])
+def test_auto_takes_cuda_only_if_vulkan_has_no_gpu(monkeypatch, found, wanted):
+    pretend_vulkan(monkeypatch, found)
+    monkeypatch.setattr(cuda, "devices", lambda: [DeviceInfo("cuda", 0, "H100", is_gpu=True)])
+    monkeypatch.setattr(cuda, "open_backend", lambda device: SimpleNamespace(name="cuda"))
+    assert backends.open_backend("auto").name == wanted
 
 
 def test_a_named_backend_is_never_swapped(monkeypatch):

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkq
-from every_format import CONTEXT, gated_model, projection
+from conftest import ON_GPU
+from every_format import CONTEXT, FORMATS, gated_model, projection
 from matrices import VALUES, random_values, relative_error
 from tiny_models import oracle_logits, write_model
 from vkq.backends import open_backend
@@ -38,6 +39,13 @@ PLANS = st.one_of(
         slices=st.integers(1, 2),
         depth=st.integers(2, 3),
     ),
+    st.builds(
+        PrefillTiles,
+        tokens=st.sampled_from([64, 128]),
+        tiles=st.just(4),
+        slices=st.integers(1, 2),
+        warpgroups=st.just(True),
+    ),
 )
 
 
@@ -49,6 +57,8 @@ def test_integer_products_are_exact_with_any_tiles(cuda):
     def check(plan, mode, shape):
         (tokens, rows, columns), rng = shape, np.random.default_rng(shape)
         x, w = rng.integers(-128, 128, (tokens, columns)), random_values(rng, mode, (rows, columns))
+        if isinstance(plan, PrefillTiles) and ON_GPU and cuda.gpu.architecture != 90:
+            plan = replace(plan, warpgroups=False)
         cuda.choose = lambda product, device: plan
         got = cuda.multiply(x.astype(np.int8), INT8, vkq.pack(w, mode))
         np.testing.assert_array_equal(got, x @ w.T)
@@ -56,11 +66,16 @@ def test_integer_products_are_exact_with_any_tiles(cuda):
     check()
 
 
-def test_the_largest_sums_of_a_block_are_exact(cuda):
-    w = np.full((64, 256), 255)
-    w[:32, 128:] = 1  # with two modes, each block's sums pass through a float's bits
-    x = np.tile(np.array([[-128], [127]], np.int8), (5, 256))
-    np.testing.assert_array_equal(cuda.multiply(x, INT8, vkq.pack(w)), x @ w.T)
+@pytest.mark.parametrize("form", ["BitNet", "groups of 16", "GPTQ", "SQ, static masks"])
+def test_warpgroups_give_what_warps_give(cuda, form):
+    if ON_GPU and cuda.gpu.architecture != 90:
+        pytest.skip("only Hopper has warpgroup instructions")
+    rng, make, got = np.random.default_rng(0), FORMATS[form], []
+    layer, x = make(rng, 150), rng.normal(size=(140, make.keywords["inputs"])).astype(np.float32)
+    for plan in PrefillTiles(32, 1, 1), PrefillTiles(128, 4, 1, warpgroups=True):
+        cuda.choose = lambda product, device, plan=plan: plan
+        got.append(cuda.project(x, layer))
+    assert relative_error(*got) < 1e-6
 
 
 def test_layers_side_by_side_are_branches_of_the_graph(cuda):

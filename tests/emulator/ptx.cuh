@@ -68,10 +68,36 @@ INLINE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, Add add) {
             sums[i] = add(lanes[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4], sums[i]);
 }
 
-INLINE void mma_u8_s8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) { mma(sums, a, b0, b1, dot_u8_s8); }
+template <bool IS_SIGNED>
+static __attribute__((noinline)) void mma_bytes(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    mma(sums, a, b0, b1, [](u32 a, u32 b, int sum) {
+        return dot_u8_s8(a, b, sum) - (IS_SIGNED ? 2 * dot_u8_s8(a & 0x80808080u, b, 0) : 0);
+    });
+}
 
 INLINE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     mma(sums, a, b0, b1, [](u32 a, u32 b, float sum) {
         return sum + from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
     });
+}
+
+// A warpgroup's product is done at once, so waiting for it is not checked.
+INLINE void publish_shared() {}
+INLINE void begin_products() {}
+INLINE void commit_products() {}
+template <int PENDING> INLINE void wait_for_products() {}
+INLINE void hold(int&) {}
+template <int SIZE> INLINE u64 describe_lines(const void* lines) { return ((const u8*)lines - shared_memory) / 16 | (u64)SIZE << 32; }
+
+template <bool IS_SIGNED>
+static __attribute__((noinline)) void warpgroup_mma_bytes(int (&sums)[8][4], const u32 (&a)[4], u64 b, bool add) {
+    u32 line_bytes = b >> 32, lane = threadIdx.x % 32;
+    auto word = [&](int line, int piece) {
+        u32 at = 16 * ((u32)b + piece) + line * line_bytes + lane % 4 * 4;
+        return *(const u32*)(shared_memory + (at ^ (at >> 3 & (line_bytes - 16))));
+    };
+    for (int octet = 0; octet < 8; ++octet) {
+        for (int& sum : sums[octet]) sum *= add;
+        mma_bytes<IS_SIGNED>(sums[octet], a, word(8 * octet + lane / 4, 0), word(8 * octet + lane / 4, 1));
+    }
 }

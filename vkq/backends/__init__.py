@@ -53,15 +53,7 @@ def check_choice(name: object, device: object, profile: object = None) -> None:
 
 def list_devices() -> "list[DeviceInfo]":
     """Every backend's devices. One that cannot start gives an unusable entry that says why."""
-    from vkq.backends.base import DeviceInfo
-
-    found: list[DeviceInfo] = []
-    for name in BACKENDS:
-        try:
-            found += _module(name).devices()
-        except DeviceError as error:
-            found.append(DeviceInfo(name, -1, "", is_gpu=False, notes=(str(error),), usable=False))
-    return found
+    return [info for name in BACKENDS for info in _devices_of(name)]
 
 
 def check_device(info: "DeviceInfo", profile: str | None = None) -> tuple[list[str], str | None]:
@@ -86,10 +78,23 @@ def is_named(info: "DeviceInfo", device: int | str | None) -> bool:
 
 
 def _choose(device: int | str | None) -> str:
-    candidates = [info for info in list_devices() if info.usable and is_named(info, device)]
+    candidates = []
+    for name in BACKENDS:  # one at a time, as starting a driver is slow
+        candidates += [info for info in _devices_of(name) if info.usable and is_named(info, device)]
+        if any(info.is_gpu for info in candidates):
+            break
     if not candidates:
         raise DeviceError(f"no usable device matches {device!r}: `vkq devices` lists them")
     return min(candidates, key=lambda info: (not info.is_gpu, info.backend != _WITHOUT_GPU)).backend
+
+
+def _devices_of(name: str) -> "list[DeviceInfo]":
+    from vkq.backends.base import DeviceInfo
+
+    try:
+        return list(_module(name).devices())
+    except DeviceError as error:
+        return [DeviceInfo(name, -1, "", is_gpu=False, notes=(str(error),), usable=False)]
 
 
 def _module(name: str) -> ModuleType:

@@ -26,6 +26,7 @@ class Reach:
     """What the attention of a step is recorded for."""
 
     in_runs: bool = False  # most rows continue the row before them
+    apart: bool = False  # no two rows are of one sequence
     far: bool = False  # some see more than SHORT_CONTEXT positions
 
 
@@ -61,13 +62,14 @@ class LayerCache:
         tiles = ceil_div(tokens, tile)
         splits = min(device.processors // (layer.kv_heads * tiles), _MOST_SPLITS) * reach.far
         page_bytes = 2 * PAGE * (2 * self._stored + 16)
-        depth = min(device.shared_bytes // page_bytes, 2)
+        depth = min(device.shared_bytes // page_bytes, 4 if tokens == 1 else 2)
         merging_bytes = 4 * 16 * row_warps * key_warps * (self._stored + 8)
 
         constants = {"HEAD_SIZE": layer.head_size, "WINDOW": layer.window or 0}
         constants |= {"QUERY_HEADS": layer.heads, "KV_HEADS": layer.kv_heads, "DEPTH": depth}
         constants |= {"ROW_WARPS": row_warps, "KEY_WARPS": key_warps, "TILE": tile}
         constants |= {"BYTES": layer.bits == 8, "SPLIT": splits > 1}
+        constants["EARLY"] = reach.apart and layer.bits == 16
         parts = out
         if splits > 1:
             parts = scratch(4 * tokens * layer.heads * splits * (layer.head_size + 2))

@@ -39,7 +39,7 @@ _TUNABLE: dict[str, Tunable] = {
         "warpgroups": (0, 1),
     },
     "decode": {"tiles": range(1, 9), "slices": range(4, 17), "depth": range(1, 33)},
-    "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4)},
+    "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4, 8)},
 }
 
 

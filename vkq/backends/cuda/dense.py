@@ -27,7 +27,7 @@ from vkq.planes.packed import round_up
 from vkq.planes.projection import DensePrecision, Projection
 
 _TYPES = {"float32": F32, "float16": F16, "uint16": BF16}
-_WEIGHTS_AT_ONCE = 1 << 22
+_WEIGHTS_AT_ONCE = 1 << 20
 # Stands for cuBLAS's workspace. Every product writes it, so no two share a wave.
 _WORKSPACE = Buffer(1, place=None).whole()
 

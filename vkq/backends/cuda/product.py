@@ -76,9 +76,14 @@ def spread(product: Product, threads: int, blocks: int) -> dict[str, int]:
     return product.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
 
 
-def prepare_task(product: Product) -> tuple[Task, tuple[Range, Range, int]]:
-    """The task that transforms and rounds the input, and the `Prepared` that it leaves."""
-    form, tokens = product.format, round_up(product.tokens, DECODE_TOKENS)
+def prepare_task(
+    product: Product, tile: int = DECODE_TOKENS
+) -> tuple[Task, tuple[Range, Range, int]]:
+    """The task that transforms and rounds the input, and the `Prepared` that it leaves.
+
+    That has room for whole tiles of so many tokens.
+    """
+    form, tokens = product.format, round_up(product.tokens, tile)
     values = scratch(tokens * product.token_bytes)
     summaries = scratch(8 * tokens * form.blocks * form.groups)
     if product.input_constants["NORM"] or product.input_constants["TOKEN_SCALE"]:

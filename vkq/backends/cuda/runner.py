@@ -62,7 +62,8 @@ class CudaRunner:
         rows, table = row_states(step), step.page_table.astype(np.uint32)
         breaks = (np.diff(rows[:, 1:3], axis=0) != (0, 1)).any(1).sum()
         in_runs = len(rows) > DECODE_TOKENS and 8 * breaks < len(rows)
-        reach = Reach(bool(in_runs), int(step.positions.max()) >= SHORT_CONTEXT)
+        apart = len(set(step.sequences.tolist())) == len(rows)
+        reach = Reach(bool(in_runs), apart, int(step.positions.max()) >= SHORT_CONTEXT)
         with self._using():
             self._rows = rows
             self._heap.write([(self.model.step, with_count(rows)), (self.model.pages, table)])
@@ -94,7 +95,7 @@ class CudaRunner:
                 while queued < min(index + _STEPS_IN_FLIGHT, count):
                     if queued:
                         far = max(positions) + queued >= SHORT_CONTEXT
-                        self._start("decode", len(rows), Reach(far=far))
+                        self._start("decode", len(rows), Reach(apart=True, far=far))
                     else:
                         self._start("sample", len(rows))
                     self._device.mark(self._events[queued % _STEPS_IN_FLIGHT])
@@ -132,7 +133,9 @@ class CudaRunner:
             start, program = time.perf_counter(), self.program(*key)
             if program.scratch_bytes > self._arena.size:
                 self._arena = self._heap.allocate(program.scratch_bytes)
-            works = program.works(pointer_to(self._arena), early=not self._serial)
+            # An early start only gets in the way of kernels that are long.
+            early = not self._serial and rows <= DECODE_TOKENS
+            works = program.works(pointer_to(self._arena), early)
             self._graphs[key] = self._heap.keep(self._device.record(works, program.edges))
             self.setup_seconds += time.perf_counter() - start
         self._device.replay(self._graphs[key])

@@ -12,8 +12,9 @@ from vkq.backends.cuda.product import (
     spread,
 )
 from vkq.backends.cuda.tasks import Task, kernel_task
-from vkq.dispatch.layout import MIXED
-from vkq.planes.packed import BLOCK_ROWS, ceil_div
+from vkq.dispatch.layout import MIXED, Format
+from vkq.planes.modes import MODES
+from vkq.planes.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares
@@ -29,13 +30,10 @@ class DecodeTiles:
     slices: int
     depth: int  # blocks that a thread has on their way
     reading: int
-    ahead: int = 0  # further blocks that L2 is asked for
-    resident: int = 1  # thread blocks whose registers must fit a processor
-    trigger: int = 1
 
     def shared_bytes(self, product: Product) -> int:
         each = product.token_bytes + 8 * product.format.blocks * product.format.groups
-        return 0 if self.reading == IN_PLACE else self.tokens * each
+        return 0 if self.reading == IN_PLACE else round_up(self.tokens * each, 16)
 
     def tasks(self, product: Product) -> list[Task]:
         threads, pairs_in_block = 32 * self.tiles * self.slices, 16 * self.tiles
@@ -60,24 +58,29 @@ class DecodeTiles:
 
 @dataclass(frozen=True)
 class PrefillTiles:
-    """See prefill.cu. `tokens` is a multiple of 32."""
+    """See prefill.cu. `tokens` is 32, 64 or 128."""
 
     tokens: int
     tiles: int
     slices: int
     depth: int = 2  # blocks of activations in shared memory
-    resident: int = 1
+    warpgroups: bool = False  # on Hopper, where the tile suits them
 
     def shared_bytes(self, product: Product) -> int:
-        line = product.format.width + 16 + 8 * product.format.groups
-        working = line * self.slices * (BLOCK_ROWS * self.tiles + self.depth * self.tokens)
+        line = product.format.width + 8 * product.format.groups
+        weights = (line + 16) * BLOCK_ROWS * self.tiles
+        working = self.slices * (weights + line * self.depth * self.tokens)
         return max(working, 4 * (self.slices - 1) * BLOCK_ROWS * self.tiles * self.tokens)
 
     def tasks(self, product: Product) -> list[Task]:
         constants, pairs = product.paired(16)
-        constants |= format_constants(product.format) | {"WHOLE_SUMS": _has_whole_sums(product)}
+        whole = _has_whole_sums(product)
+        constants |= format_constants(product.format) | {"WHOLE_SUMS": whole}
+        constants["SIGNED"] = 0 if whole or constants["EXACT"] else _signed(product.format)
         constants |= {name.upper(): value for name, value in vars(self).items()}
-        before, prepared = prepare_task(product)
+        constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != product.rows
+        constants["WARPGROUPS"] &= self.tiles % 4 == 0 and self.tokens % 64 == 0
+        before, prepared = prepare_task(product, self.tokens)
         task = kernel_task(
             "prefill",
             constants,
@@ -97,33 +100,45 @@ def default_plan(product: Product, device: Device) -> Plan:
 
 def decode_tiles(product: Product, device: Device) -> DecodeTiles:
     form, tokens = product.format, min(product.tokens, DECODE_TOKENS)
-    tiles = min(ceil_div(product.rows, BLOCK_ROWS * device.processors), 4)
-    slices = max(min(16 // tiles, form.blocks), 4)
-    words = form.max_planes * form.width // 32 + form.high_words
-    depth = max(min(ceil_div(form.blocks, slices), 16 // words), 1)
-    reading = FUSED if tokens == 1 else COPIED
-    plan = DecodeTiles(tokens, tiles, slices, depth, reading, ahead=64, resident=1 + (tokens == 1))
+    tiles = 1 if product.rows <= 2 * BLOCK_ROWS * device.processors else 4
+    slices = 8 if tiles == 1 and form.blocks <= 32 else 16 // tiles
+    # As much as the registers hold is on its way before the kernel ahead has ended.
+    words = form.max_planes * form.width // 32 + form.high_words + form.groups // 2
+    room = 16 if tokens > 1 else 32 if tiles > 1 else 64
+    depth = max(min(ceil_div(form.blocks, slices), room // words), 1)
+    reading = FUSED if tokens == 1 and form.blocks <= 64 else COPIED
+    plan = DecodeTiles(tokens, tiles, slices, depth, reading)
     fits = plan.shared_bytes(product) + _STATIC_SHARED_BYTES <= device.shared_bytes
     return plan if fits else replace(plan, reading=IN_PLACE)
 
 
 def prefill_tiles(product: Product, device: Device) -> PrefillTiles:
-    def blocks(plan: PrefillTiles) -> int:
-        across = ceil_div(product.rows, BLOCK_ROWS * plan.tiles)
-        return across * ceil_div(product.tokens, plan.tokens)
-
-    plans = [PrefillTiles(128, 4, 1), PrefillTiles(64, 4, 1), PrefillTiles(64, 2, 4)]
-    plans = [plan for plan in plans if plan.tokens < 2 * product.tokens]
-    filling = (
-        plan
-        for plan in plans
-        if blocks(plan) * plan.tiles * plan.slices >= 7 * device.processors
-        and plan.shared_bytes(product) <= device.shared_bytes
-    )
-    return next(filling, PrefillTiles(32, 1, 4))
+    """The largest tile that gives every processor enough warps."""
+    hopper = device.architecture == 90
+    shapes = [(128, 4, 1), (128, 4, 2)] if hopper and product.format.groups == 1 else []
+    for tokens, tiles, slices in [*shapes, (64, 4, 1), (64, 2, 4), (32, 1, 4), (32, 1, 8)]:
+        plan = PrefillTiles(tokens, tiles, slices, warpgroups=hopper)
+        blocks = ceil_div(product.rows, BLOCK_ROWS * tiles) * ceil_div(product.tokens, tokens)
+        fills = blocks * tiles * slices >= 5 * device.processors
+        if (
+            fills
+            and tokens < 2 * product.tokens
+            and plan.shared_bytes(product) <= device.shared_bytes
+        ):
+            return plan
+    return PrefillTiles(32, 1, 4, warpgroups=hopper)
 
 
 def _has_whole_sums(product: Product) -> bool:
     form, by_token = product.format, product.has_token_scale
     by_row = form.row_scale and form.mode != MIXED
     return bool(by_token and by_row and form.columns <= _COLUMNS_IN_INT32)
+
+
+def _signed(form: Format) -> int:
+    """See `unpack_strip` in prefill.cu."""
+    if form.mode == MIXED or form.offsets or form.high_bits:
+        return 0
+    mode = MODES[form.mode]
+    below_middle = mode.levels // 2 - (mode.zero + form.center) / mode.step
+    return 1 if below_middle == 0 else 2 if below_middle == 0.5 and mode.planes < 8 else 0

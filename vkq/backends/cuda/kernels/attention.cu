@@ -8,6 +8,7 @@ constexpr int SHARING = QUERY_HEADS / KV_HEADS;
 constexpr int STORED = CEIL_DIV(HEAD_SIZE, 16) * 16;
 constexpr int LINE = 2 * STORED + 16;  // bytes, padded so that eight lines fall in different banks
 constexpr int PAGE_BYTES = 2 * PAGE * LINE;
+constexpr int PIECES = STORED / 8;  // of 16 bytes, in a line
 constexpr int KEYS = PAGE / KEY_WARPS;
 constexpr int PART = STORED + 8;  // floats: a line's sums, its largest score and its mass
 constexpr float LOWEST = -1e30f;
@@ -24,9 +25,9 @@ struct Softmax {
     float largest[2] = {LOWEST, LOWEST}, mass[2] = {};
 };
 
-// Keys and then values. Those out of sight become zeros, as what is stored there may be NaN.
-INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newest) {
-    constexpr int PIECES = STORED / 8;
+// Keys and then values, but for one position. Those out of sight become zeros, as what is stored
+// there may be NaN.
+INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newest, int left_out) {
     UNROLLED(turn, CEIL_DIV(2 * PAGE * PIECES, THREADS)) {
         u32 i = turn * THREADS + THREAD, line = i / PIECES, piece = i % PIECES;
         if (2 * PAGE * PIECES % THREADS && line >= 2 * PAGE) break;
@@ -35,7 +36,7 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
         u64 from = cache_line(page * PAGE, line / PAGE * KV_HEADS + blockIdx.x, KV_HEADS) + position;
         u8* at = to + line * LINE + 16 * piece;
         if (!BYTES) {
-            copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
+            if (!EARLY || position != left_out) copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
             continue;
         }
         uint2 bytes = ((const uint2*)cache.data)[from * PIECES + piece];
@@ -43,6 +44,12 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
         auto widen = [&](u32 two) { return to_halves(scale * (signed char)two, scale * (signed char)(two >> 8)); };
         *(uint4*)at = {widen(bytes.x), widen(bytes.x >> 16), widen(bytes.y), widen(bytes.y >> 16)};
     }
+}
+
+INLINE void load_position(u8* to, const Cache& cache, int slot) {
+    int plane = THREAD / PIECES, piece = THREAD % PIECES;
+    u64 from = cache_line(slot, plane * KV_HEADS + blockIdx.x, KV_HEADS);
+    if (plane < 2) copy_async(to + (plane * PAGE + slot % PAGE) * LINE + 16 * piece, cache.data + (from * PIECES + piece) * 16);
 }
 
 // `ages` are those of this warp's first key, as each of the thread's two lines sees it.
@@ -136,18 +143,22 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
         int oldest = WINDOW ? max(start.position - WINDOW + 1, 0) : 0, newest = start.position + rows - 1;
         int first_page = oldest / PAGE + blockIdx.z, stride = gridDim.z;
         const int* pages = cache.pages + start.sequence * cache.pages_per_sequence;
-        auto request = [&](int turn) {
-            int page = first_page + turn * stride;
-            if (page * PAGE <= newest)
-                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - page * PAGE, newest - page * PAGE);
+        auto request = [&](int turn, int left_out = -1) {
+            int page = first_page + turn * stride, base = page * PAGE;
+            if (base <= newest)
+                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - base, newest - base, left_out - base);
             commit_copies();
         };
-        if (!BYTES && THREAD < 2 * DEPTH && (first_page + THREAD / 2 * stride) * PAGE <= newest) {
-            u64 line = cache_line(pages[first_page + THREAD / 2 * stride] * PAGE, THREAD % 2 * KV_HEADS + blockIdx.x, KV_HEADS);
-            prefetch(cache.data + line * 2 * STORED, PAGE * 2 * STORED);
+        // With EARLY, no other row of the step is of this sequence, so only its newest line is awaited.
+        if (!EARLY) wait_for_inputs();
+#pragma unroll 1
+        for (int turn = 0; turn < DEPTH; ++turn) request(turn, newest);
+        if (EARLY) {
+            wait_for_inputs();
+            int behind = newest / PAGE - first_page, turn = behind / stride;
+            if (behind == turn * stride && turn < DEPTH) load_position(dynamic_shared() + turn * PAGE_BYTES, cache, start.slot);
+            commit_copies();
         }
-        wait_for_inputs();
-        UNROLLED(turn, DEPTH) request(turn);
 
         u32 query[STORED / 16][4];
         int positions[2];
@@ -164,6 +175,7 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
 
         Softmax state;
         for (int turn = 0, page = first_page; page * PAGE <= newest; ++turn, page += stride) {
+            if (EARLY && turn == 0) wait_for_copies<0>();
             wait_for_copies<DEPTH - 1>();
             __syncthreads();
             int key = WARP / ROW_WARPS * KEYS, ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};

@@ -57,14 +57,15 @@ INLINE T across_lanes(T value, Join join) {
     return value;
 }
 
+// Joining zero must change nothing.
 template <typename T, typename Join>
 INLINE T across_threads(T value, Join join) {
     __shared__ T parts[32];
     value = across_lanes<32>(value, join);
     if (LANE == 0) parts[WARP] = value;
     __syncthreads();
-    value = parts[0];
-    UNROLLED(warp, THREADS / 32 - 1) value = join(value, parts[warp + 1]);
+    constexpr int WARPS = THREADS / 32, SPREAD = WARPS <= 4 ? 4 : WARPS <= 8 ? 8 : WARPS <= 16 ? 16 : 32;
+    value = across_lanes<SPREAD>(LANE % SPREAD < WARPS ? parts[LANE % SPREAD] : T(), join);
     __syncthreads();
     return value;
 }

@@ -79,29 +79,25 @@ INLINE Prepared activations(const Input& input, const Prepared& prepared, int fi
     return staged;
 }
 
-KERNEL(THREADS, RESIDENT) decode(Matrix matrix, Input input, Prepared prepared, Ending end) {
+KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending end) {
     __shared__ float parts[SLICES][TOKENS][2 * PAIRS];
     int own = THREAD % (2 * PAIRS), slice = THREAD / (2 * PAIRS), first_token = blockIdx.y * TOKENS;
     int row = min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
     int first = slice * SLICE_BLOCKS, count = BLOCKS % SLICES ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
 
     // Weights never change, so they are on their way while the kernel before still runs.
-    if (TRIGGER == 0) let_next_start();
     Strip strips[DEPTH];
     UNROLLED(i, DEPTH) if (i < count) strips[i] = load_strip(matrix, row, first + i);
-    if (AHEAD && row % 32 == 0 && count > DEPTH)
-        prefetch_blocks(matrix, row / 32, first + DEPTH, first + min(count, DEPTH + AHEAD) - 1);
     if (READING == FUSED) prefetch_table(input);
     int live = min(live_tokens(end) - first_token, TOKENS);
     wait_for_inputs();
-    if (TRIGGER == 1) let_next_start();
+    let_next_start();
     if (live <= 0) return;
 
     int token = THREAD / PAIRS, pair = blockIdx.x * PAIRS + THREAD % PAIRS;
     Fetched fetched;
     if (token < live) fetched = fetch_for_finish(end, first_token + token, pair);
     Prepared x = activations(input, prepared, first_token, live);
-    if (TRIGGER == 2) let_next_start();
 
     float sums[TOKENS] = {};
 #pragma unroll 1

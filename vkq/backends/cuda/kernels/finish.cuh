@@ -67,8 +67,9 @@ INLINE void store_head(const Ending& end, int token, int head, int element, floa
     }
 }
 
+template <bool MAY_BE_OUTSIDE = true>
 INLINE void finish_pair(const Ending& end, int token, int pair, float2 sums, const Fetched& fetched) {
-    if (pair_row(pair, 0) >= end.rows) return;
+    if (MAY_BE_OUTSIDE && pair_row(pair, 0) >= end.rows) return;
     float y[2] = {sums.x, sums.y};
     if (BIAS) UNROLLED(side, 2) y[side] += fetched.bias[side];
     u64 first = (u64)token * end.stride;
@@ -78,7 +79,7 @@ INLINE void finish_pair(const Ending& end, int token, int pair, float2 sums, con
     } else if (FINISH == GATE_PAIRS) {
         store_float<OUT_TYPE>(end.out, first + pair, activate(y[0]) * y[1]);
     } else {
-        UNROLLED(side, 2) if (pair_row(pair, side) < end.rows) {
+        UNROLLED(side, 2) if (!MAY_BE_OUTSIDE || pair_row(pair, side) < end.rows) {
             if (FINISH == ADD) y[side] += fetched.operand[side];
             if (FINISH == ACTIVATE) y[side] = activate(y[side]);
             if (FINISH == GATE) y[side] *= activate(fetched.operand[side]);

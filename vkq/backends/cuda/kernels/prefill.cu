@@ -4,131 +4,226 @@
 #include "finish.cuh"
 #include "weights.cuh"
 
-constexpr int LINE = WIDTH + 16;  // padded, so that eight lines fall in different banks
-constexpr int INPUT_BYTES = TOKENS * (LINE + 8 * GROUPS);  // a block's values, then its summaries
-constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);     // a warp's codes, then their lines
+constexpr int LINE = WIDTH + 16;  // of codes; padded, so that eight lines fall in different banks
+constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);  // a warp's codes, then their `line_of`
+constexpr int STAGES = DEPTH * SLICES;
 constexpr int ROUNDS = CEIL_DIV(BLOCKS, SLICES);
 constexpr int OCTETS = TOKENS / 8;
-constexpr int CHUNKS = GROUP / 16;                    // of 16 columns, in a group
-constexpr int STEPS = CEIL_DIV(CHUNKS, 2);            // instructions, for a group
-constexpr int OCTETS_AT_ONCE = CEIL_DIV(4, CHUNKS);   // that one load of four matrices covers
+constexpr int STEPS = CEIL_DIV(GROUP, 32);  // instructions along a group
 constexpr int SLICE_THREADS = 32 * TILES;
 
-// [tokens / 8][the pair's side][two pairs, 8 apart, by two tokens]. With WHOLE_SUMS, one scale
-// serves a whole row and one a whole token, so these stay integers until the end.
-using Sums = float[OCTETS][2][4];
+// The bits of floats: [the pair's side][tokens / 8][two pairs, 8 apart, by two tokens]. With
+// WHOLE_SUMS, one scale serves a whole row and one a whole token, so they are integers until the end.
+using Sums = int[2][OCTETS][4];
 
-INLINE void copy_inputs(u8* to, const Prepared& x, int first_token, int live, int block) {
-    constexpr int PIECES = WIDTH / 16, AT_ONCE = SLICE_THREADS / PIECES;
-    int own = THREAD % SLICE_THREADS, piece = own % PIECES;
-    const u8* from = x.values + (u64)first_token * BLOCKS * WIDTH + block * WIDTH + 16 * piece;
-    UNROLLED(i, CEIL_DIV(TOKENS, AT_ONCE)) {
-        int token = i * AT_ONCE + own / PIECES;
-        if (TOKENS % AT_ONCE == 0 || token < TOKENS)
-            copy_async(to + token * LINE + 16 * piece, from + (u32)min(token, live - 1) * (BLOCKS * WIDTH));
-    }
-    UNROLLED(i, CEIL_DIV(GROUPS * TOKENS / 2, SLICE_THREADS)) {
-        int at = 2 * (i * SLICE_THREADS + own), token = min(at % TOKENS, (live - 1) & ~1);
-        if (at < GROUPS * TOKENS)
-            copy_async(to + TOKENS * LINE + 8 * at, x.summaries + (u64)(block * GROUPS + at / TOKENS) * x.stride + first_token + token);
-    }
-}
+// One block of the activations, in shared memory.
+struct Stage {
+    u8* values;         // [TOKENS][WIDTH], swizzled
+    float2* summaries;  // [GROUPS][TOKENS]
+};
 
-INLINE void unpack_strip(u8* to, const Matrix& matrix, const Strip& strip) {
+// Where a token's piece of 16 bytes lies. This is the swizzle that warpgroups know.
+INLINE int place_of(u32 token, int piece) { return token * WIDTH + 16 * (piece ^ token % 8 / (128 / WIDTH)); }
+
+// Copies a slice's blocks of the activations, one after another. They have room for whole tiles.
+struct Copier {
+    static constexpr int PIECES = WIDTH / 16, AT_ONCE = SLICE_THREADS / PIECES;
+    const u8* values;
+    const float2* summaries;
+    int own;
+
+    __device__ Copier(const Prepared& x, int first_token, int slice) : own((u32)THREAD % SLICE_THREADS) {
+        values = x.values + ((u64)(first_token + own / PIECES) * BLOCKS + slice) * WIDTH + own % PIECES * 16;
+        summaries = x.summaries + (u64)slice * GROUPS * x.stride + first_token;
+    }
+
+    __device__ __forceinline__ void copy_next(Stage to, int stride) {
+        u32 first = (u32)own / PIECES, piece = (u32)own % PIECES;
+        UNROLLED(i, CEIL_DIV(TOKENS, AT_ONCE)) if (TOKENS % AT_ONCE == 0 || i * AT_ONCE + first < TOKENS) {
+            int lines = i * AT_ONCE;
+            copy_async(to.values + lines / 8 * 8 * WIDTH + place_of(lines % 8 + first, piece), values + (u64)lines * BLOCKS * WIDTH);
+        }
+        UNROLLED(i, CEIL_DIV(GROUPS * TOKENS / 2, SLICE_THREADS)) {
+            u32 at = 2 * (i * SLICE_THREADS + own);
+            if (GROUPS * TOKENS / 2 % SLICE_THREADS == 0 || at < GROUPS * TOKENS)
+                copy_async(to.summaries + at, summaries + (GROUPS == 1 ? at : at / TOKENS * stride + at % TOKENS));
+        }
+        values += SLICES * WIDTH, summaries += SLICES * GROUPS * stride;
+    }
+};
+
+// Most formats have their zero at the middle code (SIGNED is 1), or half a step below it (2). At the
+// top of a byte their codes are then the signed weights, which spares the term in a token's sum.
+INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
+    constexpr int RAISE = SIGNED ? 8 - MAX_PLANES : 0;
+    constexpr u32 TOPS = BYTE_ONES * (255 << RAISE & 255), HALVES = BYTE_ONES * (SIGNED == 2 ? (1 << RAISE) / 2 : 0);
+    if constexpr (SIGNED && MODE == TERNARY) {  // as the codes 1 to 3
+        UNROLLED(word, WORDS) {
+            u32 sign = strip.planes[0][word], mask = strip.planes[1][word];
+            strip.planes[0][word] = mask, strip.planes[1][word] = sign | ~mask;
+        }
+        strip.mode = QUATERNARY;
+    }
     u8* own = to + LANE * LINE;
     UNROLLED(word, WORDS) {
+        if (SIGNED) strip.planes[MAX_PLANES - 1][word] ^= ~0u;
         Codes codes(strip, word);
-        UNROLLED(half, 2) {
-            int j = 4 * half;
-            ((uint4*)own)[2 * word + half] = {codes.quad(j), codes.quad(j + 1), codes.quad(j + 2), codes.quad(j + 3)};
-        }
+        auto quad = [&](int j) {
+            return SIGNED ? select_bits(TOPS, codes.words[j % CODE_BITS] << (RAISE - j + j % CODE_BITS), HALVES) : codes.quad(j);
+        };
+        UNROLLED(half, 2) ((uint4*)own)[2 * word + half] = {quad(4 * half), quad(4 * half + 1), quad(4 * half + 2), quad(4 * half + 3)};
     }
     for_each_high(strip, [&](int column, int high) { own[column] = high + 128; });
-    UNROLLED(group, GROUPS) ((float2*)(to + 32 * LINE))[group * 32 + LANE] = line_of(matrix, strip, group);
+    UNROLLED(group, GROUPS) {
+        float2 line = line_of(matrix, strip, group);
+        ((float2*)(to + 32 * LINE))[group * 32 + LANE] = {line.x / (1 << RAISE), line.y};
+    }
     __syncwarp();
 }
 
-// Adds a group's integer sum, which is held as MAGIC + sum.
-INLINE float add_group(float total, int bits, float2 line, float scale, float values_sum) {
-    float sum = __int_as_float(bits);
-    if (EXACT) return add_sums(total, __int_as_float((int)line.x * (bits - MAGIC_BITS) + (int)(line.y * values_sum)));
-    // An f16 scale times MAGIC is exact, so the subtraction can join the product.
-    float scaled = SCALES == 2 ? line.x * (sum - MAGIC) : fmaf(line.x, sum, line.x * -MAGIC);
-    return fmaf(scale, fmaf(line.y, values_sum, scaled), total);
+// The codes of one side of the pairs, for one group.
+struct Operand {
+    u32 codes[STEPS][4];
+    float2 lines[2];
+};
+
+INLINE Operand load_operand(const u8* weights, int group, int side) {
+    Operand a;
+    UNROLLED(step, STEPS)
+        load_matrices(a.codes[step], weights + (16 * side + LANE % 16) * LINE + 32 * (group * GROUP / 32 + step) + LANE / 16 * 16);
+    // An instruction spans 32 columns, so a group of 16 has zeros in the others.
+    if (GROUP == 16) UNROLLED(i, 2) a.codes[0][(group % 2 ? 0 : 2) + i] = 0;
+    UNROLLED(i, 2) a.lines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 16 * side + 8 * i + LANE / 4];
+    return a;
 }
 
-INLINE void multiply_group(Sums& sums, const u8* weights, const u8* inputs, int group) {
-    u32 a[2][STEPS][4];
-    float2 lines[4];
-    UNROLLED(side, 2) UNROLLED(step, STEPS)
-        load_matrices(a[side][step], weights + (16 * side + LANE % 16) * LINE + group * GROUP / 32 * 32 + 32 * step + LANE / 16 * 16);
-    UNROLLED(i, 4) lines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 8 * i + LANE / 4];
+// Scales a group's integer sums for eight tokens, and adds them to the block's. After the block's
+// last group, those take the tokens' scales and join the totals.
+INLINE void add_group(int (&totals)[4], float (&block)[4], const int (&sums)[4], const Operand& a, int group,
+                      const float2* summaries, const float* scales) {
+    UNROLLED(i, 4) {
+        float2 line = a.lines[i / 2];
+        float values_sum = SIGNED ? 0.0f : summaries[group * TOKENS + LANE % 4 * 2 + i % 2].y;
+        if (EXACT) {
+            totals[i] += (int)line.x * sums[i] + (int)(line.y * values_sum);
+            continue;
+        }
+        block[i] = group ? fmaf(line.x, sums[i], block[i]) : line.x * sums[i];
+        if (!SIGNED) block[i] = fmaf(line.y, values_sum, block[i]);
+        if (group == GROUPS - 1) totals[i] = __float_as_int(fmaf(scales[i % 2], block[i], __int_as_float(totals[i])));
+    }
+}
 
-    const u8* own = inputs + (LANE / 8 / CHUNKS * 8 + LANE % 8) * LINE + group * GROUP + LANE / 8 % CHUNKS * 16;
-    UNROLLED(batch, OCTETS / OCTETS_AT_ONCE) {
-        u32 b[CEIL_DIV(CHUNKS, 4)][4];
-        UNROLLED(i, CEIL_DIV(CHUNKS, 4)) load_matrices(b[i], own + batch * OCTETS_AT_ONCE * 8 * LINE + 64 * i);
-        UNROLLED(within, OCTETS_AT_ONCE) {
-            int octet = batch * OCTETS_AT_ONCE + within;
-            float4 summaries = ((const float4*)(inputs + TOKENS * LINE))[(group * TOKENS + 8 * octet) / 2 + LANE % 4];
-            UNROLLED(side, 2) {
-                float (&total)[4] = sums[octet][side];
-                int part[4];
-                UNROLLED(i, 4) part[i] = WHOLE_SUMS ? __float_as_int(total[i]) : MAGIC_BITS;
-                UNROLLED(step, STEPS) {
-                    int chunk = within * CHUNKS + 2 * step;
-                    u32 low = b[chunk / 4][chunk % 4];
-                    // The instruction spans 32 columns, so a group of 16 meets zeros in the others.
-                    if (GROUP == 16) mma_u8_s8(part, a[side][0], group % 2 ? 0 : low, group % 2 ? low : 0);
-                    else mma_u8_s8(part, a[side][step], low, b[chunk / 4][(chunk + 1) % 4]);
-                }
-                UNROLLED(i, 4) {
-                    float scale = i % 2 ? summaries.z : summaries.x, values_sum = i % 2 ? summaries.w : summaries.y;
-                    total[i] = WHOLE_SUMS ? __int_as_float(part[i]) : add_group(total[i], part[i], lines[2 * side + i / 2], scale, values_sum);
-                }
+INLINE float scale_of(Stage stage, int octet, int i) { return stage.summaries[8 * octet + LANE % 4 * 2 + i].x; }
+
+#if WARPGROUPS
+
+// The tensor cores work on one batch of 64 tokens while the threads scale the one before.
+INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
+    constexpr int BATCHES = TOKENS / 64, COUNT = 2 * BATCHES * GROUPS;
+    u64 b = describe_lines<WIDTH>(stage.values);
+    Operand a[2];
+    int parts[2][8][4];
+    float block[8][4], scales[8][2];
+    auto operand = [&](int i) -> Operand& { return a[GROUPS > 1 ? i % 2 : i / BATCHES]; };
+    auto start = [&](int i) {
+        int group = i % GROUPS, batch = i / GROUPS % BATCHES, side = i / GROUPS / BATCHES;
+        auto& sums = WHOLE_SUMS ? (int(&)[8][4])totals[side][8 * batch] : parts[i % 2];
+        if (GROUPS > 1 || batch == 0) operand(i) = load_operand(weights, group, side);
+        begin_products();
+        UNROLLED(step, STEPS) {
+            u64 lines = b + 4 * batch * WIDTH + 2 * (group * GROUP / 32 + step);
+            warpgroup_mma_bytes<SIGNED != 0>(sums, operand(i).codes[step], lines, WHOLE_SUMS || step);
+        }
+        commit_products();
+    };
+    start(0);
+    UNROLLED(i, COUNT) {
+        int group = i % GROUPS, batch = i / GROUPS % BATCHES, side = i / GROUPS / BATCHES;
+        if (i + 1 < COUNT) start(i + 1);
+        if (i + 1 == COUNT) wait_for_products<0>();
+        else if (!WHOLE_SUMS) wait_for_products<1>();
+        if (!WHOLE_SUMS) UNROLLED(octet, 8) {
+            int at = 8 * batch + octet;
+            if (COUNT > 2 || i == 0) UNROLLED(j, 2) scales[octet][j] = scale_of(stage, at, j);
+            UNROLLED(j, 4) hold(parts[i % 2][octet][j]);
+            add_group(totals[side][at], block[octet], parts[i % 2][octet], operand(i), group, stage.summaries + 8 * at, scales[octet]);
+        }
+    }
+    if (WHOLE_SUMS) UNROLLED(side, 2) UNROLLED(octet, OCTETS) UNROLLED(j, 4) hold(totals[side][octet][j]);
+}
+
+#else
+
+INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
+    float block[2][OCTETS][4];
+    UNROLLED(group, GROUPS) {
+        Operand a[2] = {load_operand(weights, group, 0), load_operand(weights, group, 1)};
+        UNROLLED(batch, OCTETS / 2) {
+            u32 b[STEPS][4];
+            UNROLLED(step, STEPS) {
+                int piece = 2 * (group * GROUP / 32 + step) + LANE / 8 % 2;
+                load_matrices(b[step], stage.values + 16 * batch * WIDTH + place_of(LANE / 16 * 8 + LANE % 8, piece));
+            }
+            UNROLLED(i, 2) UNROLLED(side, 2) {
+                int octet = 2 * batch + i, part[4] = {};
+                float scales[2] = {scale_of(stage, octet, 0), scale_of(stage, octet, 1)};
+                UNROLLED(step, STEPS)
+                    mma_bytes<SIGNED != 0>(WHOLE_SUMS ? totals[side][octet] : part, a[side].codes[step], b[step][2 * i], b[step][2 * i + 1]);
+                if (!WHOLE_SUMS) add_group(totals[side][octet], block[side][octet], part, a[side], group, stage.summaries + 8 * octet, scales);
             }
         }
     }
 }
 
+#endif
+
 // From the integer sums of whole rows, and the sums of the tokens' values.
 INLINE void scale_whole_sums(Sums& sums, const u8* weights, const float2* summaries) {
-    UNROLLED(octet, OCTETS) UNROLLED(side, 2) UNROLLED(i, 4) {
+    UNROLLED(side, 2) UNROLLED(octet, OCTETS) UNROLLED(i, 4) {
         float2 line = ((const float2*)(weights + 32 * LINE))[16 * side + i / 2 * 8 + LANE / 4];
         float2 summary = summaries[8 * octet + LANE % 4 * 2 + i % 2];
-        u32 sum = __float_as_uint(sums[octet][side][i]), values_sum = __float_as_uint(summary.y);
-        sums[octet][side][i] = EXACT ? __uint_as_float(step_of(MODE) * sum - zero_of(MODE) * values_sum)
-                                     : summary.x * (line.x * (int)sum + line.y * (int)values_sum);
+        int &sum = sums[side][octet][i], values_sum = __float_as_int(summary.y);
+        sum = EXACT ? (u32)step_of(MODE) * sum - (u32)zero_of(MODE) * values_sum
+                    : __float_as_int(summary.x * (line.x * sum + line.y * values_sum));
     }
 }
 
 // The first slice takes over the sums of the others.
 INLINE void gather_slices(Sums& sums, int slice) {
-    float* parts = (float*)dynamic_shared() + THREAD % SLICE_THREADS;
-    auto part = [&](int slice, int octet, int i) -> float& { return parts[(((slice - 1) * OCTETS + octet) * 8 + i) * SLICE_THREADS]; };
+    int* parts = (int*)dynamic_shared() + THREAD % SLICE_THREADS;
+    auto part = [&](int slice, int octet, int i) -> int& { return parts[(((slice - 1) * OCTETS + octet) * 8 + i) * SLICE_THREADS]; };
     __syncthreads();
-    if (slice) UNROLLED(octet, OCTETS) UNROLLED(i, 8) part(slice, octet, i) = sums[octet][i / 4][i % 4];
+    if (slice) UNROLLED(octet, OCTETS) UNROLLED(i, 8) part(slice, octet, i) = sums[i / 4][octet][i % 4];
     __syncthreads();
     if (slice) return;
-    for (int other = 1; other < SLICES; ++other) UNROLLED(octet, OCTETS) UNROLLED(i, 8)
-        sums[octet][i / 4][i % 4] = add_sums(sums[octet][i / 4][i % 4], part(other, octet, i));
+    for (int other = 1; other < SLICES; ++other) UNROLLED(octet, OCTETS) UNROLLED(i, 8) {
+        int& sum = sums[i / 4][octet][i % 4];
+        sum = __float_as_int(add_sums(__int_as_float(sum), __int_as_float(part(other, octet, i))));
+    }
 }
 
-KERNEL(THREADS, RESIDENT) prefill(Matrix matrix, Prepared x, Ending end) {
-    int slice = THREAD / SLICE_THREADS, own = THREAD % SLICE_THREADS, first_token = blockIdx.x * TOKENS;
+KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
+    int slice = SLICES == 1 ? 0 : __shfl_sync(ALL_LANES, THREAD / SLICE_THREADS, 0);  // known to be uniform
+    int own = THREAD % SLICE_THREADS, first_token = blockIdx.x * TOKENS;
     int first_pair = 16 * (blockIdx.y * TILES + WARP % TILES);
     int row = min(pair_row(first_pair + LANE % 16, LANE / 16), matrix.rows - 1);
-    u8* weights = dynamic_shared() + WARP * WEIGHT_BYTES;
-    auto inputs = [&](int round) { return dynamic_shared() + TILES * SLICES * WEIGHT_BYTES + (round % DEPTH * SLICES + slice) * INPUT_BYTES; };
+    float2* all_summaries = (float2*)(dynamic_shared() + STAGES * TOKENS * WIDTH);
+    u8* weights = (u8*)(all_summaries + STAGES * GROUPS * TOKENS) + WARP * WEIGHT_BYTES;
     auto block_of = [&](int round) { return round * SLICES + slice; };
+    auto stage = [&](u32 round) {
+        int index = round % DEPTH * SLICES + slice;
+        return Stage{dynamic_shared() + index * TOKENS * WIDTH, all_summaries + index * GROUPS * TOKENS};
+    };
 
     Strip strip = load_strip(matrix, row, min(slice, BLOCKS - 1));
-    int live = live_tokens(end) - first_token;
+    int live = min(live_tokens(end) - first_token, TOKENS);
     wait_for_inputs();
     let_next_start();
     if (live <= 0) return;
+    Copier copier(x, first_token, slice);
     auto request = [&](int round) {
-        if (block_of(round) < BLOCKS) copy_inputs(inputs(round), x, first_token, live, block_of(round));
+        if (block_of(round) < BLOCKS) copier.copy_next(stage(round), x.stride);
         commit_copies();
     };
     UNROLLED(round, DEPTH - 1) request(round);
@@ -137,23 +232,24 @@ KERNEL(THREADS, RESIDENT) prefill(Matrix matrix, Prepared x, Ending end) {
     int values_sums[CEIL_DIV(TOKENS, SLICE_THREADS)] = {};
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
-        bool busy = BLOCKS % SLICES == 0 || block_of(round) < BLOCKS;
-        __syncwarp();
-        if (busy || round == 0) unpack_strip(weights, matrix, strip);
-        if (block_of(round + 1) < BLOCKS) strip = load_strip(matrix, row, block_of(round + 1));
         wait_for_copies<DEPTH - 2>();
+#if WARPGROUPS
+        publish_shared();
+#endif
         __syncthreads();
+        unpack_strip(weights, matrix, strip);
+        if (block_of(round + 1) < BLOCKS) strip = load_strip(matrix, row, block_of(round + 1));
         request(round + DEPTH - 1);
-        if (!busy) continue;
-        UNROLLED(group, GROUPS) multiply_group(sums, weights, inputs(round), group);
-        if (WHOLE_SUMS) UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (i * SLICE_THREADS + own < TOKENS)
-            values_sums[i] += (int)((const float2*)(inputs(round) + TOKENS * LINE))[i * SLICE_THREADS + own].y;
+        if (BLOCKS % SLICES && block_of(round) >= BLOCKS) continue;
+        multiply_block(sums, weights, stage(round));
+        if (WHOLE_SUMS) UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (int token = i * SLICE_THREADS + own; token < live)
+            values_sums[i] += (int)stage(round).summaries[token].y;
     }
     if (WHOLE_SUMS) {
-        float2* summaries = (float2*)inputs(0);
+        float2* summaries = stage(0).summaries;
         __syncthreads();
-        UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (int token = i * SLICE_THREADS + own; token < TOKENS)
-            summaries[token] = {x.summaries[first_token + min(token, live - 1)].x, __int_as_float(values_sums[i])};
+        UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (int token = i * SLICE_THREADS + own; token < live)
+            summaries[token] = {x.summaries[first_token + token].x, __int_as_float(values_sums[i])};
         __syncthreads();
         scale_whole_sums(sums, weights, summaries);
     }
@@ -164,10 +260,9 @@ KERNEL(THREADS, RESIDENT) prefill(Matrix matrix, Prepared x, Ending end) {
         Fetched fetched[16];
         auto token_of = [&](int i) { return 32 * batch + i / 4 * 8 + LANE % 4 * 2 + i % 2; };
         auto pair_of = [&](int i) { return first_pair + i / 2 % 2 * 8 + LANE / 4; };
+        auto sum_of = [&](int i, int side) { return __int_as_float(sums[side][4 * batch + i / 4][i % 4]); };
         UNROLLED(i, 16) fetched[i] = fetch_for_finish(end, first_token + min(token_of(i), live - 1), pair_of(i));
-        UNROLLED(i, 16) if (token_of(i) < live) {
-            const float (&both)[2][4] = sums[4 * batch + i / 4];
-            finish_pair(end, first_token + token_of(i), pair_of(i), {both[0][i % 4], both[1][i % 4]}, fetched[i]);
-        }
+        UNROLLED(i, 16) if (token_of(i) < live)
+            finish_pair<RAGGED>(end, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)}, fetched[i]);
     }
 }

@@ -77,12 +77,13 @@ INLINE void prefetch(const void* at, u32 bytes) {
 #endif
 }
 
-// For data that is read once: it bypasses L1, and is asked for here, not where it is used.
+// For data that is read once, past L1. The assembler would move a read-only load below the wait.
 INLINE uint4 load_once(const uint4* at) {
     uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(at));
+                 : "l"(at)
+                 : "memory");
     return v;
 }
 
@@ -126,10 +127,55 @@ INLINE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// sums [16, 8] += a [16, 32] times b [32, 8], in unsigned and signed bytes.
-INLINE void mma_u8_s8(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+// sums [16, 8] += a [16, 32] times b [32, 8], in bytes. Those of `b` are signed.
+template <bool IS_SIGNED>
+INLINE void mma_bytes(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(type)                                                           \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." type ".s8.s32 "            \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])        \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (IS_SIGNED) MMA("s8");
+    else MMA("u8");
+#undef MMA
 }
+
+// Hopper's warpgroup instructions: four warps multiply together, while their threads go on.
+#if __CUDA_ARCH__ == 900
+
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving work on a sum across the calls above.
+INLINE void hold(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+// Lines of SIZE, 64 or 128, with their pieces swizzled. Adding n moves on by 16 n bytes.
+template <int SIZE>
+INLINE u64 describe_lines(const void* lines) {
+    return (shared_address(lines) & 0x3ffff) >> 4 | 1 << 16 | (u64)(SIZE / 2) << 32 | (u64)(128 / SIZE) << 62;
+}
+
+// As `mma_bytes`, for the 64 columns that are lines of `b`. Without `add` it starts from zero.
+template <bool IS_SIGNED>
+INLINE void warpgroup_mma_bytes(int (&s)[8][4], const u32 (&a)[4], u64 b, bool add) {
+#define OCTET(i) "+r"(s[i][0]), "+r"(s[i][1]), "+r"(s[i][2]), "+r"(s[i][3])
+#define MMA(type)                                                                                  \
+    asm volatile("{.reg .pred add; setp.ne.b32 add, %37, 0;\n"                                     \
+                 "wgmma.mma_async.sync.aligned.m64n64k32.s32." type ".s8 {%0, %1, %2, %3, %4, "    \
+                 "%5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+                 "%22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, add;}" \
+                 : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add))
+    if constexpr (IS_SIGNED) MMA("s8");
+    else MMA("u8");
+#undef MMA
+#undef OCTET
+}
+
+#endif

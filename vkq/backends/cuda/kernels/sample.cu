@@ -28,16 +28,17 @@ INLINE List list_from(u64* ranks, int count, u32 floor_key, RankOf rank_of) {
     return {ranks, (int)length};
 }
 
-// The largest key such that the entries at or above it weigh `target`. It is found a byte at a
-// time. If they never do, it is below them all.
+// The largest key such that the entries at or above it weigh `target`, found a byte at a time. With
+// under four bytes, or if they never weigh so much, it is a floor for that key.
 template <typename Weigh>
-INLINE u32 threshold(List list, u32 target, Weigh weigh) {
+INLINE u32 leading_bytes(List list, u32 target, Weigh weigh, int bytes) {
     __shared__ u32 bins[4][256];
     __syncthreads();
     for (int i = THREAD; i < 4 * 256; i += THREADS) bins[i / 256][i % 256] = 0;
     __syncthreads();
     u32 found = 0, own = THREAD < list.length ? key_in(list.ranks[THREAD]) : 0;  // usually all it has
-    for (int pass = 0; pass < 4; ++pass) {
+#pragma unroll 1
+    for (int pass = 0; pass < bytes; ++pass) {
         int shift = 24 - 8 * pass;
         for (int i = THREAD; i < list.length; i += THREADS) {
             u32 key = i == THREAD ? own : key_in(list.ranks[i]);
@@ -63,6 +64,20 @@ INLINE u32 threshold(List list, u32 target, Weigh weigh) {
     return found;
 }
 
+// That key. In a short list, each thread adds up the entries at or above its own.
+template <typename Weigh>
+INLINE u32 threshold(List list, u32 target, Weigh weigh) {
+    constexpr int SHORT = 128;
+    __shared__ uint2 entries[SHORT];
+    if (list.length > SHORT) return leading_bytes(list, target, weigh, 4);
+    bool has_one = THREAD < list.length;
+    u32 own = has_one ? key_in(list.ranks[THREAD]) : 0, above = 0;
+    if (has_one) entries[THREAD] = {own, weigh(own)};
+    __syncthreads();
+    if (has_one) for (int i = 0; i < list.length; ++i) above += entries[i].x >= own ? entries[i].y : 0;
+    return across_threads<u64>(above >= target ? own : 0, Max());
+}
+
 INLINE u32 hash(u32 x) {
     x = (x ^ x >> 16) * 0x7feb352du;
     x = (x ^ x >> 15) * 0x846ca68bu;
@@ -82,7 +97,7 @@ INLINE u32 draw(Settings own, int position, float largest, const float* logits, 
     bool use_top_k = own.top_k != 0 && own.top_k < vocabulary;
     u32 min_p_key = key_of(largest + own.log_min_p), kept = min_p_key;
     if (use_top_k)  // the k best chunks hold k logits at least that large
-        kept = threshold(chunks_from(0), own.top_k, one);
+        kept = leading_bytes(chunks_from(0), own.top_k, one, 2);
     else if (own.top_p < 1)  // all logits below this weigh less than 1 - top_p together
         kept = max(kept, key_of(largest + fminf(logf((1 - own.top_p) * total / vocabulary), 0.0f)));
     List promising = chunks_from(kept);

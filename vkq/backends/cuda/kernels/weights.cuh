@@ -74,15 +74,6 @@ INLINE Strip load_strip(const Matrix& matrix, u32 row, int block) {
     return strip;
 }
 
-// Asks L2 for a tile's blocks from `first` to `last`.
-INLINE void prefetch_blocks(const Matrix& matrix, u32 tile, int first, int last) {
-    u32 from = tile * BLOCKS + first, to = tile * BLOCKS + last;
-    u64 start = first_plane(matrix, from);
-    prefetch(matrix.planes + start * WIDTH, (first_plane(matrix, to) + MIN_PLANES - start) * 4 * WIDTH);
-    if (SCALES && !ROW_SCALE)
-        prefetch(matrix.scales + (u64)from * 32 * TABLE_BYTES, (to + 1 - from) * 32 * TABLE_BYTES);
-}
-
 INLINE float table_entry(const u32* table, int group) {
     int i = ROW_SCALE ? 0 : group;
     return SCALES == 2 ? __uint_as_float(table[i]) : from_half(table[i / 2] >> i % 2 * 16);
