@@ -93,7 +93,7 @@ def test_a_model_with_no_template_runs_raw_and_says_so(tmp_path, arguments):
         (("run", "MODEL", "a", "--bits", 0.5), 1, "bits"),
         (("run", "MODEL", "a", "--raw", "--system", "b"), 1, "--system"),
         (("run", "MODEL", "a", "--device", 3), 1, "vkq devices"),
-        (("run", "MODEL", "a", "--backend", "cuda"), 2, "cuda.*numpy"),
+        (("run", "MODEL", "a", "--backend", "metal"), 2, "metal.*numpy"),
         (("run",), 2, "MODEL"),
         (("perplexity", "MODEL", "/no/such/file"), 2, "/no/such/file"),
         (("perplexity", "MODEL", "-", "--context", 64), 1, "0 tokens.*64"),

@@ -1,10 +1,12 @@
 """What the conformance suite leaves out: CUDA's tiles, graphs, precisions and memory."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +19,8 @@ from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.cuda.cache import Reach
 from vkq.backends.cuda.tiles import COPIED, FUSED, IN_PLACE, DecodeTiles, PrefillTiles
-from vkq.bench.random_weights import Shape, random_model
+from vkq.bench.random_weights import SHAPES, Shape, random_model
+from vkq.cli import main
 from vkq.errors import DeviceMemoryError, InputError, ModelError
 from vkq.planes.dense import DenseMatrix
 from vkq.planes.transform import INT8
@@ -133,6 +136,16 @@ def test_precision_is_set_by_layer(cuda_by_name, tmp_path):
     ]:
         with pytest.raises(InputError, match=complaint):
             vkq.load(folder, **{"backend": "cuda"} | options)
+
+
+def test_the_benchmark_times_float_weights(cuda_by_name, monkeypatch):
+    monkeypatch.setitem(SHAPES, "smollm2-135m", Shape(1, 64, 64, 2, 1, 40))
+    monkeypatch.setattr("vkq.bench.speed.WARM_UP_SECONDS", 0)
+    line = "bench model --backend cuda --shape smollm2-135m --mode fp16 --head-bits 16 -p 0 -n 2"
+    done = CliRunner().invoke(main, [*line.split(), "--precision", "fp16,down=tf32", "--json"])
+    result = json.loads(done.stdout)
+    assert result["bits_per_weight"] == result["head_bits_per_weight"] == 16
+    assert result["decode_tokens_per_s"] > 0
 
 
 def test_a_model_that_cannot_fit_is_refused(cuda):

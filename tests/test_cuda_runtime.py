@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from conftest import ON_GPU
 from emulator import EmulatedDevice
-from every_format import CONTEXT, FORMATS, gated_model, irregular_model
+from every_format import CONTEXT, FORMATS, gated_model, irregular_model, projection
 from matrices import relative_error
 from vkq.backends import cuda, open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
@@ -61,6 +61,18 @@ def test_every_kernel_of_a_model_compiles(model_kernels, architecture):
     names = {path.stem for path in SOURCES.glob("*.cu") if not path.stem.startswith("bits")}
     assert {kernel.name for kernel in model_kernels} == names
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(model_kernels, architecture))
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("mode", ["quaternary", "mixed"])
+def test_the_largest_prefill_tiles_compile(architecture, mode):
+    backend = CudaBackend(KernelLister())
+    backend.gpu.architecture, backend.gpu.processors = architecture, 1
+    layer = projection(np.random.default_rng(0), 256, 256, mode)
+    backend.project(np.ones((256, 256), np.float32), layer)
+    kernel = backend.gpu.kernels[-1]
+    assert dict(kernel.constants)["WARPGROUPS"] == (architecture == 90)
+    assert compiler.binary(kernel, architecture)[:4] == b"\x7fELF"
 
 
 def test_compiled_code_is_kept_and_a_damaged_copy_is_rebuilt(tmp_path, monkeypatch):
