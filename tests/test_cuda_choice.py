@@ -54,7 +54,7 @@ def product_of(device, tokens, mode="bipolar2", act_bits=2, by_row=True, group=N
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_the_default_1_bit_kernels_compile(architecture):
     device = Idle(architecture)
-    for tokens, by_row in (1, True), (4, False), (64, True), (64, False), (1024, True):
+    for tokens, by_row in (2, True), (4, False), (64, True), (64, False), (1024, True):
         product = product_of(device, tokens, "ternary", by_row=by_row)
         tasks = TunedPlans(device).choose(product, device).tasks(product)
         device.launches += Program([[task] for task in tasks]).works(Pointer(0))

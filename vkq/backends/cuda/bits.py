@@ -41,7 +41,6 @@ class FewTiles:
     rows: int
     slices: int
     depth: int
-    denormal: int = 1
 
     def fits(self, product: Product, device: Device) -> bool:
         planes, across = product.format.max_planes, ceil_div(self.tokens * _slots(product), 8)
@@ -68,8 +67,7 @@ class ManyTiles:
     depth: int  # runs in a stage
     ahead: int
     warpgroups: int
-    denormal: int = 1
-    paired: int = 1
+    separate: int = 0
     unroll: int = 1
 
     def shared_bytes(self, product: Product) -> int:
@@ -120,7 +118,7 @@ def many_tiles(product: Product, device: Device) -> ManyTiles | None:
     if warpgroups:
         shapes = [(256, 128, 8, 1), (128, 128, 8, 1), (64, 128, 4, 1), (64, 64, 4, 1)]
     elif is_grouped(product):
-        shapes = shapes[1:]
+        shapes = [(128, 64, 2, 2), *shapes[1:]]
 
     def fills(tokens: int, rows: int) -> bool:
         blocks = ceil_div(product.tokens, tokens) * ceil_div(product.rows, rows)

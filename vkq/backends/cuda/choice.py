@@ -65,7 +65,7 @@ class TunedPlans(Winners):
 def default_choices(product: Product, device: Device) -> list[Choice]:
     """One for each kernel that can run the product. The first is likely to be the fastest."""
     plans = {name: _DEFAULTS[name](product, device) for name in _kernels(product)}
-    first = _likely_fastest(product, device)
+    first = _likely_fastest(product)
     return [
         Choice.of(name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]})
         for name in sorted(plans, key=lambda name: name != first)
@@ -126,11 +126,13 @@ def _kernels(product: Product) -> list[str]:
     return [name for name in usable if usable[name]]
 
 
-def _likely_fastest(product: Product, device: Device) -> str | None:
-    """A 1-bit kernel, where the pairs of planes are few enough for it to win on an H100."""
-    pairs = product.format.max_planes * product.grid.planes
-    if not takes_bits(product) or pairs > (4 if is_grouped(product) else 8):
+def _likely_fastest(product: Product) -> str | None:
+    """A 1-bit kernel, where it wins on an H100. Its time grows with the pairs of planes."""
+    tokens, grouped = product.tokens, is_grouped(product)
+    most_pairs = 4 if grouped else 16 if tokens <= _FEW_TOKENS else 12
+    if not takes_bits(product) or product.format.max_planes * product.grid.planes > most_pairs:
         return None
-    if is_grouped(product) and product.tokens == 1:
+    # The packed-dot kernel rounds one token itself, which saves a launch.
+    if tokens == 1 and (grouped or product.rows * product.format.columns < 1 << 25):
         return None
-    return "bits_few" if product.tokens <= 16 else "bits_many"
+    return "bits_few" if tokens <= 16 else "bits_many"

@@ -1,26 +1,19 @@
-// Multiplies a stage run by run, as each has its own scales. The work between the instructions is
-// what takes the time, so they do as much of it as they can.
+// Multiplies a stage run by run, as each has its own scales.
 #pragma once
 #include "bits_stage.cuh"
 
-// The sum of u * v over a run, by Horner's rule. A run fills half of a wide instruction, so that
-// takes two pairs of planes of one weight, or the top pair twice in place of a doubling.
+// Adds the pairs of planes on one diagonal.
+template <int ACTS>
+INLINE void count_diagonal(u32 (&counts)[4], const u32 (&a)[ACTS][2], const u32 (&w)[PLANES], int diagonal) {
+    UNROLLED(q, ACTS) if (diagonal - q >= 0 && diagonal - q < PLANES) count_128(counts, a[q][0], a[q][1], w[diagonal - q]);
+}
+
+// The sum of u * v over a run, by Horner's rule, into `counts` of zero.
 template <int ACTS>
 INLINE void count_run(u32 (&counts)[4], const u32 (&a)[ACTS][2], const u32 (&w)[PLANES]) {
-    constexpr int TOP = PLANES + ACTS - 2;
-    const auto count_both = [&](int p, int q, int other_p, int other_q) {
-        count_256(counts, {a[q][0], a[q][1], a[other_q][0], a[other_q][1]}, w[p], w[other_p]);
-    };
-    if (TOP && PAIRED) count_both(PLANES - 1, ACTS - 1, PLANES - 1, ACTS - 1);
-    else count_128(counts, a[ACTS - 1][0], a[ACTS - 1][1], w[PLANES - 1]);
-    UNROLLED(turn, TOP) {
-        const int diagonal = TOP - 1 - turn, first = max(diagonal - PLANES + 1, 0), last = min(diagonal, ACTS - 1);
-        if (turn || !PAIRED) UNROLLED(e, 4) counts[e] *= 2;
-        UNROLLED(q, ACTS) {
-            if (q < first || q > last || (PAIRED && (q - first) % 2)) continue;
-            if (q < last && PAIRED) count_both(diagonal - q, q, diagonal - q - 1, q + 1);
-            else count_128(counts, a[q][0], a[q][1], w[diagonal - q]);
-        }
+    UNROLLED(turn, PLANES + ACTS - 1) {
+        UNROLLED(e, 4) counts[e] *= 2;
+        count_diagonal(counts, a, w, PLANES + ACTS - 2 - turn);
     }
 }
 
@@ -30,7 +23,8 @@ struct Sums {
     template <bool, typename Fetch>
     __device__ __forceinline__ void add(const Stage& stage, const Matrix& matrix, int first_run, int token, int row, Fetch fetch_next) {
         fetch_next();
-#pragma unroll UNROLL
+        constexpr int AT_ONCE = DOWN * ACROSS <= 4 ? 4 : UNROLL;  // small tiles have little else to overlap
+#pragma unroll AT_ONCE
         for (int r = 0; r < DEPTH; ++r) add_run(stage, matrix, r, first_run + r, token, row);
     }
 
@@ -60,6 +54,17 @@ struct Sums {
                 terms[e] = group_terms(matrix, entries[0], entries[1], codes[e]);
             }
             UNROLLED(i, DOWN) {
+                if (SEPARATE) {
+                    float t[4];
+                    UNROLLED(e, 4) t[e] = terms[e % 2].rest(summaries[i][e / 2]);
+                    UNROLLED(d, DIAGONALS) {
+                        u32 counts[4] = {};
+                        count_diagonal(counts, a[i], w, d);
+                        UNROLLED(e, 4) t[e] += terms[e % 2].by_count * (1 << d) * __uint_as_float(counts[e]);
+                    }
+                    UNROLLED(e, 4) sums[i][j][e] += summaries[i][e / 2].x * t[e];
+                    continue;
+                }
                 u32 counts[4] = {};
                 count_run(counts, a[i], w);
                 UNROLLED(e, 4) {

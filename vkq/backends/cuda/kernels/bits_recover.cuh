@@ -36,7 +36,7 @@ INLINE float recover(u32 count, const RowTerms& row, float2 summary) {
 
 // Read as a float, a count is itself times 2 ^ -149, which saves a conversion. Scales make up
 // for 2 ^ 100 of that and the last step for the rest, where they are known to have the room.
-constexpr bool AS_FLOAT = SCALES < 2 && DENORMAL;
+constexpr bool AS_FLOAT = SCALES < 2;
 constexpr float UNIT = AS_FLOAT ? 0x1p-49f : 1;
 
 // What one row does with the counts of one run, in multiples of UNIT.
