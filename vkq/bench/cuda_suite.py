@@ -95,6 +95,7 @@ def _beside_cublas(
 
 def _checked_choice(bench: CudaBench, device: Device) -> Choice:
     choice = TunedPlans(device).choice(bench.product, device)
+    bench.compile([choice])
     if not bench.is_right(choice):
         raise DeviceError(f"{choice} gives wrong results on {device.name}")
     return choice
