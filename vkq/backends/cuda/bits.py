@@ -16,6 +16,7 @@ _RUN = 128  # the fewest columns that an instruction spans
 _CHUNK = 4  # runs that a warp of bits_few.cu takes at once
 _MOST_COLUMNS = 1 << 15  # so many products of 8-bit codes fit int32
 _HOPPER = 90
+_HALF_OF_HOPPERS_SHARED_BYTES = 114 << 10
 
 
 def takes_bits(product: Product) -> bool:
@@ -67,8 +68,7 @@ class ManyTiles:
     depth: int  # runs in a stage
     ahead: int
     warpgroups: int
-    separate: int = 0
-    unroll: int = 1
+    alone: int = 0  # asks for so much shared memory that a processor takes one thread block
 
     def shared_bytes(self, product: Product) -> int:
         form = product.format
@@ -76,7 +76,8 @@ class ManyTiles:
         if is_grouped(product):
             run += 8 * self.tokens + 2 * form.scales * (1 + form.offsets) * self.rows
         stages = min(self.ahead + 1 + self.warpgroups, ceil_div(_runs(product), self.depth))
-        return stages * self.depth * run + 16 * self.rows + 8 * self.tokens
+        needed = stages * self.depth * run + 16 * self.rows + 8 * self.tokens
+        return max(needed, self.alone * _HALF_OF_HOPPERS_SHARED_BYTES)
 
     def fits(self, product: Product, device: Device) -> bool:
         warps, warp_rows = self.token_warps * self.row_warps, self.rows // self.row_warps
@@ -114,19 +115,22 @@ def few_tiles(product: Product, device: Device) -> FewTiles | None:
 def many_tiles(product: Product, device: Device) -> ManyTiles | None:
     """The largest tile that keeps the processors busy, with the deepest stages that fit."""
     warpgroups = int(device.architecture == _HOPPER and not is_grouped(product))
-    shapes = [(128, 128, 2, 2), (64, 128, 1, 4), (64, 64, 2, 2)]
     if warpgroups:
         shapes = [(256, 128, 8, 1), (128, 128, 8, 1), (64, 128, 4, 1), (64, 64, 4, 1)]
-    elif is_grouped(product):
-        shapes = [(128, 64, 2, 2), *shapes[1:]]
+    else:
+        shapes = [(128, 64 if is_grouped(product) else 128, 2, 2)]
+
+    def blocks(tokens: int, rows: int) -> int:
+        return ceil_div(product.tokens, tokens) * ceil_div(product.rows, rows)
 
     def fills(tokens: int, rows: int) -> bool:
-        blocks = ceil_div(product.tokens, tokens) * ceil_div(product.rows, rows)
-        return tokens < 2 * max(product.tokens, 64) and 4 * blocks >= 3 * device.processors
+        wanted = device.processors * (0.75 if warpgroups else 1.5)  # warps need more company
+        return tokens < 2 * max(product.tokens, 64) and blocks(tokens, rows) >= wanted
 
     for shape in [*(shape for shape in shapes if fills(*shape[:2])), (64, 32, 4, 1)]:
-        stages = [(8, 4)] * (shape[1] == 32) + [(4, 2), (2, 2), (2, 1)]
-        for depth, ahead in stages:
+        # With one tile for each processor, nothing else hides the wait for its first stages.
+        lone = shape[1] == 32 and blocks(64, 32) <= device.processors
+        for depth, ahead in [(8, 4)] * lone + [(4, 2), (2, 2), (2, 1)]:
             if (plan := ManyTiles(*shape, depth, ahead, warpgroups)).fits(product, device):
                 return plan
     return None

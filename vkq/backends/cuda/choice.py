@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,9 @@ from vkq.dispatch.tuned import Key, Tunable, Winners
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
 _MOST_WARPS = 16
+# The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by
+# the most tokens.
+_MOST_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {8: 8, 64: 4, math.inf: 2}}
 _DEFAULTS: dict[str, Callable[[Product, Device], Any]] = {
     "bits_few": few_tiles,
     "bits_many": many_tiles,
@@ -129,7 +133,7 @@ def _kernels(product: Product) -> list[str]:
 def _likely_fastest(product: Product) -> str | None:
     """A 1-bit kernel, where it wins on an H100. Its time grows with the pairs of planes."""
     tokens, grouped = product.tokens, is_grouped(product)
-    most_pairs = 4 if grouped else 16 if tokens <= _FEW_TOKENS else 12
+    most_pairs = next(pairs for most, pairs in _MOST_PAIRS[grouped].items() if tokens <= most)
     if not takes_bits(product) or product.format.max_planes * product.grid.planes > most_pairs:
         return None
     # The packed-dot kernel rounds one token itself, which saves a launch.

@@ -2,18 +2,15 @@
 #pragma once
 #include "bits_stage.cuh"
 
-// Adds the pairs of planes on one diagonal.
-template <int ACTS>
-INLINE void count_diagonal(u32 (&counts)[4], const u32 (&a)[ACTS][2], const u32 (&w)[PLANES], int diagonal) {
-    UNROLLED(q, ACTS) if (diagonal - q >= 0 && diagonal - q < PLANES) count_128(counts, a[q][0], a[q][1], w[diagonal - q]);
-}
-
 // The sum of u * v over a run, by Horner's rule, into `counts` of zero.
 template <int ACTS>
 INLINE void count_run(u32 (&counts)[4], const u32 (&a)[ACTS][2], const u32 (&w)[PLANES]) {
     UNROLLED(turn, PLANES + ACTS - 1) {
         UNROLLED(e, 4) counts[e] *= 2;
-        count_diagonal(counts, a, w, PLANES + ACTS - 2 - turn);
+        UNROLLED(q, ACTS) {
+            const int p = PLANES + ACTS - 2 - turn - q;
+            if (p >= 0 && p < PLANES) count_128(counts, a[q][0], a[q][1], w[p]);
+        }
     }
 }
 
@@ -23,7 +20,7 @@ struct Sums {
     template <bool, typename Fetch>
     __device__ __forceinline__ void add(const Stage& stage, const Matrix& matrix, int first_run, int token, int row, Fetch fetch_next) {
         fetch_next();
-        constexpr int AT_ONCE = DOWN * ACROSS <= 4 ? 4 : UNROLL;  // small tiles have little else to overlap
+        constexpr int AT_ONCE = DOWN * ACROSS <= 4 ? 4 : 1;  // small tiles have little else to overlap
 #pragma unroll AT_ONCE
         for (int r = 0; r < DEPTH; ++r) add_run(stage, matrix, r, first_run + r, token, row);
     }
@@ -54,17 +51,6 @@ struct Sums {
                 terms[e] = group_terms(matrix, entries[0], entries[1], codes[e]);
             }
             UNROLLED(i, DOWN) {
-                if (SEPARATE) {
-                    float t[4];
-                    UNROLLED(e, 4) t[e] = terms[e % 2].rest(summaries[i][e / 2]);
-                    UNROLLED(d, DIAGONALS) {
-                        u32 counts[4] = {};
-                        count_diagonal(counts, a[i], w, d);
-                        UNROLLED(e, 4) t[e] += terms[e % 2].by_count * (1 << d) * __uint_as_float(counts[e]);
-                    }
-                    UNROLLED(e, 4) sums[i][j][e] += summaries[i][e / 2].x * t[e];
-                    continue;
-                }
                 u32 counts[4] = {};
                 count_run(counts, a[i], w);
                 UNROLLED(e, 4) {

@@ -82,21 +82,20 @@ KERNEL(THREADS, 1) bits_many(Matrix matrix, const u32* code_sums, Prepared acts,
 
     UNROLLED(band, ACROSS / 4) {
         const int first_place = warp_row + 32 * band, own_place = first_place + LANE % 4 * 2;
+        const auto place_of = [&](int line) { return warp_token + line / 2 * TOKEN_GAP + line % 2 * 8 + LANE / 4; };
+        const auto pair_of = [&](int n) { return first_pair + pair_in(own_place + n / 2 * 16 + n % 2); };
         RowTerms terms[4][2];
+        Fetched fetched[2 * DOWN][4];
         if (!GROUPED) UNROLLED(j, 4) UNROLLED(e, 2) terms[j][e] = row_terms[own_place + 8 * j + e];
-        UNROLLED(i, DOWN) UNROLLED(half, 2) {
-            const int place = warp_token + i * TOKEN_GAP + 8 * half + LANE / 4, token = first_token + place;
+        if (!WIDE_STORES) UNROLLED(line, 2 * DOWN) UNROLLED(n, 4)
+            fetched[line][n] = fetch_for_finish(end, min(first_token + place_of(line), tokens - 1), pair_of(n));
+        UNROLLED(line, 2 * DOWN) {
+            const int token = first_token + place_of(line);
             float y[4][2];
-            if (!GROUPED) summary = summaries[place];
-            UNROLLED(j, 4) UNROLLED(e, 2) y[j][e] = sums.output(i, 4 * band + j, 2 * half + e, terms[j][e], summary);
-            if (WIDE_STORES) {
-                store_wide(end, token, 2 * first_pair + first_place, token < tokens, y);
-            } else if (token < tokens) {
-                const auto pair_of = [&](int n) { return first_pair + pair_in(own_place + n / 2 * 16 + n % 2); };
-                Fetched fetched[4];
-                UNROLLED(n, 4) fetched[n] = fetch_for_finish(end, token, pair_of(n));
-                UNROLLED(n, 4) finish_pair(end, token, pair_of(n), {y[n & 2][n % 2], y[n | 1][n % 2]}, fetched[n]);
-            }
+            if (!GROUPED) summary = summaries[place_of(line)];
+            UNROLLED(j, 4) UNROLLED(e, 2) y[j][e] = sums.output(line / 2, 4 * band + j, line % 2 * 2 + e, terms[j][e], summary);
+            if (WIDE_STORES) store_wide(end, token, 2 * first_pair + first_place, token < tokens, y);
+            else if (token < tokens) UNROLLED(n, 4) finish_pair(end, token, pair_of(n), {y[n & 2][n % 2], y[n | 1][n % 2]}, fetched[line][n]);
         }
     }
 }
