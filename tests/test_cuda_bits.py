@@ -97,10 +97,11 @@ def test_scaled_products_match_numpy(cuda, plan, mode, bits, groups, token_scale
 
 def test_any_widths_and_shape_are_exact(cuda):
     sizes = st.tuples(st.integers(1, 70), st.integers(1, 70), st.integers(1, 1200))
+    plans = [FEW, FEWER, SMALL, LARGE] + [SMALL_HOPPER] * (cuda.gpu.architecture == 90)
     grids = st.sampled_from([INT8, *MODES[:-1]])
 
     @settings(max_examples=24 if ON_GPU else 6)
-    @given(st.sampled_from([FEW, SMALL]), st.sampled_from(MODES), grids, sizes)
+    @given(st.sampled_from(plans), st.sampled_from(MODES), grids, sizes)
     def check(plan, mode, grid, size):
         test_integer_products_are_exact(cuda, plan, mode, grid, size)
 

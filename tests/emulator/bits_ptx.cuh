@@ -7,16 +7,15 @@ INLINE void count_256(u32 (&counts)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 INLINE void count_128(u32 (&counts)[4], u32 a0, u32 a1, u32 b) { count_256(counts, {a0, a1, 0, 0}, b, 0); }
-INLINE void copy_8_async(void* to, const void* from, bool valid = true) { *(uint2*)to = valid ? *(const uint2*)from : uint2{}; }
-template <typename T> INLINE T load_early(const T* at) { return *at; }
+INLINE void copy_8_async(void* to, const void* from, bool valid = true) {
+    *(uint2*)to = valid ? *(const uint2*)from : uint2{};
+}
+INLINE u32 load_word_once(const u32* at) { return *at; }
 
-// A warpgroup's instruction is done at once, so waiting for it is not checked.
-INLINE u64 describe(const void* rows, u32 gap) { return ((const u8*)rows - shared_memory) / 16 | (u64)(gap / 16) << 16; }
-INLINE void show_writes_to_warpgroups() {}
-INLINE void begin_counts() {}
-INLINE void commit_counts() {}
-template <int PENDING> INLINE void wait_for_counts() {}
-INLINE void pin(u32&) {}
+INLINE u64 describe(const void* rows, u32 gap) {
+    return ((const u8*)rows - shared_memory) / 16 | (u64)(gap / 16) << 16;
+}
+INLINE void hold(u32&) {}
 
 template <int TILES>
 static __attribute__((noinline)) void count_in_warpgroup(u32 (&c)[TILES][4], u64 a, u64 b) {

@@ -11,12 +11,11 @@ from vkq.backends.cuda.bits import few_tiles, is_grouped, many_tiles, takes_bits
 from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.device import Device
 from vkq.backends.cuda.product import DECODE_TOKENS, Plan, Product
-from vkq.backends.cuda.tiles import _STATIC_SHARED_BYTES, DecodeTiles, decode_tiles, prefill_tiles
+from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.dispatch.products import Choice
 from vkq.dispatch.tuned import Key, Tunable, Winners
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
-_MOST_WARPS = 16
 # The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by
 # the most tokens.
 _MOST_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {8: 8, 64: 4, math.inf: 2}}
@@ -83,7 +82,7 @@ def plan_of(choice: Choice, product: Product, device: Device) -> Plan | None:
         return None
     default = _DEFAULTS[choice.pipeline](product, device)
     plan = default and replace(default, **dict(choice.settings))
-    return plan if plan == default or _fits(plan, product, device) else None
+    return plan if plan == default or plan.fits(product, device) else None
 
 
 def neighbours(choice: Choice, product: Product, device: Device) -> list[Choice]:
@@ -109,13 +108,6 @@ def key_of(product: Product) -> Key:
     )
     kind += " by token" * product.has_token_scale + ", some wide" * bool(own["WIDE_BLOCKS"])
     return kind, (product.rows, form.columns, product.tokens)
-
-
-def _fits(plan: Any, product: Product, device: Device) -> bool:
-    if hasattr(plan, "fits"):
-        return bool(plan.fits(product, device))
-    room = device.shared_bytes - _STATIC_SHARED_BYTES * isinstance(plan, DecodeTiles)
-    return plan.tiles * plan.slices <= _MOST_WARPS and plan.shared_bytes(product) <= room
 
 
 def _kernels(product: Product) -> list[str]:

@@ -18,6 +18,7 @@ from vkq.planes.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares
+_MOST_WARPS = 16
 _COLUMNS_IN_INT32 = 1 << 16  # so many products of bytes cannot overflow
 
 
@@ -34,6 +35,10 @@ class DecodeTiles:
     def shared_bytes(self, product: Product) -> int:
         each = product.token_bytes + 8 * product.format.blocks * product.format.groups
         return 0 if self.reading == IN_PLACE else round_up(self.tokens * each, 16)
+
+    def fits(self, product: Product, device: Device) -> bool:
+        room = device.shared_bytes - _STATIC_SHARED_BYTES
+        return self.tiles * self.slices <= _MOST_WARPS and self.shared_bytes(product) <= room
 
     def tasks(self, product: Product) -> list[Task]:
         threads, pairs_in_block = 32 * self.tiles * self.slices, 16 * self.tiles
@@ -72,6 +77,10 @@ class PrefillTiles:
         working = self.slices * (weights + line * self.depth * self.tokens)
         return max(working, 4 * (self.slices - 1) * BLOCK_ROWS * self.tiles * self.tokens)
 
+    def fits(self, product: Product, device: Device) -> bool:
+        room = device.shared_bytes
+        return self.tiles * self.slices <= _MOST_WARPS and self.shared_bytes(product) <= room
+
     def tasks(self, product: Product) -> list[Task]:
         constants, pairs = product.paired(16)
         whole = _has_whole_sums(product)
@@ -108,8 +117,7 @@ def decode_tiles(product: Product, device: Device) -> DecodeTiles:
     depth = max(min(ceil_div(form.blocks, slices), room // words), 1)
     reading = FUSED if tokens == 1 and form.blocks <= 64 else COPIED
     plan = DecodeTiles(tokens, tiles, slices, depth, reading)
-    fits = plan.shared_bytes(product) + _STATIC_SHARED_BYTES <= device.shared_bytes
-    return plan if fits else replace(plan, reading=IN_PLACE)
+    return plan if plan.fits(product, device) else replace(plan, reading=IN_PLACE)
 
 
 def prefill_tiles(product: Product, device: Device) -> PrefillTiles:
@@ -120,11 +128,7 @@ def prefill_tiles(product: Product, device: Device) -> PrefillTiles:
         plan = PrefillTiles(tokens, tiles, slices, warpgroups=hopper)
         blocks = ceil_div(product.rows, BLOCK_ROWS * tiles) * ceil_div(product.tokens, tokens)
         fills = blocks * tiles * slices >= 5 * device.processors
-        if (
-            fills
-            and tokens < 2 * product.tokens
-            and plan.shared_bytes(product) <= device.shared_bytes
-        ):
+        if fills and tokens < 2 * product.tokens and plan.fits(product, device):
             return plan
     return PrefillTiles(32, 1, 4, warpgroups=hopper)
 

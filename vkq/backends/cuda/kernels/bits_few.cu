@@ -19,14 +19,15 @@ struct Words {
 
 INLINE Words load_weights(const Matrix& matrix, int row, int chunk, int plane) {
     if (!GROUPED && WIDTH == 128) {
-        const uint4 v = load_early((const uint4*)(strip_at(matrix, row, min(4 * chunk + LANE % 4, BLOCKS - 1)) + plane * WIDTH));
+        const int block = min(4 * chunk + LANE % 4, BLOCKS - 1);
+        const uint4 v = load_once((const uint4*)(strip_at(matrix, row, block) + plane * WIDTH));
         return {v.x, v.y, v.z, v.w};
     }
     Words words;
     UNROLLED(i, 4) {
         const u32 word = 16 * chunk + (GROUPED ? 4 * i + LANE % 4 : LANE % 4 * 4 + i);
         const int block = GROUPED && RUNS % 4 == 0 ? 4 * chunk + i : min((int)word / WORDS, BLOCKS - 1);
-        words.at[i] = load_early(strip_at(matrix, row, block) + plane * WIDTH + word % WORDS);
+        words.at[i] = load_word_once(strip_at(matrix, row, block) + plane * WIDTH + word % WORDS);
     }
     return words;
 }
@@ -34,7 +35,8 @@ INLINE Words load_weights(const Matrix& matrix, int row, int chunk, int plane) {
 // Zeros past the last column cancel whatever weights stand in there.
 INLINE Words load_acts(const Prepared& acts, int token, int chunk, int plane) {
     if (plane >= ACT_PLANES) return {};
-    const uint4 v = ((const uint4*)acts.values)[(u32)((chunk * acts.stride + token) * ACT_PLANES + plane) * 4 + LANE % 4];
+    const u32 slot = (chunk * acts.stride + token) * ACT_PLANES + plane;
+    const uint4 v = ((const uint4*)acts.values)[4 * slot + LANE % 4];
     return {v.x, v.y, v.z, v.w};
 }
 
@@ -76,18 +78,51 @@ INLINE void count_run(u32 (&counts)[4], const Pair& pair, int r, u32 acts) {
     }
 }
 
-INLINE float add_parts(float a, float b) { return GROUPED ? a + b : __uint_as_float(__float_as_uint(a) + __float_as_uint(b)); }
+// Which token a slot of instruction j holds. The last stands in for those that are missing.
+struct Slots {
+    int first_token, tokens;
+
+    __device__ int token(int j, int slot) const { return min(first_token + (8 * j + slot) / SLOTS, tokens - 1); }
+};
+
+// Adds a chunk's four runs, each under its own scales.
+INLINE void add_groups(float (&sums)[ACROSS][4], const Pair& pair, const Words (&words)[ACROSS], int chunk,
+                       const Matrix& matrix, const Prepared& acts, Slots slots) {
+    UNROLLED(r, 4) {
+        const int run = 4 * chunk + r;
+        if (RUNS % 4 && run >= RUNS) break;
+        u32 codes[4] = {};
+        count_run(codes, pair, r, COLUMNS % 128 ? live_bits(4 * run + LANE % 4) : ~0u);
+        UNROLLED(j, ACROSS) {
+            u32 counts[4] = {};
+            count_run(counts, pair, r, words[j].at[r]);
+            UNROLLED(e, 4) {
+                const int slot = LANE % 4 * 2 + e % 2, side = e / 2;
+                const float2 summary = acts.summaries[(u32)(run * acts.stride + slots.token(j, slot))];
+                const auto terms = group_terms(matrix, pair.scales[side][r], pair.offsets[side][r], codes[2 * side]);
+                // Plane 0 has the weight 1, so its slot carries the other terms.
+                sums[j][e] += summary.x * (terms.counted(counts[e]) + (slot % SLOTS == 0) * terms.rest(summary));
+            }
+        }
+    }
+}
+
+// Parts are floats if GROUPED, and else counts in the bits of floats.
+struct AddParts {
+    __device__ float operator()(float a, float b) const {
+        return GROUPED ? a + b : __uint_as_float(__float_as_uint(a) + __float_as_uint(b));
+    }
+};
 
 KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, Ending end) {
-    __shared__ float2 parts[SLICES][ACROSS * 8 / SLOTS][ROWS / 2];  // floats if GROUPED, else counts
-    const int first_pair = blockIdx.x * (ROWS / 2), first_token = blockIdx.y * TOKENS, tokens = live_tokens(end);
-    const int line = LANE / 4, first_slot = LANE % 4 * 2;
-    const auto token_in = [&](int j, int slot) { return min(first_token + (8 * j + slot) / SLOTS, tokens - 1); };
+    __shared__ float2 parts[SLICES][ACROSS * 8 / SLOTS][ROWS / 2];
+    const int first_pair = blockIdx.x * (ROWS / 2), first_token = blockIdx.y * TOKENS, line = LANE / 4;
+    const Slots slots = {first_token, live_tokens(end)};
     // What this thread finishes.
     const int own_pair = first_pair + THREAD % (ROWS / 2), own_token = first_token + THREAD / (ROWS / 2);
-    const bool finishes = THREAD < TOKENS * ROWS / 2 && own_token < tokens;
+    const bool finishes = THREAD < TOKENS * ROWS / 2 && own_token < slots.tokens;
     let_next_start();
-    if (blockIdx.y && first_token >= tokens) return;
+    if (blockIdx.y && first_token >= slots.tokens) return;
 
     RowEntries entries[2];
     float2 summary;
@@ -100,13 +135,16 @@ KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, 
         const auto exists = [&](int d) { return CHUNKS % (SLICES * DEPTH) == 0 || chunk_at(d) < CHUNKS; };
         Pair pairs[DEPTH][DOWN];
         Words words[DEPTH][ACROSS];
-        UNROLLED(d, DEPTH) if (exists(d)) UNROLLED(i, DOWN) load_pair(pairs[d][i], matrix, first_pair + 8 * i + line, chunk_at(d));
+        UNROLLED(d, DEPTH) if (exists(d))
+            UNROLLED(i, DOWN) load_pair(pairs[d][i], matrix, first_pair + 8 * i + line, chunk_at(d));
         if (round == 0) {
-            if (finishes && !GROUPED) UNROLLED(side, 2) entries[side] = load_row_entries(matrix, code_sums, own_pair, side);
+            if (finishes && !GROUPED)
+                UNROLLED(side, 2) entries[side] = load_row_entries(matrix, code_sums, own_pair, side);
             wait_for_inputs();
             if (finishes) fetched = fetch_for_finish(end, own_token, own_pair), summary = acts.summaries[own_token];
         }
-        UNROLLED(d, DEPTH) if (exists(d)) UNROLLED(j, ACROSS) words[d][j] = load_acts(acts, token_in(j, line), chunk_at(d), line % SLOTS);
+        UNROLLED(d, DEPTH) if (exists(d))
+            UNROLLED(j, ACROSS) words[d][j] = load_acts(acts, slots.token(j, line), chunk_at(d), line % SLOTS);
         UNROLLED(d, DEPTH) if (exists(d)) UNROLLED(i, DOWN) {
             Pair& pair = pairs[d][i];
             UNROLLED(side, 2) UNROLLED(w, 4) {
@@ -115,45 +153,32 @@ KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, 
                 // computes them there (this changes nothing), they are moved again for each use.
                 if (!GROUPED && ACROSS > 1) UNROLLED(p, PLANES) pair.planes[side][p].at[w] ^= matrix.rows >> 31;
             }
-            if (!GROUPED) UNROLLED(j, ACROSS) count_chunk(counts[i][j], pair, words[d][j]);
-            UNROLLED(r, 4 * GROUPED) {
-                const int run = 4 * chunk_at(d) + r;
-                if (RUNS % 4 && run >= RUNS) break;
-                u32 codes[4] = {};
-                count_run(codes, pair, r, COLUMNS % 128 ? live_bits(4 * run + LANE % 4) : ~0u);
-                UNROLLED(j, ACROSS) {
-                    u32 part[4] = {};
-                    count_run(part, pair, r, words[d][j].at[r]);
-                    UNROLLED(e, 4) {
-                        const int slot = first_slot + e % 2;
-                        const float2 own = acts.summaries[(u32)(run * acts.stride + token_in(j, slot))];
-                        const GroupTerms terms = group_terms(matrix, pair.scales[e / 2][r], pair.offsets[e / 2][r], codes[e & 2]);
-                        // Plane 0 has the weight 1, so its slot carries the other terms.
-                        sums[i][j][e] += own.x * (terms.counted(part[e]) + (slot % SLOTS == 0) * terms.rest(own));
-                    }
-                }
-            }
+            if (GROUPED) add_groups(sums[i], pair, words[d], chunk_at(d), matrix, acts, slots);
+            else UNROLLED(j, ACROSS) count_chunk(counts[i][j], pair, words[d][j]);
         }
     }
 
+    // Each slot gets its plane's weight, and a token's slots are added up.
+    const AddParts add = {};
+    const int first_slot = LANE % 4 * 2;
     UNROLLED(i, DOWN) UNROLLED(j, ACROSS) {
         float own[4];
         UNROLLED(e, 4) {
             const int weight = 1 << (first_slot + e % 2) % SLOTS;
             own[e] = GROUPED ? sums[i][j][e] * (weight / UNIT) : __uint_as_float(counts[i][j][e] * weight);
         }
-        if (SLOTS > 1) UNROLLED(side, 2)
-            own[2 * side] = across_lanes<SLOTS / 2>(add_parts(own[2 * side], own[2 * side + 1]), [](float a, float b) { return add_parts(a, b); });
+        if (SLOTS > 1)
+            UNROLLED(side, 2) own[2 * side] = across_lanes<SLOTS / 2>(add(own[2 * side], own[2 * side + 1]), add);
         UNROLLED(e, 2) if ((first_slot + e) % SLOTS == 0)
             parts[WARP][(8 * j + first_slot + e) / SLOTS][8 * i + line] = {own[e], own[2 + e]};
     }
     __syncthreads();
     if (!finishes) return;
-    float2 y = {};
+    float y[2] = {};
     UNROLLED(slice, SLICES) {
         const float2 part = parts[slice][own_token - first_token][own_pair - first_pair];
-        y = {add_parts(y.x, part.x), add_parts(y.y, part.y)};
+        y[0] = add(y[0], part.x), y[1] = add(y[1], part.y);
     }
-    if (!GROUPED) y = {recover(__float_as_uint(y.x), entries[0].terms(matrix), summary), recover(__float_as_uint(y.y), entries[1].terms(matrix), summary)};
-    finish_pair(end, own_token, own_pair, y, fetched);
+    if (!GROUPED) UNROLLED(side, 2) y[side] = recover(__float_as_uint(y[side]), entries[side].terms(matrix), summary);
+    finish_pair(end, own_token, own_pair, {y[0], y[1]}, fetched);
 }

@@ -18,7 +18,8 @@ struct Sums {
     float sums[DOWN][ACROSS][4];
 
     template <bool, typename Fetch>
-    __device__ __forceinline__ void add(const Stage& stage, const Matrix& matrix, int first_run, int token, int row, Fetch fetch_next) {
+    __device__ __forceinline__ void add(const Stage& stage, const Matrix& matrix, int first_run, int token, int row,
+                                        Fetch fetch_next) {
         fetch_next();
         constexpr int AT_ONCE = DOWN * ACROSS <= 4 ? 4 : 1;  // small tiles have little else to overlap
 #pragma unroll AT_ONCE
@@ -27,9 +28,12 @@ struct Sums {
 
     __device__ void settle() {}
 
-    __device__ __forceinline__ float output(int i, int j, int e, const RowTerms&, float2) const { return sums[i][j][e] / UNIT; }
+    __device__ __forceinline__ float output(int i, int j, int e, const RowTerms&, float2) const {
+        return sums[i][j][e] / UNIT;
+    }
 
-    __device__ __forceinline__ void add_run(const Stage& stage, const Matrix& matrix, int r, int run, int token, int row) {
+    __device__ __forceinline__ void add_run(const Stage& stage, const Matrix& matrix, int r, int run, int token,
+                                            int row) {
         const u32 live = COLUMNS % 128 ? live_bits(4 * run + LANE % 4) : ~0u, ones[1][2] = {{live, live}};
         u32 a[DOWN][ACT_PLANES][2];
         float2 summaries[DOWN][2];

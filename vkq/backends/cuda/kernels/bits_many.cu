@@ -28,7 +28,8 @@ INLINE void store_wide(const Ending& end, int token, int row, bool live, const f
         const u32 traded = __shfl_xor_sync(ALL_LANES, LANE & gap ? words[j] : words[j | gap], gap);
         words[j] = LANE & gap ? traded : words[j], words[j | gap] = LANE & gap ? words[j | gap] : traded;
     }
-    if (live && row + LANE % 4 * 8 < end.rows) ((uint4*)((u16*)end.out + start))[LANE % 4] = {words[0], words[1], words[2], words[3]};
+    if (live && row + LANE % 4 * 8 < end.rows)
+        ((uint4*)((u16*)end.out + start))[LANE % 4] = {words[0], words[1], words[2], words[3]};
 }
 
 KERNEL(THREADS, 1) bits_many(Matrix matrix, const u32* code_sums, Prepared acts, Ending end) {
@@ -44,7 +45,8 @@ KERNEL(THREADS, 1) bits_many(Matrix matrix, const u32* code_sums, Prepared acts,
     RowEntries entries;
     float2 summary;
     fetch_weights(stages[0], matrix, first_pair, 0);
-    if (!GROUPED && THREAD < ROWS) entries = load_row_entries(matrix, code_sums, first_pair + pair_in(THREAD), side_in(THREAD));
+    if (!GROUPED && THREAD < ROWS)
+        entries = load_row_entries(matrix, code_sums, first_pair + pair_in(THREAD), side_in(THREAD));
     wait_for_inputs();
     if (!GROUPED && THREAD < TOKENS) summary = acts.summaries[min(first_token + THREAD, tokens - 1)];
     const auto fetch = [&](int step) {
@@ -62,13 +64,14 @@ KERNEL(THREADS, 1) bits_many(Matrix matrix, const u32* code_sums, Prepared acts,
         wait_for_copies<AHEAD - 1>();
         to_codes(stages[step % STAGES]);
 #if WARPGROUPS
-        show_writes_to_warpgroups();
-        wait_for_counts<1>();
+        publish_shared();
+        wait_for_products<1>();
 #endif
         __syncthreads();
         return stages[step % STAGES];
     };
     Sums sums = {};
+    // Stages go up and down the diagonals in turn, and the last goes down.
     if (STEPS % 2 && !GROUPED) sums.add<false>(receive(0), matrix, 0, warp_token, warp_row, [&] { fetch(AHEAD); });
 #pragma unroll 1
     for (int step = GROUPED ? 0 : STEPS % 2; step < STEPS; ++step) {
@@ -93,9 +96,11 @@ KERNEL(THREADS, 1) bits_many(Matrix matrix, const u32* code_sums, Prepared acts,
             const int token = first_token + place_of(line);
             float y[4][2];
             if (!GROUPED) summary = summaries[place_of(line)];
-            UNROLLED(j, 4) UNROLLED(e, 2) y[j][e] = sums.output(line / 2, 4 * band + j, line % 2 * 2 + e, terms[j][e], summary);
+            UNROLLED(j, 4) UNROLLED(e, 2)
+                y[j][e] = sums.output(line / 2, 4 * band + j, line % 2 * 2 + e, terms[j][e], summary);
             if (WIDE_STORES) store_wide(end, token, 2 * first_pair + first_place, token < tokens, y);
-            else if (token < tokens) UNROLLED(n, 4) finish_pair(end, token, pair_of(n), {y[n & 2][n % 2], y[n | 1][n % 2]}, fetched[line][n]);
+            else if (token < tokens) UNROLLED(n, 4)
+                finish_pair(end, token, pair_of(n), {y[n & 2][n % 2], y[n | 1][n % 2]}, fetched[line][n]);
         }
     }
 }

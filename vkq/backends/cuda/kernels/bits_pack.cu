@@ -6,8 +6,10 @@
 // Where a word of a token's plane goes. bits_many.cu reads each TILE of tokens as [run][plane][token].
 // bits_few.cu has no TILE, and reads chunks of four runs as [chunk][token][plane], in the order of its lanes.
 INLINE u32 word_index(u32 word, int plane, int token, int tokens) {
-    if constexpr (TILE > 0) return (((token / TILE * RUNS + word / 4) * ACT_PLANES + plane) * TILE + token % TILE) * 4 + word % 4;
-    return ((word / 16 * tokens + token) * ACT_PLANES + plane) * 16 + (GROUPED ? word % 4 * 4 + word / 4 % 4 : word % 16);
+    const u32 run = word / 4;
+    if constexpr (TILE > 0)
+        return (((token / TILE * RUNS + run) * ACT_PLANES + plane) * TILE + token % TILE) * 4 + word % 4;
+    return ((run / 4 * tokens + token) * ACT_PLANES + plane) * 16 + (GROUPED ? word % 4 * 4 + run % 4 : word % 16);
 }
 
 KERNEL(THREADS) bits_pack(Input input, Prepared to, const Step* step) {
@@ -22,7 +24,8 @@ KERNEL(THREADS) bits_pack(Input input, Prepared to, const Step* step) {
     prepare_token(input, token, first_block, {(u8*)values - 128 * first_run, summaries - first_block, 1}, 0);
     __syncthreads();
 
-    for (int own = THREAD; own < 4 * min(SPAN_RUNS, (TILE ? RUNS : CEIL_DIV(RUNS, 4) * 4) - first_run); own += THREADS) {
+    constexpr int PACKED_RUNS = TILE ? RUNS : CEIL_DIV(RUNS, 4) * 4;
+    for (int own = THREAD; own < 4 * min(SPAN_RUNS, PACKED_RUNS - first_run); own += THREADS) {
         const int word = 4 * first_run + own, run = word / 4;
         const uint4 left = values[2 * own], right = values[2 * own + 1];
         u32 quads[8] = {left.x, left.y, left.z, left.w, right.x, right.y, right.z, right.w};

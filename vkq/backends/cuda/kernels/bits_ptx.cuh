@@ -27,44 +27,21 @@ INLINE void copy_8_async(void* to, const void* from, bool valid = true) {
                  : "memory");
 }
 
-// Not read-only loads, which the assembler would move down past `wait_for_inputs`.
-INLINE u32 load_early(const u32* at) {
+// As `load_once`, for one word.
+INLINE u32 load_word_once(const u32* at) {
     u32 word;
     asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
     return word;
 }
 
-INLINE uint4 load_early(const uint4* at) {
-    uint4 v;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(at)
-                 : "memory");
-    return v;
-}
-
-#if WARPGROUPS  // Hopper's: four warps multiply straight from shared memory, in the background
+#if __CUDA_ARCH__ == 900
 
 // Rows of 16 bytes, one after another. The next 128 columns are `gap` bytes further on.
 INLINE u64 describe(const void* rows, u32 gap) {
     return (shared_address(rows) & 0x3FFFF) >> 4 | (u64)(gap >> 4) << 16 | (u64)(128 >> 4) << 32;
 }
 
-INLINE void show_writes_to_warpgroups() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-INLINE void begin_counts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-INLINE void commit_counts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int PENDING>
-INLINE void wait_for_counts() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving work on a count across the two calls above.
-INLINE void pin(u32& count) { asm volatile("" : "+r"(count)::"memory"); }
+INLINE void hold(u32& count) { asm volatile("" : "+r"(count)::"memory"); }
 
 #define FOUR(i) "+r"(c[i][0]), "+r"(c[i][1]), "+r"(c[i][2]), "+r"(c[i][3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 1), FOUR(i + 2), FOUR(i + 3)

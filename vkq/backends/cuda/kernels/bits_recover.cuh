@@ -43,7 +43,10 @@ constexpr float UNIT = AS_FLOAT ? 0x1p-49f : 1;
 struct GroupTerms {
     float by_count, by_sum, constant;
 
-    __device__ float counted(u32 count) const { return by_count * (AS_FLOAT ? __uint_as_float(count) : (float)(int)count); }
+    __device__ float counted(u32 count) const {
+        return by_count * (AS_FLOAT ? __uint_as_float(count) : (float)(int)count);
+    }
+
     __device__ float rest(float2 summary) const { return by_sum * summary.y + constant; }
 };
 

@@ -32,8 +32,8 @@ struct Sums {
 
 #if WARPGROUPS
     __device__ __forceinline__ void settle() {
-        wait_for_counts<0>();
-        UNROLLED(set, SETS) UNROLLED(i, DOWN) UNROLLED(j, JOINED * ACROSS) UNROLLED(e, 4) pin(counts[set][i][j][e]);
+        wait_for_products<0>();
+        UNROLLED(set, SETS) UNROLLED(i, DOWN) UNROLLED(j, JOINED * ACROSS) UNROLLED(e, 4) hold(counts[set][i][j][e]);
     }
 
     // One 64 tokens' counts are rotated while the other's are being added to.
@@ -41,12 +41,12 @@ struct Sums {
         UNROLLED(i, DOWN) {
             auto& own = counts[diagonal % SETS][i];
             if (rotation) {
-                wait_for_counts<DOWN - 1>();
-                UNROLLED(j, ACROSS) UNROLLED(e, 4) pin(own[j][e]);
+                wait_for_products<DOWN - 1>();
+                UNROLLED(j, ACROSS) UNROLLED(e, 4) hold(own[j][e]);
                 UNROLLED(j, ACROSS) UNROLLED(e, 4) own[j][e] = __funnelshift_r(own[j][e], own[j][e], rotation);
-                UNROLLED(j, ACROSS) UNROLLED(e, 4) pin(own[j][e]);
+                UNROLLED(j, ACROSS) UNROLLED(e, 4) hold(own[j][e]);
             }
-            begin_counts();
+            begin_products();
             const u64 a = describe(&stage.acts[0][0][(token & ~63) + i * TOKEN_GAP], sizeof stage.acts[0]);
             const u64 w = describe(&stage.weights[0][0][row], sizeof stage.weights[0]);
             UNROLLED(p, PLANES) UNROLLED(half, DEPTH / 2) {
@@ -54,7 +54,7 @@ struct Sums {
                 if (p % JOINED == 0 && q >= 0 && q < ACT_PLANES)
                     count_in_warpgroup(own, a + (r * ACT_PLANES + q) * TOKENS, w + (r * PLANES + p) * ROWS);
             }
-            commit_counts();
+            commit_products();
         }
     }
 #else
@@ -71,7 +71,7 @@ struct Sums {
             UNROLLED(i, DOWN) load_matrices(a[i], &stage.acts[r + LANE / 16][q][token + i * TOKEN_GAP + LANE % 16]);
             UNROLLED(j, ACROSS / 2) {
                 load_matrices(w, &stage.weights[r + LANE / 8 % 2][p][row + 16 * j + LANE / 16 * 8 + LANE % 8]);
-                UNROLLED(i, DOWN) count_256(own[i][2 * j], a[i], w[0], w[1]), count_256(own[i][2 * j + 1], a[i], w[2], w[3]);
+                UNROLLED(i, DOWN) UNROLLED(n, 2) count_256(own[i][2 * j + n], a[i], w[2 * n], w[2 * n + 1]);
             }
         }
     }

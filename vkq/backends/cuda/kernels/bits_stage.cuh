@@ -65,7 +65,8 @@ INLINE void fetch_acts(Stage& stage, const Prepared& acts, int first_token, int 
     share_out<TOKENS>([&](int r, int place) {
         const int run = first_run + r, token = first_token + place;
         const bool exists = token < tokens && (RUNS % DEPTH == 0 || run < RUNS);
-        const uint4* from = (const uint4*)acts.values + (first_token * (RUNS * ACT_PLANES) + place) + (long long)run * (ACT_PLANES * TOKENS);
+        const uint4* from = (const uint4*)acts.values + (first_token * (RUNS * ACT_PLANES) + place);
+        from += (long long)run * (ACT_PLANES * TOKENS);
         UNROLLED(q, ACT_PLANES) copy_async(&stage.acts[r][q][place], from + q * TOKENS, exists);
 #if GROUPED
         copy_8_async(&stage.summaries[r][place], acts.summaries + (run * acts.stride + token), exists);
