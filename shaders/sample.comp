@@ -57,7 +57,7 @@ uint threshold(uint list, uint length, bool by_mass, uint target) {
     barrier();
     for (uint i = THREAD; i < 8 * 16; i += THREADS) bins[i] = 0;
     barrier();
-    uint found = 0, own = THREAD < length ? lists.data[list + THREAD].x : 0;  // usually all it has
+    uint found = 0, own = lists.data[list + THREAD].x;
     for (uint pass = 0; pass < 8; ++pass) {
         uint shift = 28 - 4 * pass;
         for (uint i = THREAD; i < length; i += THREADS) {

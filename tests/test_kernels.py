@@ -33,6 +33,8 @@ def test_every_mode_is_exact(vulkan, mode, tokens):
     rng, tokens = np.random.default_rng(1), for_tier(vulkan, tokens)
     values = random_values(rng, mode, (70, 379))
     assert_exact(vulkan, rng.integers(-128, 128, (tokens, 379)), INT8, values, mode)
+    if tokens == 1 and "dot" in vulkan.capabilities.tiers:
+        assert_exact(vulkan, rng.integers(-128, 128, (3, 379)), INT8, values, mode)
 
 
 @DECODE_AND_PREFILL
@@ -76,7 +78,8 @@ def test_more_than_one_binding_holds(tokens):
 def test_sums_near_the_limit_of_int32(vulkan):
     columns = 65_700  # also wider than one dispatch takes
     values = np.full((2, columns), 255) * [[1], [-1]]
-    assert_exact(vulkan, np.full((9, columns), -128), INT8, values, "bipolar8")
+    for tokens in (9, 129) if "matrix" in vulkan.capabilities.tiers else (9,):
+        assert_exact(vulkan, np.full((tokens, columns), -128), INT8, values, "bipolar8")
 
 
 @pytest.mark.parametrize("x_mode", ["bipolar8", "ternary", "auto"])
@@ -176,9 +179,9 @@ def test_input_transforms_match_the_reference(open_vulkan, tier, inputs, columns
 
 
 def test_large_sums_and_zero_rows_stay_finite(vulkan):
-    x = np.zeros((10, 1024), np.float32)
+    x = np.zeros((130, 1024), np.float32)
     x[0] = 100
     projection = Projection("w", vkq.pack(np.ones((3, 1024), int), "binary"), InputTransform())
-    for count in 2, 10:
+    for count in 2, 10, 130:
         wanted = x[:count].sum(1, keepdims=True).repeat(3, 1)
         np.testing.assert_allclose(vulkan.project(x[:count], projection), wanted, rtol=1e-6)

@@ -98,7 +98,7 @@ def test_float_model_matches_transformers_in_steps_of_any_size(vulkan, folder):
 )
 def test_other_shapes_match_transformers(open_vulkan, tmp_path, config):
     folder = write_llama(tmp_path, **config)
-    backend, ids, sizes = open_vulkan("matrix"), IDS[:70], [69, 1]
+    backend, ids, sizes = open_vulkan("matrix"), IDS[:140], [130, 9, 1]
     wanted = oracle_logits(folder, ids)
     assert relative_error(logits_in_steps(backend, graph_of(folder), ids, sizes), wanted) < 5e-3
     graph = graph_of(folder, mode="bipolar8")
@@ -106,12 +106,15 @@ def test_other_shapes_match_transformers(open_vulkan, tmp_path, config):
 
 
 def test_quantized_model_agrees_with_numpy(vulkan, quantized):
-    ids, sizes = IDS[:70], [66, 1, 1, 2]
+    ids, sizes = IDS[:150], [130, 16, 1, 1, 2]
+    vulkan.kernels.asked_for.clear()
     assert isinstance(quantized.head.projections[0].matrix, PackedMatrix)
     got = logits_in_steps(vulkan, quantized, ids, sizes)
     wanted = logits_of(NUMPY, quantized, ids)
     assert mean_kl(wanted, got) < 2e-3
-    assert mean_kl(wanted[66:], got[66:]) < 2e-3
+    assert mean_kl(wanted[146:], got[146:]) < 2e-3
+    if "matrix" in vulkan.capabilities.tiers:
+        assert {"prefill_matrix", "decode_matrix"} <= {one.name for one in vulkan.kernels.asked_for}
 
 
 def test_float_activations_agree_with_numpy(open_vulkan, folder):

@@ -125,7 +125,8 @@ class DeviceModel:
                 tasks += attention_tasks(
                     op, frame, reach, cache, self.pages, per_sequence, self.device
                 )
-                if one := joined(tasks[-2], tasks[-1], op.layer, self.device):
+                # A joined task states only the product's cost, so it suits short contexts alone.
+                if one := not reach.split and joined(tasks[-2], tasks[-1], op.layer, self.device):
                     tasks[-2:] = [one]
             elif isinstance(op, Merge):
                 tasks.append(_merge_task(op, frame))

@@ -58,8 +58,14 @@ class TunedChoices(Winners):
 
     def choose(self, product: Product, device: Capabilities) -> Choice:
         """The nearest entry of the product's kind that can run here, or else the default."""
-        found = self.nearest(_key(product), lambda choice: launch(choice, product, device))
-        return found or default_choice(product, device)
+        key, default = _key(product), default_choice(product, device)
+        batches = {size[2] for kind, size in self._entries if kind == key[0]}
+
+        def suits(choice: Choice) -> object:  # another batch says nothing of the best pipeline
+            known = product.tokens in batches or choice.pipeline == default.pipeline
+            return known and launch(choice, product, device)
+
+        return self.nearest(key, suits) or default
 
     def remember(self, product: Product, choice: Choice) -> None:
         self.store(_key(product), choice)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vkq.errors import InputError
-from vkq.graph.ops import Add, Attention, Graph, Heads, Linear, Merge, Op, Value
+from vkq.graph.ops import Add, Attention, Gate, Graph, Heads, Linear, Merge, Op, Value
 
 
 def layer_range(text: object, layers: int) -> range:
@@ -37,7 +37,8 @@ def abreast(graph: Graph) -> dict[Linear, int]:
     products = {}
     for op in graph.body:
         if isinstance(op, Linear):
-            depths[op.out] = products[op] = depths[op.source] + 1
+            gate = op.finish.gate if isinstance(op.finish, Gate) else None
+            depths[op.out] = products[op] = depths[gate or op.source] + 1
         elif isinstance(op, Merge):
             depths[op.out] = max(depths[op.first], depths[op.second]) + 1
         else:

@@ -36,7 +36,7 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     """Each must be called before the next is asked for."""
     for rows in 1, 16, _MANY_ROWS:
         yield f"scaled product, M = {rows}", partial(_scaled_product, backend, rows)
-    for rows in 4, _MANY_ROWS:
+    for rows in 4, 16, _MANY_ROWS:
         yield f"exact product, M = {rows}", partial(_exact_product, backend, rows)
     if backend.capabilities.dispatch_base:
         yield DISPATCH_BASE, partial(_split_product, backend)
@@ -49,7 +49,7 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
         yield "embedding and prefill", partial(step, 0, _PREFILL_ROWS)
         yield "decode", partial(step, _PREFILL_ROWS, 1)
         yield "sampling", partial(_sampling, runner)
-        yield "two strands", partial(step, _PREFILL_ROWS + 1, 12)
+        yield "a small batch", partial(step, _PREFILL_ROWS + 1, 12)
         yield "decode far into the context", partial(step, _FAR_POSITION, 1)
 
 

@@ -16,7 +16,7 @@ from vkq.dispatch.pipelines import Pipeline, modules_digest
 from vkq.errors import DeviceLostError, KernelError
 from vkq.files import atomic_write, cache_dir
 
-_VERSION = 2  # raise it when the probes change
+_VERSION = 3  # raise it when the probes change
 
 _log = logging.getLogger(__name__)
 
