@@ -12,12 +12,24 @@ using u64 = unsigned long long;
 #define __shared__ static
 #define __align__(n) alignas(n)
 
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(8) int2 { int x, y; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(16) int4 { int x, y, z, w; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+    u32 x, y;
+};
+struct alignas(8) int2 {
+    int x, y;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct alignas(16) int4 {
+    int x, y, z, w;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
 #define __float_as_uint(x) __builtin_bit_cast(u32, (float)(x))
 #define __float_as_int(x) __builtin_bit_cast(int, (float)(x))
@@ -36,8 +48,14 @@ struct alignas(16) float4 { float x, y, z, w; };
 #define rintf __builtin_rintf
 #define sqrtf __builtin_sqrtf
 
-template <typename T> T min(T a, T b) { return a < b ? a : b; }
-template <typename T> T max(T a, T b) { return a > b ? a : b; }
+template <typename T>
+T min(T a, T b) {
+    return a < b ? a : b;
+}
+template <typename T>
+T max(T a, T b) {
+    return a > b ? a : b;
+}
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> (shift & 31); }
@@ -65,8 +83,14 @@ struct Lanes {
 };
 
 inline void __syncwarp() { Lanes<int>(0); }
-template <typename T> T __shfl_sync(u32, T value, int lane) { return Lanes<T>(value)[lane]; }
-template <typename T> T __shfl_xor_sync(u32, T value, int gap) { return Lanes<T>(value)[threadIdx.x ^ gap]; }
+template <typename T>
+T __shfl_sync(u32, T value, int lane) {
+    return Lanes<T>(value)[lane];
+}
+template <typename T>
+T __shfl_xor_sync(u32, T value, int gap) {
+    return Lanes<T>(value)[threadIdx.x ^ gap];
+}
 
 template <typename T>
 T __reduce_add_sync(u32, T value) {
@@ -76,7 +100,9 @@ T __reduce_add_sync(u32, T value) {
     return sum;
 }
 
-inline u32 __ballot_sync(u32 mask, bool vote) { return __reduce_add_sync(mask, (u32)vote << threadIdx.x % 32); }
+inline u32 __ballot_sync(u32 mask, bool vote) {
+    return __reduce_add_sync(mask, (u32)vote << threadIdx.x % 32);
+}
 
 // Calls a kernel with arguments as the driver takes them.
 template <typename... Given>

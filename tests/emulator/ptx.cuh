@@ -38,8 +38,10 @@ INLINE void wait_for_copies() {
     int left = 0;
     for (int i = 0; i < own_copies->count; ++i) {
         Copy copy = own_copies->pending[i];
-        if (copy.group >= own_copies->committed - PENDING) own_copies->pending[left++] = copy;
-        else *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{};
+        if (copy.group >= own_copies->committed - PENDING)
+            own_copies->pending[left++] = copy;
+        else
+            *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{};
     }
     own_copies->count = left;
 }
@@ -54,18 +56,22 @@ INLINE void load_matrices_transposed(u32 (&to)[4], const void* row) {
     Lanes<uint4> rows(*(const uint4*)row);
     int lane = threadIdx.x % 32;
     auto element = [&](int row) -> u32 { return ((const u16*)&rows[row])[lane / 4]; };
-    for (int i = 0; i < 4; ++i) to[i] = element(8 * i + lane % 4 * 2) | element(8 * i + lane % 4 * 2 + 1) << 16;
+    for (int i = 0; i < 4; ++i)
+        to[i] = element(8 * i + lane % 4 * 2) | element(8 * i + lane % 4 * 2 + 1) << 16;
 }
 
 // Every m16n8 instruction lays out its words alike. `add(a, b, sum)` multiplies one of each.
 template <typename T, typename Add>
 INLINE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, Add add) {
-    struct Words { u32 a[4], b[2]; };
+    struct Words {
+        u32 a[4], b[2];
+    };
     Lanes<Words> lanes({{a[0], a[1], a[2], a[3]}, {b0, b1}});
     int lane = threadIdx.x % 32;
     for (int i = 0; i < 4; ++i)
         for (int k = 0; k < 8; ++k)
-            sums[i] = add(lanes[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2], lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4], sums[i]);
+            sums[i] = add(lanes[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2],
+                          lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4], sums[i]);
 }
 
 template <bool IS_SIGNED>
@@ -85,12 +91,17 @@ INLINE void mma_f16(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 INLINE void publish_shared() {}
 INLINE void begin_products() {}
 INLINE void commit_products() {}
-template <int PENDING> INLINE void wait_for_products() {}
+template <int PENDING>
+INLINE void wait_for_products() {}
 INLINE void hold(int&) {}
-template <int SIZE> INLINE u64 describe_lines(const void* lines) { return ((const u8*)lines - shared_memory) / 16 | (u64)SIZE << 32; }
+template <int SIZE>
+INLINE u64 describe_lines(const void* lines) {
+    return ((const u8*)lines - shared_memory) / 16 | (u64)SIZE << 32;
+}
 
 template <bool IS_SIGNED>
-static __attribute__((noinline)) void warpgroup_mma_bytes(int (&sums)[8][4], const u32 (&a)[4], u64 b, bool add) {
+static __attribute__((noinline)) void warpgroup_mma_bytes(int (&sums)[8][4], const u32 (&a)[4], u64 b,
+                                                          bool add) {
     u32 line_bytes = b >> 32, lane = threadIdx.x % 32;
     auto word = [&](int line, int piece) {
         u32 at = 16 * ((u32)b + piece) + line * line_bytes + lane % 4 * 4;

@@ -95,7 +95,8 @@ const unsigned char* meet_warp(const void* offer, int size) {
 }
 
 // Gives 0, or 1 if a warp's lanes parted ways, or 2 if shared memory was overrun.
-extern "C" int run_grid(void (*kernel)(void**), void** parameters, const Index* grid, unsigned threads, int shared_bytes) {
+extern "C" int run_grid(void (*kernel)(void**), void** parameters, const Index* grid, unsigned threads,
+                        int shared_bytes) {
     alignas(1024) static unsigned char shared[256 << 10];
     constexpr int GUARD = 1024;
     entry = kernel, arguments = parameters, shared_memory = shared;

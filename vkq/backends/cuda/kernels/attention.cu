@@ -36,12 +36,15 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
         u64 from = cache_line(page * PAGE, line / PAGE * KV_HEADS + blockIdx.x, KV_HEADS) + position;
         u8* at = to + line * LINE + 16 * piece;
         if (!BYTES) {
-            if (!EARLY || position != left_out) copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
+            if (!EARLY || position != left_out)
+                copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
             continue;
         }
         uint2 bytes = ((const uint2*)cache.data)[from * PIECES + piece];
         float scale = seen ? cache.scales[from] : 0.0f;
-        auto widen = [&](u32 two) { return to_halves(scale * (signed char)two, scale * (signed char)(two >> 8)); };
+        auto widen = [&](u32 two) {
+            return to_halves(scale * (signed char)two, scale * (signed char)(two >> 8));
+        };
         *(uint4*)at = {widen(bytes.x), widen(bytes.x >> 16), widen(bytes.y), widen(bytes.y >> 16)};
     }
 }
@@ -49,42 +52,49 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
 INLINE void load_position(u8* to, const Cache& cache, int slot) {
     int plane = THREAD / PIECES, piece = THREAD % PIECES;
     u64 from = cache_line(slot, plane * KV_HEADS + blockIdx.x, KV_HEADS);
-    if (plane < 2) copy_async(to + (plane * PAGE + slot % PAGE) * LINE + 16 * piece, cache.data + (from * PIECES + piece) * 16);
+    if (plane < 2)
+        copy_async(to + (plane * PAGE + slot % PAGE) * LINE + 16 * piece,
+                   cache.data + (from * PIECES + piece) * 16);
 }
 
 // `ages` are those of this warp's first key, as each of the thread's two lines sees it.
 INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const int (&ages)[2]) {
     float scores[KEYS / 8][4] = {};
-    UNROLLED(k, STORED / 16) UNROLLED(n, KEYS / 16) {
-        u32 b[4];
-        load_matrices(b, keys + (16 * n + LANE / 16 * 8 + LANE % 8) * LINE + 32 * k + LANE / 8 % 2 * 16);
-        UNROLLED(i, 2) mma_f16(scores[2 * n + i], query[k], b[2 * i], b[2 * i + 1]);
-    }
+    UNROLLED(k, STORED / 16)
+        UNROLLED(n, KEYS / 16) {
+            u32 b[4];
+            load_matrices(b, keys + (16 * n + LANE / 16 * 8 + LANE % 8) * LINE + 32 * k + LANE / 8 % 2 * 16);
+            UNROLLED(i, 2) mma_f16(scores[2 * n + i], query[k], b[2 * i], b[2 * i + 1]);
+        }
     u32 weights[KEYS / 16][4];
     UNROLLED(half, 2) {
         float largest = state.largest[half];
-        UNROLLED(n, KEYS / 8) UNROLLED(i, 2) {
-            int age = ages[half] - (8 * n + LANE % 4 * 2 + i);
-            float& score = scores[n][2 * half + i];
-            if (age < 0 || (WINDOW && age >= WINDOW)) score = 2 * LOWEST;
-            largest = fmaxf(largest, score);
-        }
+        UNROLLED(n, KEYS / 8)
+            UNROLLED(i, 2) {
+                int age = ages[half] - (8 * n + LANE % 4 * 2 + i);
+                float& score = scores[n][2 * half + i];
+                if (age < 0 || (WINDOW && age >= WINDOW)) score = 2 * LOWEST;
+                largest = fmaxf(largest, score);
+            }
         largest = across_lanes<4>(largest, Max());
         float shrink = fast_exp2(state.largest[half] - largest), mass = 0;
         UNROLLED(n, KEYS / 8) {
-            float a = fast_exp2(scores[n][2 * half] - largest), b = fast_exp2(scores[n][2 * half + 1] - largest);
+            float a = fast_exp2(scores[n][2 * half] - largest),
+                  b = fast_exp2(scores[n][2 * half + 1] - largest);
             weights[n / 2][n % 2 * 2 + half] = to_halves(a, b);
             mass += a + b;
         }
         state.largest[half] = largest;
         state.mass[half] = state.mass[half] * shrink + mass;
-        UNROLLED(n, STORED / 8) UNROLLED(i, 2) state.sums[n][2 * half + i] *= shrink;
+        UNROLLED(n, STORED / 8)
+            UNROLLED(i, 2) state.sums[n][2 * half + i] *= shrink;
     }
-    UNROLLED(k, KEYS / 16) UNROLLED(n, STORED / 16) {
-        u32 b[4];
-        load_matrices_transposed(b, keys + (PAGE + 16 * k + LANE % 16) * LINE + 32 * n + LANE / 16 * 16);
-        UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
-    }
+    UNROLLED(k, KEYS / 16)
+        UNROLLED(n, STORED / 16) {
+            u32 b[4];
+            load_matrices_transposed(b, keys + (PAGE + 16 * k + LANE % 16) * LINE + 32 * n + LANE / 16 * 16);
+            UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
+        }
 }
 
 INLINE u64 head_of(int first_row, int line) {
@@ -93,12 +103,15 @@ INLINE u64 head_of(int first_row, int line) {
 
 // Merges what the warps across a page have found.
 INLINE void store_lines(const Softmax& state, float* out, int first_row, int lines) {
-    auto part = [](int line, int key_warp) { return (float*)dynamic_shared() + (key_warp * ROW_WARPS * 16 + line) * PART; };
+    auto part = [](int line, int key_warp) {
+        return (float*)dynamic_shared() + (key_warp * ROW_WARPS * 16 + line) * PART;
+    };
     UNROLLED(half, 2) {
         int line = WARP % ROW_WARPS * 16 + 8 * half + LANE / 4;
         float *own = part(line, WARP / ROW_WARPS), mass = across_lanes<4>(state.mass[half], Sum());
         if (line >= lines) continue;
-        UNROLLED(n, STORED / 8) ((float2*)own)[4 * n + LANE % 4] = {state.sums[n][2 * half], state.sums[n][2 * half + 1]};
+        UNROLLED(n, STORED / 8)
+            ((float2*)own)[4 * n + LANE % 4] = {state.sums[n][2 * half], state.sums[n][2 * half + 1]};
         if (LANE % 4 == 0) own[STORED] = state.largest[half], own[STORED + 1] = mass;
     }
     __syncthreads();
@@ -112,11 +125,12 @@ INLINE void store_lines(const Softmax& state, float* out, int first_row, int lin
         u64 head = head_of(first_row, line);
         float* to = out + (SPLIT ? (head * gridDim.z + blockIdx.z) * (HEAD_SIZE + 2) : head * HEAD_SIZE);
         if (SPLIT && LANE == 0) to[HEAD_SIZE] = largest, to[HEAD_SIZE + 1] = mass;
-        UNROLLED(i, CEIL_DIV(HEAD_SIZE, 32)) if (int element = 32 * i + LANE; element < HEAD_SIZE) {
-            float sum = 0;
-            UNROLLED(w, KEY_WARPS) sum += shares[w] * part(line, w)[element];
-            to[element] = SPLIT ? sum : __fdividef(sum, mass);
-        }
+        UNROLLED(i, CEIL_DIV(HEAD_SIZE, 32))
+            if (int element = 32 * i + LANE; element < HEAD_SIZE) {
+                float sum = 0;
+                UNROLLED(w, KEY_WARPS) sum += shares[w] * part(line, w)[element];
+                to[element] = SPLIT ? sum : __fdividef(sum, mass);
+            }
     }
 }
 
@@ -146,7 +160,8 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
         auto request = [&](int turn, int left_out = -1) {
             int page = first_page + turn * stride, base = page * PAGE;
             if (base <= newest)
-                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - base, newest - base, left_out - base);
+                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - base,
+                          newest - base, left_out - base);
             commit_copies();
         };
         // With EARLY, no other row of the step is of this sequence, so only its newest line is awaited.
@@ -156,7 +171,8 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
         if (EARLY) {
             wait_for_inputs();
             int behind = newest / PAGE - first_page, turn = behind / stride;
-            if (behind == turn * stride && turn < DEPTH) load_position(dynamic_shared() + turn * PAGE_BYTES, cache, start.slot);
+            if (behind == turn * stride && turn < DEPTH)
+                load_position(dynamic_shared() + turn * PAGE_BYTES, cache, start.slot);
             commit_copies();
         }
 
@@ -178,7 +194,8 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
             if (EARLY && turn == 0) wait_for_copies<0>();
             wait_for_copies<DEPTH - 1>();
             __syncthreads();
-            int key = WARP / ROW_WARPS * KEYS, ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
+            int key = WARP / ROW_WARPS * KEYS,
+                ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
             attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES + key * LINE, ages);
             __syncthreads();
             request(turn + DEPTH);

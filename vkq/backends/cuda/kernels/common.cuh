@@ -45,8 +45,10 @@ INLINE float load_float(const void* data, u64 index) {
 
 template <int TYPE>
 INLINE void store_float(void* data, u64 index, float value) {
-    if (TYPE == F16) ((u16*)data)[index] = to_half(value);
-    else ((float*)data)[index] = value;
+    if (TYPE == F16)
+        ((u16*)data)[index] = to_half(value);
+    else
+        ((float*)data)[index] = value;
 }
 
 // Over each aligned run of COUNT lanes.
@@ -72,7 +74,9 @@ INLINE T across_threads(T value, Join join) {
 
 struct Sum {
     template <typename T>
-    __device__ T operator()(T a, T b) const { return a + b; }
+    __device__ T operator()(T a, T b) const {
+        return a + b;
+    }
 };
 
 struct Max {
@@ -85,11 +89,12 @@ template <int SPREAD, int COUNT>
 INLINE void rotate(float (&x)[COUNT]) {
 #pragma unroll
     for (int gap = 1; gap < COUNT; gap *= 2) {
-        UNROLLED(i, COUNT) if (!(i & gap)) {
-            float other = x[i | gap];
-            x[i | gap] = x[i] - other;
-            x[i] += other;
-        }
+        UNROLLED(i, COUNT)
+            if (!(i & gap)) {
+                float other = x[i | gap];
+                x[i | gap] = x[i] - other;
+                x[i] += other;
+            }
     }
 #pragma unroll
     for (int gap = 1; gap < SPREAD; gap *= 2) {

@@ -14,8 +14,16 @@ constexpr int TOKEN_BYTES = PADDED * VALUE_BYTES;
 // Codes are not shifted down if there are registers to keep a sum for each of their places.
 constexpr int PLACES = FORM == I8 && TOKENS <= 2 && !SQ ? 8 / CODE_BITS : 1;
 
-template <bool FLOATS> struct Numbers { using Value = signed char; using Total = int; };
-template <> struct Numbers<true> { using Value = float; using Total = float; };
+template <bool FLOATS>
+struct Numbers {
+    using Value = signed char;
+    using Total = int;
+};
+template <>
+struct Numbers<true> {
+    using Value = float;
+    using Total = float;
+};
 using Value = Numbers<FORM == F32>::Value;
 using Total = Numbers<FORM == F32>::Total;
 
@@ -33,14 +41,19 @@ INLINE void add_products(float* sums, const Codes& codes, int j, const float* x)
     UNROLLED(i, 4) {
         float quad[4];
         unpack(quad, ((const float4*)x)[i]);
-        UNROLLED(c, 4) *sums += quad[c] * (__uint_as_float(__byte_perm(codes.quad(j + i), MAGIC_BITS, 0x7650 + c)) - MAGIC);
+        UNROLLED(c, 4)
+            *sums +=
+                quad[c] * (__uint_as_float(__byte_perm(codes.quad(j + i), MAGIC_BITS, 0x7650 + c)) - MAGIC);
     }
 }
 
-INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& strip, int block, const Prepared& x) {
+INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& strip, int block,
+                     const Prepared& x) {
     auto values = [&](int token) { return (const Value*)x.values + token * PADDED + block * WIDTH; };
     Total sums[TOKENS][PLACES] = {};
-    for_each_high(strip, [&](int column, int high) { UNROLLED(t, TOKENS) sums[t][0] += high * values(t)[column]; });
+    for_each_high(strip, [&](int column, int high) {
+        UNROLLED(t, TOKENS) sums[t][0] += high * values(t)[column];
+    });
     UNROLLED(word, WORDS) {
         Codes codes(strip, word);
         UNROLLED(half, 2) {
@@ -54,7 +67,8 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
                 UNROLLED(place, PLACES) sums[t][place] = 0;
                 float2 summary = x.summaries[(block * GROUPS + group) * x.stride + t];
                 if (EXACT)
-                    out[t] = add_sums(out[t], __int_as_float(step_of(strip.mode) * sum - zero_of(strip.mode) * (int)summary.y));
+                    out[t] = add_sums(out[t], __int_as_float(step_of(strip.mode) * sum -
+                                                             zero_of(strip.mode) * (int)summary.y));
                 else
                     out[t] += summary.x * (line.x * sum + line.y * summary.y);
             }
@@ -63,13 +77,16 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
 }
 
 INLINE Prepared activations(const Input& input, const Prepared& prepared, int first_token, int live) {
-    Prepared own = {prepared.values + (u64)first_token * TOKEN_BYTES, prepared.summaries + first_token, prepared.stride};
+    Prepared own = {prepared.values + (u64)first_token * TOKEN_BYTES, prepared.summaries + first_token,
+                    prepared.stride};
     if (READING == IN_PLACE) return own;
     Prepared staged = {dynamic_shared(), (float2*)(dynamic_shared() + TOKENS * TOKEN_BYTES), TOKENS};
     if (READING == FUSED) {
-        for (int t = 0; t < (TOKENS == 1 ? 1 : live); ++t) prepare_token(input, first_token + t, 0, staged, t);
+        for (int t = 0; t < (TOKENS == 1 ? 1 : live); ++t)
+            prepare_token(input, first_token + t, 0, staged, t);
     } else {
-        for (int i = 16 * THREAD; i < TOKENS * TOKEN_BYTES; i += 16 * THREADS) copy_async(staged.values + i, own.values + i);
+        for (int i = 16 * THREAD; i < TOKENS * TOKEN_BYTES; i += 16 * THREADS)
+            copy_async(staged.values + i, own.values + i);
         commit_copies();
         for (int i = THREAD; i < BLOCKS * GROUPS * TOKENS; i += THREADS)
             staged.summaries[i] = own.summaries[i / TOKENS * own.stride + i % TOKENS];
@@ -83,11 +100,13 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending 
     __shared__ float parts[SLICES][TOKENS][2 * PAIRS];
     int own = THREAD % (2 * PAIRS), slice = THREAD / (2 * PAIRS), first_token = blockIdx.y * TOKENS;
     int row = min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
-    int first = slice * SLICE_BLOCKS, count = BLOCKS % SLICES ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
+    int first = slice * SLICE_BLOCKS,
+        count = BLOCKS % SLICES ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
 
     // Weights never change, so they are on their way while the kernel before still runs.
     Strip strips[DEPTH];
-    UNROLLED(i, DEPTH) if (i < count) strips[i] = load_strip(matrix, row, first + i);
+    UNROLLED(i, DEPTH)
+        if (i < count) strips[i] = load_strip(matrix, row, first + i);
     if (READING == FUSED) prefetch_table(input);
     int live = min(live_tokens(end) - first_token, TOKENS);
     wait_for_inputs();
@@ -102,15 +121,17 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending 
     float sums[TOKENS] = {};
 #pragma unroll 1
     for (int done = 0; done < count; done += DEPTH) {
-        UNROLLED(i, DEPTH) if ((BLOCKS % SLICES == 0 && SLICE_BLOCKS % DEPTH == 0) || done + i < count) {
-            multiply(sums, matrix, strips[i], first + done + i, x);
-            if (done + i + DEPTH < count) strips[i] = load_strip(matrix, row, first + done + i + DEPTH);
-        }
+        UNROLLED(i, DEPTH)
+            if ((BLOCKS % SLICES == 0 && SLICE_BLOCKS % DEPTH == 0) || done + i < count) {
+                multiply(sums, matrix, strips[i], first + done + i, x);
+                if (done + i + DEPTH < count) strips[i] = load_strip(matrix, row, first + done + i + DEPTH);
+            }
     }
     UNROLLED(t, TOKENS) parts[slice][t][own] = sums[t];
     __syncthreads();
     if (token >= live) return;
     float y[2] = {};
-    UNROLLED(s, SLICES) UNROLLED(side, 2) y[side] = add_sums(y[side], parts[s][token][side * PAIRS + THREAD % PAIRS]);
+    UNROLLED(s, SLICES)
+        UNROLLED(side, 2) y[side] = add_sums(y[side], parts[s][token][side * PAIRS + THREAD % PAIRS]);
     finish_pair(end, first_token + token, pair, {y[0], y[1]}, fetched);
 }

@@ -11,7 +11,7 @@ struct Ending {
     const float* operand;  // the residual, the gate, or RoPE's angles
     const float* bias;
     u8* cache;
-    const Step* step;      // without one, all `tokens` are live
+    const Step* step;  // without one, all `tokens` are live
     FIELD int tokens;
     FIELD int rows;
     FIELD int stride;
@@ -40,7 +40,8 @@ INLINE Fetched fetch_for_finish(const Ending& end, int token, int pair) {
     UNROLLED(side, 2) {
         int row = min(pair_row(pair, side), end.rows - 1);
         if (BIAS) fetched.bias[side] = end.bias[row];
-        if (FINISH == ADD || FINISH == GATE) fetched.operand[side] = end.operand[(u64)token * end.stride + row];
+        if (FINISH == ADD || FINISH == GATE)
+            fetched.operand[side] = end.operand[(u64)token * end.stride + row];
     }
     if (FINISH == HEADS) {
         Row own = end.step->rows[token];
@@ -71,7 +72,8 @@ template <bool MAY_BE_OUTSIDE = true>
 INLINE void finish_pair(const Ending& end, int token, int pair, float2 sums, const Fetched& fetched) {
     if (MAY_BE_OUTSIDE && pair_row(pair, 0) >= end.rows) return;
     float y[2] = {sums.x, sums.y};
-    if (BIAS) UNROLLED(side, 2) y[side] += fetched.bias[side];
+    if (BIAS)
+        UNROLLED(side, 2) y[side] += fetched.bias[side];
     u64 first = (u64)token * end.stride;
     if (FINISH == HEADS) {
         int head = end.first_head + pair / PAIR_GAP;
@@ -79,12 +81,13 @@ INLINE void finish_pair(const Ending& end, int token, int pair, float2 sums, con
     } else if (FINISH == GATE_PAIRS) {
         store_float<OUT_TYPE>(end.out, first + pair, activate(y[0]) * y[1]);
     } else {
-        UNROLLED(side, 2) if (!MAY_BE_OUTSIDE || pair_row(pair, side) < end.rows) {
-            if (FINISH == ADD) y[side] += fetched.operand[side];
-            if (FINISH == ACTIVATE) y[side] = activate(y[side]);
-            if (FINISH == GATE) y[side] *= activate(fetched.operand[side]);
-            store_float<OUT_TYPE>(end.out, first + pair_row(pair, side), y[side]);
-        }
+        UNROLLED(side, 2)
+            if (!MAY_BE_OUTSIDE || pair_row(pair, side) < end.rows) {
+                if (FINISH == ADD) y[side] += fetched.operand[side];
+                if (FINISH == ACTIVATE) y[side] = activate(y[side]);
+                if (FINISH == GATE) y[side] *= activate(fetched.operand[side]);
+                store_float<OUT_TYPE>(end.out, first + pair_row(pair, side), y[side]);
+            }
     }
 }
 

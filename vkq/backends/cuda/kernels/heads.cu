@@ -13,32 +13,35 @@ KERNEL(THREADS) heads(const float* sums, const float* gains, float eps, float* c
 
     float2 y[OWN] = {};
     float squares = 0, largest = 1e-20f;
-    UNROLLED(i, OWN) if (i * 32 + LANE < PAIR_GAP) {
-        const float* at = sums + (u64)token * end.rows + index * 2 * PAIR_GAP + i * 32 + LANE;
-        y[i] = {at[0], at[PAIR_GAP]};
-        squares += y[i].x * y[i].x + y[i].y * y[i].y;
-    }
+    UNROLLED(i, OWN)
+        if (i * 32 + LANE < PAIR_GAP) {
+            const float* at = sums + (u64)token * end.rows + index * 2 * PAIR_GAP + i * 32 + LANE;
+            y[i] = {at[0], at[PAIR_GAP]};
+            squares += y[i].x * y[i].x + y[i].y * y[i].y;
+        }
     float factor = rsqrtf(across_lanes<32>(squares, Sum()) / (2 * PAIR_GAP) + eps);
     int slot = end.step->rows[token].slot;
     bool to_bytes = cache_scales && head >= QUERY_HEADS;
-    UNROLLED(i, OWN) if (int element = i * 32 + LANE; element < PAIR_GAP) {
-        if (gains && head < QUERY_HEADS + KV_HEADS) {
-            const float* gain = gains + (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + element;
-            y[i] = {y[i].x * factor * gain[0], y[i].y * factor * gain[PAIR_GAP]};
+    UNROLLED(i, OWN)
+        if (int element = i * 32 + LANE; element < PAIR_GAP) {
+            if (gains && head < QUERY_HEADS + KV_HEADS) {
+                const float* gain = gains + (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + element;
+                y[i] = {y[i].x * factor * gain[0], y[i].y * factor * gain[PAIR_GAP]};
+            }
+            y[i] = turned(y[i], head, fetch_for_finish(end, token, element));
+            if (!to_bytes) store_head(end, token, head, element, y[i], slot);
+            y[i] = {from_half(to_half(y[i].x)), from_half(to_half(y[i].y))};
+            largest = max_or_nan(largest, max_or_nan(fabsf(y[i].x), fabsf(y[i].y)));
         }
-        y[i] = turned(y[i], head, fetch_for_finish(end, token, element));
-        if (!to_bytes) store_head(end, token, head, element, y[i], slot);
-        y[i] = {from_half(to_half(y[i].x)), from_half(to_half(y[i].y))};
-        largest = max_or_nan(largest, max_or_nan(fabsf(y[i].x), fabsf(y[i].y)));
-    }
     if (!to_bytes) return;
 
     float scale = across_lanes<32>(largest, Max()) / 127;
     u64 line = cache_line(slot, head - QUERY_HEADS, KV_HEADS);
     if (LANE == 0) cache_scales[line] = scale;
-    UNROLLED(i, OWN) if (i * 32 + LANE < PAIR_GAP) {
-        u8* at = end.cache + line * STORED_HEAD + i * 32 + LANE;
-        at[0] = __float_as_uint(y[i].x / scale + MAGIC);
-        at[PAIR_GAP] = __float_as_uint(y[i].y / scale + MAGIC);
-    }
+    UNROLLED(i, OWN)
+        if (i * 32 + LANE < PAIR_GAP) {
+            u8* at = end.cache + line * STORED_HEAD + i * 32 + LANE;
+            at[0] = __float_as_uint(y[i].x / scale + MAGIC);
+            at[PAIR_GAP] = __float_as_uint(y[i].y / scale + MAGIC);
+        }
 }

@@ -15,13 +15,15 @@ constexpr float TOP = FORM == F16 ? 4096 : ACT_BITS == 8 ? 127 : (1 << ACT_BITS)
 #define EACH_PASS _Pragma("unroll (PASSES <= 16 ? PASSES : 1)") for (int pass = 0; pass < PASSES; ++pass)
 
 struct Input {
-    const void* source;   // [tokens, INPUTS] of SOURCE_TYPE
-    const float* table;   // the gains, the permutation and a LayerNorm's bias, each PADDED long
+    const void* source;  // [tokens, INPUTS] of SOURCE_TYPE
+    const float* table;  // the gains, the permutation and a LayerNorm's bias, each PADDED long
     FIELD float eps;
     FIELD float rms_scale;  // with under 5 bits, a scale is at most this many times the RMS
 };
 
-INLINE int column_of(int block, int i) { return block * WIDTH + (i / 4 * LANES + THREAD % LANES) * 4 + i % 4; }
+INLINE int column_of(int block, int i) {
+    return block * WIDTH + (i / 4 * LANES + THREAD % LANES) * 4 + i % 4;
+}
 
 INLINE void unpack(float* to, float4 v) { to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w; }
 
@@ -51,7 +53,8 @@ INLINE float narrow_scale(const Input& input, float largest, float squares, int 
 }
 
 // Rounds and stores a block. `factor` is what the values have yet to be multiplied by.
-INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale, float factor) {
+INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale,
+                        float factor) {
     constexpr int GROUP_QUADS = GROUP / 4, GROUP_LANES = LANES < GROUP_QUADS ? LANES : GROUP_QUADS;
     float inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f)), total = 0;
     bool live = block < BLOCKS;
@@ -60,14 +63,16 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
         float v[4];
         UNROLLED(c, 4) {
             v[c] = x[4 * quad + c] * (FORM == F32 ? factor : inverse);
-            if (ACT_BITS < 8 && block >= WIDE_BLOCKS) v[c] = fminf(fmaxf(2 * floorf(0.5f * v[c]) + 1, -TOP), TOP);
+            if (ACT_BITS < 8 && block >= WIDE_BLOCKS)
+                v[c] = fminf(fmaxf(2 * floorf(0.5f * v[c]) + 1, -TOP), TOP);
             if (COLUMNS % WIDTH && column + c >= COLUMNS) v[c] = 0;
         }
         u8* at = to.values + ((u64)token * PADDED + column) * VALUE_BYTES;
         if (FORM == I8) {
             u32 bits[4];
             UNROLLED(c, 4) bits[c] = __float_as_uint(v[c] + MAGIC);
-            u32 bytes = __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+            u32 bytes =
+                __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
             if (live) *(u32*)at = bytes;
             total += __int_as_float(dot_u8_s8(0x01010101u, bytes, MAGIC_BITS)) - MAGIC;
         } else if (FORM == F32) {
@@ -79,7 +84,8 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
         if ((quad + 1) * LANES % GROUP_QUADS == 0) {
             total = across_lanes<GROUP_LANES>(total, Sum());
             if (live && THREAD % GROUP_LANES == 0)
-                to.summaries[(u64)(column / GROUP) * to.stride + token] = {FORM == F32 ? 1.0f : scale * factor, total};
+                to.summaries[(u64)(column / GROUP) * to.stride + token] = {
+                    FORM == F32 ? 1.0f : scale * factor, total};
             total = 0;
         }
     }
@@ -89,30 +95,38 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
 INLINE void prepare_token(const Input& input, int token, int first_block, const Prepared& to, int place) {
     float x[PASSES][4 * QUADS], squares = 0, mean = 0;
     auto block_of = [&](int pass) { return first_block + pass * BLOCKS_AT_ONCE + THREAD / LANES; };
-    EACH_PASS UNROLLED(quad, QUADS) load_quad(x[pass] + 4 * quad, input, token, column_of(block_of(pass), 4 * quad));
+    EACH_PASS
+        UNROLLED(quad, QUADS)
+            load_quad(x[pass] + 4 * quad, input, token, column_of(block_of(pass), 4 * quad));
 
     // An RMSNorm's factor doesn't change the rounding, so it only joins the scales.
     float factor = ROTATE ? ROTATION_FACTOR : 1.0f, deviation = 1;
     if (NORM == LAYER_NORM) {
-        EACH_PASS UNROLLED(i, 4 * QUADS) mean += x[pass][i];
+        EACH_PASS
+            UNROLLED(i, 4 * QUADS) mean += x[pass][i];
         mean = across_threads(mean, Sum()) / INPUTS;
-        EACH_PASS UNROLLED(i, 4 * QUADS) if (column_of(block_of(pass), i) < INPUTS) x[pass][i] -= mean;
+        EACH_PASS
+            UNROLLED(i, 4 * QUADS)
+                if (column_of(block_of(pass), i) < INPUTS) x[pass][i] -= mean;
     }
-    if (NORM) EACH_PASS UNROLLED(i, 4 * QUADS) squares += x[pass][i] * x[pass][i];
+    if (NORM)
+        EACH_PASS
+            UNROLLED(i, 4 * QUADS) squares += x[pass][i] * x[pass][i];
     if (NORM == LAYER_NORM) deviation = rsqrtf(across_threads(squares, Sum()) / INPUTS + input.eps);
 
     float largest[PASSES], energy[PASSES];
     EACH_PASS {
-        if (GAIN) UNROLLED(quad, QUADS) {
-            const float* table = input.table + column_of(min(block_of(pass), BLOCKS - 1), 4 * quad);
-            float gain[4], bias[4], *own = x[pass] + 4 * quad;
-            unpack(gain, *(const float4*)table);
-            UNROLLED(c, 4) own[c] *= gain[c];
-            if (NORM == LAYER_NORM && block_of(pass) < BLOCKS) {
-                unpack(bias, *(const float4*)(table + 2 * PADDED));
-                UNROLLED(c, 4) own[c] = own[c] * deviation + bias[c];
+        if (GAIN)
+            UNROLLED(quad, QUADS) {
+                const float* table = input.table + column_of(min(block_of(pass), BLOCKS - 1), 4 * quad);
+                float gain[4], bias[4], *own = x[pass] + 4 * quad;
+                unpack(gain, *(const float4*)table);
+                UNROLLED(c, 4) own[c] *= gain[c];
+                if (NORM == LAYER_NORM && block_of(pass) < BLOCKS) {
+                    unpack(bias, *(const float4*)(table + 2 * PADDED));
+                    UNROLLED(c, 4) own[c] = own[c] * deviation + bias[c];
+                }
             }
-        }
         if (ROTATE) rotate<LANES>(x[pass]);
         largest[pass] = energy[pass] = 0;
         UNROLLED(i, 4 * QUADS) {
@@ -143,5 +157,6 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
 }
 
 INLINE void prefetch_table(const Input& input) {
-    if (GAIN && THREAD == 0 && blockIdx.x + blockIdx.y == 0) prefetch(input.table, 4 * PADDED * (1 + PERMUTE));
+    if (GAIN && THREAD == 0 && blockIdx.x + blockIdx.y == 0)
+        prefetch(input.table, 4 * PADDED * (1 + PERMUTE));
 }

@@ -39,14 +39,17 @@ struct Copier {
 
     __device__ __forceinline__ void copy_next(Stage to, int stride) {
         u32 first = (u32)own / PIECES, piece = (u32)own % PIECES;
-        UNROLLED(i, CEIL_DIV(TOKENS, AT_ONCE)) if (TOKENS % AT_ONCE == 0 || i * AT_ONCE + first < TOKENS) {
-            int lines = i * AT_ONCE;
-            copy_async(to.values + lines / 8 * 8 * WIDTH + place_of(lines % 8 + first, piece), values + (u64)lines * BLOCKS * WIDTH);
-        }
+        UNROLLED(i, CEIL_DIV(TOKENS, AT_ONCE))
+            if (TOKENS % AT_ONCE == 0 || i * AT_ONCE + first < TOKENS) {
+                int lines = i * AT_ONCE;
+                copy_async(to.values + lines / 8 * 8 * WIDTH + place_of(lines % 8 + first, piece),
+                           values + (u64)lines * BLOCKS * WIDTH);
+            }
         UNROLLED(i, CEIL_DIV(GROUPS * TOKENS / 2, SLICE_THREADS)) {
             u32 at = 2 * (i * SLICE_THREADS + own);
             if (GROUPS * TOKENS / 2 % SLICE_THREADS == 0 || at < GROUPS * TOKENS)
-                copy_async(to.summaries + at, summaries + (GROUPS == 1 ? at : at / TOKENS * stride + at % TOKENS));
+                copy_async(to.summaries + at,
+                           summaries + (GROUPS == 1 ? at : at / TOKENS * stride + at % TOKENS));
         }
         values += SLICES * WIDTH, summaries += SLICES * GROUPS * stride;
     }
@@ -56,7 +59,8 @@ struct Copier {
 // top of a byte their codes are then the signed weights, which spares the term in a token's sum.
 INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
     constexpr int RAISE = SIGNED ? 8 - MAX_PLANES : 0;
-    constexpr u32 TOPS = BYTE_ONES * (255 << RAISE & 255), HALVES = BYTE_ONES * (SIGNED == 2 ? (1 << RAISE) / 2 : 0);
+    constexpr u32 TOPS = BYTE_ONES * (255 << RAISE & 255),
+                  HALVES = BYTE_ONES * (SIGNED == 2 ? (1 << RAISE) / 2 : 0);
     if constexpr (SIGNED && MODE == TERNARY) {  // as the codes 1 to 3
         UNROLLED(word, WORDS) {
             u32 sign = strip.planes[0][word], mask = strip.planes[1][word];
@@ -69,9 +73,13 @@ INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
         if (SIGNED) strip.planes[MAX_PLANES - 1][word] ^= ~0u;
         Codes codes(strip, word);
         auto quad = [&](int j) {
-            return SIGNED ? select_bits(TOPS, codes.words[j % CODE_BITS] << (RAISE - j + j % CODE_BITS), HALVES) : codes.quad(j);
+            return SIGNED
+                       ? select_bits(TOPS, codes.words[j % CODE_BITS] << (RAISE - j + j % CODE_BITS), HALVES)
+                       : codes.quad(j);
         };
-        UNROLLED(half, 2) ((uint4*)own)[2 * word + half] = {quad(4 * half), quad(4 * half + 1), quad(4 * half + 2), quad(4 * half + 3)};
+        UNROLLED(half, 2)
+            ((uint4*)own)[2 * word + half] = {quad(4 * half), quad(4 * half + 1), quad(4 * half + 2),
+                                              quad(4 * half + 3)};
     }
     for_each_high(strip, [&](int column, int high) { own[column] = high + 128; });
     UNROLLED(group, GROUPS) {
@@ -90,10 +98,13 @@ struct Operand {
 INLINE Operand load_operand(const u8* weights, int group, int side) {
     Operand a;
     UNROLLED(step, STEPS)
-        load_matrices(a.codes[step], weights + (16 * side + LANE % 16) * LINE + 32 * (group * GROUP / 32 + step) + LANE / 16 * 16);
+        load_matrices(a.codes[step], weights + (16 * side + LANE % 16) * LINE +
+                                         32 * (group * GROUP / 32 + step) + LANE / 16 * 16);
     // An instruction spans 32 columns, so a group of 16 has zeros in the others.
-    if (GROUP == 16) UNROLLED(i, 2) a.codes[0][(group % 2 ? 0 : 2) + i] = 0;
-    UNROLLED(i, 2) a.lines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 16 * side + 8 * i + LANE / 4];
+    if (GROUP == 16)
+        UNROLLED(i, 2) a.codes[0][(group % 2 ? 0 : 2) + i] = 0;
+    UNROLLED(i, 2)
+        a.lines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 16 * side + 8 * i + LANE / 4];
     return a;
 }
 
@@ -110,11 +121,14 @@ INLINE void add_group(int (&totals)[4], float (&block)[4], const int (&sums)[4],
         }
         block[i] = group ? fmaf(line.x, sums[i], block[i]) : line.x * sums[i];
         if (!SIGNED) block[i] = fmaf(line.y, values_sum, block[i]);
-        if (group == GROUPS - 1) totals[i] = __float_as_int(fmaf(scales[i % 2], block[i], __int_as_float(totals[i])));
+        if (group == GROUPS - 1)
+            totals[i] = __float_as_int(fmaf(scales[i % 2], block[i], __int_as_float(totals[i])));
     }
 }
 
-INLINE float scale_of(Stage stage, int octet, int i) { return stage.summaries[8 * octet + LANE % 4 * 2 + i].x; }
+INLINE float scale_of(Stage stage, int octet, int i) {
+    return stage.summaries[8 * octet + LANE % 4 * 2 + i].x;
+}
 
 #if WARPGROUPS
 
@@ -128,7 +142,7 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
     auto operand = [&](int i) -> Operand& { return a[GROUPS > 1 ? i % 2 : i / BATCHES]; };
     auto start = [&](int i) {
         int group = i % GROUPS, batch = i / GROUPS % BATCHES, side = i / GROUPS / BATCHES;
-        auto& sums = WHOLE_SUMS ? (int(&)[8][4])totals[side][8 * batch] : parts[i % 2];
+        auto& sums = WHOLE_SUMS ? (int (&)[8][4])totals[side][8 * batch] : parts[i % 2];
         if (GROUPS > 1 || batch == 0) operand(i) = load_operand(weights, group, side);
         begin_products();
         UNROLLED(step, STEPS) {
@@ -141,16 +155,24 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
     UNROLLED(i, COUNT) {
         int group = i % GROUPS, batch = i / GROUPS % BATCHES, side = i / GROUPS / BATCHES;
         if (i + 1 < COUNT) start(i + 1);
-        if (i + 1 == COUNT) wait_for_products<0>();
-        else if (!WHOLE_SUMS) wait_for_products<1>();
-        if (!WHOLE_SUMS) UNROLLED(octet, 8) {
-            int at = 8 * batch + octet;
-            if (COUNT > 2 || i == 0) UNROLLED(j, 2) scales[octet][j] = scale_of(stage, at, j);
-            UNROLLED(j, 4) hold(parts[i % 2][octet][j]);
-            add_group(totals[side][at], block[octet], parts[i % 2][octet], operand(i), group, stage.summaries + 8 * at, scales[octet]);
-        }
+        if (i + 1 == COUNT)
+            wait_for_products<0>();
+        else if (!WHOLE_SUMS)
+            wait_for_products<1>();
+        if (!WHOLE_SUMS)
+            UNROLLED(octet, 8) {
+                int at = 8 * batch + octet;
+                if (COUNT > 2 || i == 0)
+                    UNROLLED(j, 2) scales[octet][j] = scale_of(stage, at, j);
+                UNROLLED(j, 4) hold(parts[i % 2][octet][j]);
+                add_group(totals[side][at], block[octet], parts[i % 2][octet], operand(i), group,
+                          stage.summaries + 8 * at, scales[octet]);
+            }
     }
-    if (WHOLE_SUMS) UNROLLED(side, 2) UNROLLED(octet, OCTETS) UNROLLED(j, 4) hold(totals[side][octet][j]);
+    if (WHOLE_SUMS)
+        UNROLLED(side, 2)
+            UNROLLED(octet, OCTETS)
+                UNROLLED(j, 4) hold(totals[side][octet][j]);
 }
 
 #else
@@ -163,15 +185,20 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
             u32 b[STEPS][4];
             UNROLLED(step, STEPS) {
                 int piece = 2 * (group * GROUP / 32 + step) + LANE / 8 % 2;
-                load_matrices(b[step], stage.values + 16 * batch * WIDTH + place_of(LANE / 16 * 8 + LANE % 8, piece));
+                load_matrices(b[step],
+                              stage.values + 16 * batch * WIDTH + place_of(LANE / 16 * 8 + LANE % 8, piece));
             }
-            UNROLLED(i, 2) UNROLLED(side, 2) {
-                int octet = 2 * batch + i, part[4] = {};
-                float scales[2] = {scale_of(stage, octet, 0), scale_of(stage, octet, 1)};
-                UNROLLED(step, STEPS)
-                    mma_bytes<SIGNED != 0>(WHOLE_SUMS ? totals[side][octet] : part, a[side].codes[step], b[step][2 * i], b[step][2 * i + 1]);
-                if (!WHOLE_SUMS) add_group(totals[side][octet], block[side][octet], part, a[side], group, stage.summaries + 8 * octet, scales);
-            }
+            UNROLLED(i, 2)
+                UNROLLED(side, 2) {
+                    int octet = 2 * batch + i, part[4] = {};
+                    float scales[2] = {scale_of(stage, octet, 0), scale_of(stage, octet, 1)};
+                    UNROLLED(step, STEPS)
+                        mma_bytes<SIGNED != 0>(WHOLE_SUMS ? totals[side][octet] : part, a[side].codes[step],
+                                               b[step][2 * i], b[step][2 * i + 1]);
+                    if (!WHOLE_SUMS)
+                        add_group(totals[side][octet], block[side][octet], part, a[side], group,
+                                  stage.summaries + 8 * octet, scales);
+                }
         }
     }
 }
@@ -180,27 +207,35 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
 
 // From the integer sums of whole rows, and the sums of the tokens' values.
 INLINE void scale_whole_sums(Sums& sums, const u8* weights, const float2* summaries) {
-    UNROLLED(side, 2) UNROLLED(octet, OCTETS) UNROLLED(i, 4) {
-        float2 line = ((const float2*)(weights + 32 * LINE))[16 * side + i / 2 * 8 + LANE / 4];
-        float2 summary = summaries[8 * octet + LANE % 4 * 2 + i % 2];
-        int &sum = sums[side][octet][i], values_sum = __float_as_int(summary.y);
-        sum = EXACT ? (u32)step_of(MODE) * sum - (u32)zero_of(MODE) * values_sum
-                    : __float_as_int(summary.x * (line.x * sum + line.y * values_sum));
-    }
+    UNROLLED(side, 2)
+        UNROLLED(octet, OCTETS)
+            UNROLLED(i, 4) {
+                float2 line = ((const float2*)(weights + 32 * LINE))[16 * side + i / 2 * 8 + LANE / 4];
+                float2 summary = summaries[8 * octet + LANE % 4 * 2 + i % 2];
+                int &sum = sums[side][octet][i], values_sum = __float_as_int(summary.y);
+                sum = EXACT ? (u32)step_of(MODE) * sum - (u32)zero_of(MODE) * values_sum
+                            : __float_as_int(summary.x * (line.x * sum + line.y * values_sum));
+            }
 }
 
 // The first slice takes over the sums of the others.
 INLINE void gather_slices(Sums& sums, int slice) {
     int* parts = (int*)dynamic_shared() + THREAD % SLICE_THREADS;
-    auto part = [&](int slice, int octet, int i) -> int& { return parts[(((slice - 1) * OCTETS + octet) * 8 + i) * SLICE_THREADS]; };
+    auto part = [&](int slice, int octet, int i) -> int& {
+        return parts[(((slice - 1) * OCTETS + octet) * 8 + i) * SLICE_THREADS];
+    };
     __syncthreads();
-    if (slice) UNROLLED(octet, OCTETS) UNROLLED(i, 8) part(slice, octet, i) = sums[i / 4][octet][i % 4];
+    if (slice)
+        UNROLLED(octet, OCTETS)
+            UNROLLED(i, 8) part(slice, octet, i) = sums[i / 4][octet][i % 4];
     __syncthreads();
     if (slice) return;
-    for (int other = 1; other < SLICES; ++other) UNROLLED(octet, OCTETS) UNROLLED(i, 8) {
-        int& sum = sums[i / 4][octet][i % 4];
-        sum = __float_as_int(add_sums(__int_as_float(sum), __int_as_float(part(other, octet, i))));
-    }
+    for (int other = 1; other < SLICES; ++other)
+        UNROLLED(octet, OCTETS)
+            UNROLLED(i, 8) {
+                int& sum = sums[i / 4][octet][i % 4];
+                sum = __float_as_int(add_sums(__int_as_float(sum), __int_as_float(part(other, octet, i))));
+            }
 }
 
 KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
@@ -242,14 +277,17 @@ KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
         request(round + DEPTH - 1);
         if (BLOCKS % SLICES && block_of(round) >= BLOCKS) continue;
         multiply_block(sums, weights, stage(round));
-        if (WHOLE_SUMS) UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (int token = i * SLICE_THREADS + own; token < live)
-            values_sums[i] += (int)stage(round).summaries[token].y;
+        if (WHOLE_SUMS)
+            UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS))
+                if (int token = i * SLICE_THREADS + own; token < live)
+                    values_sums[i] += (int)stage(round).summaries[token].y;
     }
     if (WHOLE_SUMS) {
         float2* summaries = stage(0).summaries;
         __syncthreads();
-        UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS)) if (int token = i * SLICE_THREADS + own; token < live)
-            summaries[token] = {x.summaries[first_token + token].x, __int_as_float(values_sums[i])};
+        UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS))
+            if (int token = i * SLICE_THREADS + own; token < live)
+                summaries[token] = {x.summaries[first_token + token].x, __int_as_float(values_sums[i])};
         __syncthreads();
         scale_whole_sums(sums, weights, summaries);
     }
@@ -261,8 +299,11 @@ KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
         auto token_of = [&](int i) { return 32 * batch + i / 4 * 8 + LANE % 4 * 2 + i % 2; };
         auto pair_of = [&](int i) { return first_pair + i / 2 % 2 * 8 + LANE / 4; };
         auto sum_of = [&](int i, int side) { return __int_as_float(sums[side][4 * batch + i / 4][i % 4]); };
-        UNROLLED(i, 16) fetched[i] = fetch_for_finish(end, first_token + min(token_of(i), live - 1), pair_of(i));
-        UNROLLED(i, 16) if (token_of(i) < live)
-            finish_pair<RAGGED>(end, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)}, fetched[i]);
+        UNROLLED(i, 16)
+            fetched[i] = fetch_for_finish(end, first_token + min(token_of(i), live - 1), pair_of(i));
+        UNROLLED(i, 16)
+            if (token_of(i) < live)
+                finish_pair<RAGGED>(end, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)},
+                                    fetched[i]);
     }
 }

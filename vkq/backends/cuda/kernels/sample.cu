@@ -22,7 +22,8 @@ INLINE List list_from(u64* ranks, int count, u32 floor_key, RankOf rank_of) {
     for (int first = THREAD; first < count; first += BATCH * THREADS) {
         u64 own[BATCH];
         UNROLLED(i, BATCH) own[i] = first + i * THREADS < count ? rank_of(first + i * THREADS) : 0;
-        UNROLLED(i, BATCH) if (own[i] && key_in(own[i]) >= floor_key) ranks[atomicAdd(&length, 1u)] = own[i];
+        UNROLLED(i, BATCH)
+            if (own[i] && key_in(own[i]) >= floor_key) ranks[atomicAdd(&length, 1u)] = own[i];
     }
     __syncthreads();
     return {ranks, (int)length};
@@ -74,7 +75,8 @@ INLINE u32 threshold(List list, u32 target, Weigh weigh) {
     u32 own = has_one ? key_in(list.ranks[THREAD]) : 0, above = 0;
     if (has_one) entries[THREAD] = {own, weigh(own)};
     __syncthreads();
-    if (has_one) for (int i = 0; i < list.length; ++i) above += entries[i].x >= own ? entries[i].y : 0;
+    if (has_one)
+        for (int i = 0; i < list.length; ++i) above += entries[i].x >= own ? entries[i].y : 0;
     return across_threads<u64>(above >= target ? own : 0, Max());
 }
 
@@ -84,14 +86,18 @@ INLINE u32 hash(u32 x) {
     return x ^ x >> 16;
 }
 
-INLINE u32 draw(Settings own, int position, float largest, const float* logits, int vocabulary, const Summary* summaries, u64* room) {
+INLINE u32 draw(Settings own, int position, float largest, const float* logits, int vocabulary,
+                const Summary* summaries, u64* room) {
     int chunks = CEIL_DIV(vocabulary, CHUNK);
     float total = 0;
-    for (int c = THREAD; c < chunks; c += THREADS) total += summaries[c].mass * expf(float_of(key_in(summaries[c].best)) - largest);
+    for (int c = THREAD; c < chunks; c += THREADS)
+        total += summaries[c].mass * expf(float_of(key_in(summaries[c].best)) - largest);
     total = across_threads(total, Sum());
     auto mass_of = [&](u32 key) { return (u32)(expf(float_of(key) - largest) / total * WHOLE_MASS + 0.5f); };
     auto one = [](u32) { return 1u; };
-    auto chunks_from = [&](u32 key) { return list_from(room + vocabulary, chunks, key, [&](int c) { return summaries[c].best; }); };
+    auto chunks_from = [&](u32 key) {
+        return list_from(room + vocabulary, chunks, key, [&](int c) { return summaries[c].best; });
+    };
 
     // A cheap floor first, so that few logits are looked at again.
     bool use_top_k = own.top_k != 0 && own.top_k < vocabulary;
@@ -128,7 +134,8 @@ INLINE u32 draw(Settings own, int position, float largest, const float* logits, 
     return token_in(across_threads(best, Max()));
 }
 
-KERNEL(THREADS) sample(Sampler sampler, Step* step, const float* logits, const Summary* summaries, u64* lists, int* tokens) {
+KERNEL(THREADS) sample(Sampler sampler, Step* step, const float* logits, const Summary* summaries, u64* lists,
+            int* tokens) {
     wait_for_inputs();
     int row = blockIdx.x, vocabulary = sampler.vocabulary, chunks = CEIL_DIV(vocabulary, CHUNK);
     if (row >= step->count) return;
@@ -143,8 +150,8 @@ KERNEL(THREADS) sample(Sampler sampler, Step* step, const float* logits, const S
     bool finite = key_in(best) < INFINITE_KEY;
     int token = token_in(best);
     if (finite && own.temperature > 0)
-        token = draw(own, state.position, float_of(key_in(best)), logits + (u64)row * vocabulary, vocabulary, summaries,
-                     lists + (u64)row * (vocabulary + chunks));
+        token = draw(own, state.position, float_of(key_in(best)), logits + (u64)row * vocabulary, vocabulary,
+                     summaries, lists + (u64)row * (vocabulary + chunks));
     if (THREAD == 0) {
         tokens[row * RING + state.position % RING] = finite ? token : -1;
         step->rows[row] = {token, state.sequence, state.position + 1, next_slot};

@@ -15,7 +15,8 @@ KERNEL(CHUNK) sample_scan(Sampler sampler, const Step* step, const int* history,
 
     if (penalty != 1.0f) {
         Row own = step->rows[row];
-        if (THREAD < PENALTY_WINDOW) recent[THREAD] = history[slot_of(sampler, own.sequence, max(own.position - THREAD, 0))];
+        if (THREAD < PENALTY_WINDOW)
+            recent[THREAD] = history[slot_of(sampler, own.sequence, max(own.position - THREAD, 0))];
         __syncthreads();
         bool repeated = false;
         for (int seen : recent) repeated |= seen == token;

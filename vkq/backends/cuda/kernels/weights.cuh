@@ -60,8 +60,9 @@ INLINE Strip load_strip(const Matrix& matrix, u32 row, int block) {
     u32 tile_block = row / 32 * BLOCKS + block, own = tile_block * 32 + row % 32;
     strip.mode = MODE == MIXED ? matrix.map[tile_block] & 15 : MODE;
     const u32* planes = matrix.planes + (first_plane(matrix, tile_block) * 32 + row % 32) * WORDS;
-    UNROLLED(p, MAX_PLANES) if (p < MIN_PLANES || p < planes_of(strip.mode))
-        load_bytes<4 * WORDS>(strip.planes[p], planes + p * 32 * WORDS);
+    UNROLLED(p, MAX_PLANES)
+        if (p < MIN_PLANES || p < planes_of(strip.mode))
+            load_bytes<4 * WORDS>(strip.planes[p], planes + p * 32 * WORDS);
     u64 table = (u64)(ROW_SCALE ? row : own) * TABLE_BYTES;
     load_bytes<TABLE_BYTES>(strip.scales, matrix.scales + table);
     if (OFFSETS) load_bytes<TABLE_BYTES>(strip.offsets, matrix.offsets + table);
@@ -110,11 +111,12 @@ struct Codes {
 #pragma unroll
         for (int gap = 1; gap < CODE_BITS; gap *= 2) {
             u32 low = gap == 1 ? 0x55555555u : gap == 2 ? 0x33333333u : 0x0f0f0f0fu;
-            UNROLLED(i, CODE_BITS) if (!(i & gap)) {
-                u32 a = words[i], b = words[i | gap];
-                words[i] = select_bits(low, a, b << gap);
-                words[i | gap] = select_bits(low, a >> gap, b);
-            }
+            UNROLLED(i, CODE_BITS)
+                if (!(i & gap)) {
+                    u32 a = words[i], b = words[i | gap];
+                    words[i] = select_bits(low, a, b << gap);
+                    words[i | gap] = select_bits(low, a >> gap, b);
+                }
         }
     }
 
