@@ -16,7 +16,7 @@ _RUN = 128  # the fewest columns that an instruction spans
 _CHUNK = 4  # runs that a warp of bits_few.cu takes at once
 _MOST_COLUMNS = 1 << 15  # so many products of 8-bit codes fit int32
 _HOPPER = 90
-_HALF_OF_HOPPERS_SHARED_BYTES = 114 << 10
+_HOPPERS_SHARED_BYTES = 228 << 10  # in a processor
 
 
 def takes_bits(product: Product) -> bool:
@@ -68,7 +68,7 @@ class ManyTiles:
     depth: int  # runs in a stage
     ahead: int
     warpgroups: int
-    alone: int = 0  # asks for so much shared memory that a processor takes one thread block
+    processors: int = 0  # of a GPU on which kernels start early
 
     def shared_bytes(self, product: Product) -> int:
         form = product.format
@@ -77,7 +77,11 @@ class ManyTiles:
             run += 8 * self.tokens + 2 * form.scales * (1 + form.offsets) * self.rows
         stages = min(self.ahead + 1 + self.warpgroups, ceil_div(_runs(product), self.depth))
         needed = stages * self.depth * run + 16 * self.rows + 8 * self.tokens
-        return max(needed, self.alone * _HALF_OF_HOPPERS_SHARED_BYTES)
+        # Thread blocks that start early crowd onto the first processors to come free, unless
+        # each has room for no more than its share.
+        blocks = _blocks(product, self.tokens, self.rows)
+        share = ceil_div(blocks, self.processors) if self.processors else 0
+        return max(needed, _HOPPERS_SHARED_BYTES // (share + 1)) if 0 < share <= 4 else needed
 
     def fits(self, product: Product, device: Device) -> bool:
         warps, warp_rows = self.token_warps * self.row_warps, self.rows // self.row_warps
@@ -114,26 +118,29 @@ def few_tiles(product: Product, device: Device) -> FewTiles | None:
 
 def many_tiles(product: Product, device: Device) -> ManyTiles | None:
     """The largest tile that keeps the processors busy, with the deepest stages that fit."""
-    warpgroups = int(device.architecture == _HOPPER and not is_grouped(product))
+    hopper = device.architecture == _HOPPER
+    warpgroups = int(hopper and not is_grouped(product))
     if warpgroups:
         shapes = [(256, 128, 8, 1), (128, 128, 8, 1), (64, 128, 4, 1), (64, 64, 4, 1)]
     else:
         shapes = [(128, 64 if is_grouped(product) else 128, 2, 2)]
 
-    def blocks(tokens: int, rows: int) -> int:
-        return ceil_div(product.tokens, tokens) * ceil_div(product.rows, rows)
-
     def fills(tokens: int, rows: int) -> bool:
         wanted = device.processors * (0.75 if warpgroups else 1.5)  # warps need more company
-        return tokens < 2 * max(product.tokens, 64) and blocks(tokens, rows) >= wanted
+        return tokens < 2 * max(product.tokens, 64) and _blocks(product, tokens, rows) >= wanted
 
     for shape in [*(shape for shape in shapes if fills(*shape[:2])), (64, 32, 4, 1)]:
         # With one tile for each processor, nothing else hides the wait for its first stages.
-        lone = shape[1] == 32 and blocks(64, 32) <= device.processors
+        lone = shape[1] == 32 and _blocks(product, 64, 32) <= device.processors
         for depth, ahead in [(8, 4)] * lone + [(4, 2), (2, 2), (2, 1)]:
-            if (plan := ManyTiles(*shape, depth, ahead, warpgroups)).fits(product, device):
+            plan = ManyTiles(*shape, depth, ahead, warpgroups, hopper * device.processors)
+            if plan.fits(product, device):
                 return plan
     return None
+
+
+def _blocks(product: Product, tokens: int, rows: int) -> int:
+    return ceil_div(product.tokens, tokens) * ceil_div(product.rows, rows)
 
 
 def _runs(product: Product) -> int:
