@@ -12,7 +12,7 @@ from conftest import ON_GPU
 from vkq import product
 from vkq.backends import open_backend
 from vkq.backends.cuda import arrays
-from vkq.errors import InputError
+from vkq.errors import DeviceError, InputError
 
 GPU = "cuda" if ON_GPU else "cpu"
 RNG = np.random.default_rng(0)
@@ -80,6 +80,22 @@ def test_weights_go_up_once_and_leave_with_their_matrix(backend, monkeypatch):
     del w
     gc.collect()
     assert calls.count("release") == calls.count("allocate")
+
+
+def test_launches_get_the_librarys_stream_and_a_failed_one_frees_no_weights(backend, monkeypatch):
+    def fail(work, stream=None):
+        raise DeviceError(f"on stream {stream}")
+
+    vkq.matmul(x := on_gpu(X), W)
+    freed = []
+    with monkeypatch.context() as patch:
+        patch.setattr(arrays.Library, "stream", lambda self: 7)
+        patch.setattr(backend.gpu, "run", fail)
+        patch.setattr(backend.gpu, "release", freed.append)
+        with pytest.raises(DeviceError, match="on stream 7"):
+            vkq.matmul(x, W)
+    assert not freed
+    assert np.array_equal(vkq.matmul(x, W).cpu().numpy(), X.astype(int) @ VALUES.T)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from every_format import projection
 from matrices import relative_error
 from vkq.backends.base import CacheShape, Step
 from vkq.backends.cuda.bits import FewTiles, ManyTiles
-from vkq.backends.cuda.tiles import default_plan
+from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.graph.builder import Builder
 from vkq.graph.ops import CacheLayer, Norm, Rope
@@ -133,7 +133,11 @@ def test_a_model_runs_with_every_ending(cuda, plan, by_token):
     x = graph.linear(graph.gated(x, gate, up, norm, "silu"), down, add=x)
     model, rows, logits = graph.finish(x, head, norm, 64), np.arange(11, dtype=np.int32), []
     use(cuda, plan)
-    for choose in cuda.choose, default_plan:
+
+    def on_bytes(product, device):
+        return (prefill_tiles if product.tokens > 8 else decode_tiles)(product, device)
+
+    for choose in cuda.choose, on_bytes:
         cuda.choose = choose
         with closing(cuda.load(model, CacheShape(1, 64, 1))) as runner:
             runner.forward(Step(3 * rows, 0 * rows, rows, np.zeros((1, 1), np.int32)))

@@ -78,6 +78,22 @@ def test_what_the_1_bit_kernels_cannot_do_goes_to_the_others(settings):
         assert choices and not any(choice.pipeline.startswith("bits") for choice in choices)
 
 
+def test_gpus_after_hopper_get_the_1_bit_kernels_only_from_tuning():
+    product, later = product_of(Idle(), 64), Idle()
+    later.architecture = 120
+    assert default_choices(product, Idle())[0].pipeline == "bits_many"
+    first, *others = (choice.pipeline for choice in default_choices(product, later))
+    assert first == "prefill" and "bits_many" in others
+
+
+def test_a_winner_serves_only_its_own_batch():
+    device = Idle()
+    one, two = product_of(device, 1), product_of(device, 2)
+    TunedPlans(device).remember(one, winner := default_choices(one, device)[-1])
+    assert TunedPlans(device).choice(replace(one, rows=5000), device) == winner
+    assert TunedPlans(device).choice(two, device) == default_choices(two, device)[0] != winner
+
+
 def test_any_default_or_neighbour_can_be_remembered():
     device = Idle()
     for tokens in 1, 9, 600:
@@ -117,6 +133,16 @@ def test_tune_saves_what_later_runs_use(cuda_by_name, monkeypatch):
         tuned = result_of("tune --backend cuda --shape smollm2-135m --mode binary --batch 1")
     assert {product["kernel"].split()[0] for product in tuned["products"]} == {"bits_few"}
     assert result_of(timing)["products"][0]["kernel"].startswith("bits_few")
+
+
+def test_auto_times_cuda_where_a_model_would_run_on_it(cuda_by_name, monkeypatch):
+    monkeypatch.setattr("vkq.cli.bench_matmul.choose_backend", lambda device: "cuda")
+    assert "Backend: cuda" in vkq("bench matmul --size 256x128 --mode binary --batch 1").stderr
+
+
+def test_tune_says_when_there_is_nothing_to_tune(cuda_by_name):
+    result = vkq("tune --backend cuda --shape smollm2-135m --mode fp16 --head-bits 16")
+    assert result.exit_code == 1 and "give --bits or --mode" in result.stderr
 
 
 def test_the_apt_suite_times_only_what_is_right(cuda_by_name, monkeypatch):

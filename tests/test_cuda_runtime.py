@@ -98,6 +98,18 @@ def test_a_missing_extra_gets_the_command_that_installs_it():
     assert 'pip install ".[cuda]"' in done.stderr.splitlines()[-1]
 
 
+def test_other_packages_named_cuda_are_not_taken_for_the_extra(monkeypatch, tmp_path):
+    (tmp_path / "cuda.py").touch()
+    code = "import vkq; vkq.load('none', backend='cuda')"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert 'pip install ".[cuda]"' in done.stderr.splitlines()[-1]
+    monkeypatch.setattr("vkq.backends.cuda.version", lambda package: "12.9.4")
+    with pytest.raises(DeviceError, match="cuda-bindings is 12.9.4.*pip install"):
+        open_backend("cuda")
+
+
 def test_a_missing_or_old_driver_gets_the_command_that_installs_one(monkeypatch):
     def missing():
         raise RuntimeError("Failed to dlopen libcuda.so.1")

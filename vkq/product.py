@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from vkq.backends import check_choice, is_named, open_backend
 from vkq.backends.base import Backend, DeviceInfo
 from vkq.backends.cuda import arrays
-from vkq.errors import DeviceError, DeviceMemoryError, InputError
+from vkq.errors import DeviceError, InputError
 from vkq.planes.modes import Mode
 from vkq.planes.pack import as_numbers
 from vkq.planes.packed import WHOLE_ROW, PackedMatrix
@@ -155,8 +155,8 @@ def _borrow(name: str, device: int | str | None, profile: str | None) -> Iterato
             _opened[key] = open_backend(*key)
         try:
             yield _opened[key]
-        except DeviceError as error:
-            if name == "cuda" and isinstance(error, DeviceMemoryError):
+        except DeviceError:
+            if name == "cuda":
                 raise  # the caller's graphs may still use the matrices that it holds
             # The device may be lost, so the next call opens it afresh.
             with suppress(DeviceError):

@@ -29,7 +29,11 @@ COMPILE = [
     *("-U_FORTIFY_SOURCE", "-fno-exceptions"),
     *(["-mf16c"] if platform.machine() == "x86_64" else []),
 ]
-FAULTS = {1: "a warp's lanes parted ways", 2: "shared memory was overrun"}
+FAULTS = {
+    1: "a warp's lanes parted ways",
+    2: "shared memory was overrun",
+    3: "no thread waited for the kernel before",
+}
 LIBC = ctypes.CDLL(None)
 
 
@@ -133,7 +137,8 @@ class EmulatedDevice:
         parameters, grid = ctypes.c_void_p(addresses.ctypes.data), (ctypes.c_uint * 3)(*work.blocks)
         run_grid = ctypes.PYFUNCTYPE(ctypes.c_int)(("run_grid", _workshop()[1]))  # keeps the GIL
         fault = run_grid(_entry(work.kernel), parameters, grid, work.threads, work.shared_bytes)
-        assert not fault, f"{FAULTS[fault]} in {work.kernel}"
+        harmless = fault == 3 and not work.early
+        assert not fault or harmless, f"{FAULTS[fault]} in {work.kernel}"
 
     def record(self, works, after=None):
         """It runs the latest work that is ready, so that a missing edge shows."""
@@ -179,4 +184,4 @@ def _multiply(gemm):
     out = _array(gemm.out, sums, gemm.m, gemm.n)
     with np.errstate(all="ignore"):
         a = operand(gemm.a, gemm.m, gemm.k, gemm.transpose_a)
-        out[...] = a @ operand(gemm.b, gemm.k, gemm.n, gemm.transpose_b) + (out if gemm.add else 0)
+        out[...] = a @ operand(gemm.b, gemm.k, gemm.n, gemm.transpose_b)

@@ -6,7 +6,7 @@
 #define KERNEL(...) static void
 
 INLINE u8* dynamic_shared() { return shared_memory; }
-INLINE void wait_for_inputs() {}
+INLINE void wait_for_inputs() { has_waited = true; }
 INLINE void let_next_start() {}
 INLINE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 INLINE u16 to_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }

@@ -10,6 +10,7 @@
 Index threadIdx, blockIdx, blockDim, gridDim;
 unsigned char* shared_memory;
 Copies* own_copies;
+bool has_waited;
 
 namespace {
 
@@ -94,13 +95,13 @@ const unsigned char* meet_warp(const void* offer, int size) {
     return offers[turn][0];
 }
 
-// Gives 0, or 1 if a warp's lanes parted ways, or 2 if shared memory was overrun.
+// Gives 0, or a key of FAULTS in __init__.py.
 extern "C" int run_grid(void (*kernel)(void**), void** parameters, const Index* grid, unsigned threads,
                         int shared_bytes) {
     alignas(1024) static unsigned char shared[256 << 10];
     constexpr int GUARD = 1024;
     entry = kernel, arguments = parameters, shared_memory = shared;
-    gridDim = *grid, blockDim = {threads, 1, 1};
+    gridDim = *grid, blockDim = {threads, 1, 1}, has_waited = false;
     for (unsigned i = 0; i < grid->x * grid->y * grid->z; ++i) {
         blockIdx = {i % grid->x, i / grid->x % grid->y, i / grid->x / grid->y};
         memset(shared, 0xff, shared_bytes + GUARD);  // NaN, in every float type
@@ -108,5 +109,5 @@ extern "C" int run_grid(void (*kernel)(void**), void** parameters, const Index* 
         for (int at = 0; at < GUARD; ++at)
             if (shared[shared_bytes + at] != 0xff) return 2;
     }
-    return 0;
+    return has_waited ? 0 : 3;
 }

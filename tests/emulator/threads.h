@@ -20,6 +20,7 @@ extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern unsigned char* shared_memory;
 extern Copies* own_copies;
+extern bool has_waited;
 
 void meet_block();
 // Each lane of a warp offers up to 64 bytes, and gets all 32 offers, 64 bytes apart.

@@ -34,7 +34,7 @@ def open_backend(
     check_choice(name, device, profile)
     backend: Backend
     if profile is None:
-        backend = _module(_choose(device) if name == "auto" else name).open_backend(device)
+        backend = _module(choose_backend(device) if name == "auto" else name).open_backend(device)
     else:
         backend = _module(_WITH_PROFILES).open_backend(device, profile)
     return backend
@@ -77,7 +77,8 @@ def is_named(info: "DeviceInfo", device: int | str | None) -> bool:
     return device is None or device == info.index
 
 
-def _choose(device: int | str | None) -> str:
+def choose_backend(device: int | str | None) -> str:
+    """What `auto` means here."""
     candidates = []
     for name in BACKENDS:  # one at a time, as starting a driver is slow
         candidates += [info for info in _devices_of(name) if info.usable and is_named(info, device)]

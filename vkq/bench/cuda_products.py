@@ -14,7 +14,7 @@ from vkq.backends.cuda.device import Device, Work
 from vkq.backends.cuda.launch import Launch, Pointer
 from vkq.backends.cuda.lone import LoneProduct
 from vkq.backends.cuda.memory import Heap, pointer_to
-from vkq.backends.cuda.product import F16, Product
+from vkq.backends.cuda.product import DECODE_TOKENS, F16, Product
 from vkq.backends.cuda.tasks import Program
 from vkq.bench.checking import checked_rows, is_close
 from vkq.bench.tuning import Outcome, climb
@@ -72,8 +72,9 @@ class CudaBench:
         return bool(np.isfinite(got).all()) and is_close(checked, self._wanted)
 
     def seconds(self, choices: Sequence[Choice], warm: float) -> list[float]:
-        """As a model runs each: with its input's packing, and starting early."""
-        return median_seconds(self._device, [self.chain(choice) for choice in choices], warm)
+        """As a model runs each: with its input's packing, and starting early if it is short."""
+        early = self.product.tokens <= DECODE_TOKENS
+        return median_seconds(self._device, [self.chain(c, early=early) for c in choices], warm)
 
     def chain(self, choice: Choice, packing: bool = True, early: bool = True) -> list[list[Work]]:
         """The works of each product. Without `packing`, they read what was packed just now."""

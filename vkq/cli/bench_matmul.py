@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from vkq.backends import open_backend
+from vkq.backends import choose_backend, open_backend
 from vkq.cli.options import batch_option, device_options, json_option, plot_option
 from vkq.cli.tables import print_table
 from vkq.cli.terminal import note, print_json
@@ -34,9 +34,11 @@ def open_timed(
     backend: str, device: int | str | None, profile: str | None
 ) -> "VulkanBackend | CudaBackend":
     """A backend whose single products can be timed."""
-    if backend != "cuda":
+    if backend not in ("auto", "vulkan", "cuda"):
+        raise InputError(f"the {backend} backend cannot be timed: use --backend vulkan or cuda")
+    if (choose_backend(device) if backend == "auto" and not profile else backend) != "cuda":
         return open_vulkan(backend, device, profile)
-    opened = cast("CudaBackend", open_backend(backend, device, profile))
+    opened = cast("CudaBackend", open_backend("cuda", device, profile))
     note(f"Backend: cuda on {opened.device}")
     return opened
 

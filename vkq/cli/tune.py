@@ -60,6 +60,8 @@ def tune(
                     for choice in outcome.wrong:
                         note(f"Skipped {choice}: it gives wrong results for {name}")
                     results.append(_report(name, product.tokens, outcome, as_json))
+    if not results:
+        raise InputError("this model has no low-bit matrix to tune: give --bits or --mode")
     note(f"Saved to {tuner.winners.path}")
     if as_json:
         print_json({"device": opened.device, "products": results})

@@ -1,6 +1,6 @@
 """NVIDIA GPUs through CUDA. NVRTC compiles the kernels, so no toolkit is needed."""
 
-from importlib.util import find_spec
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from vkq.backends.base import DeviceInfo
@@ -14,10 +14,13 @@ INSTALL = 'in a clone of vkq, pip install ".[cuda]"'
 
 
 def devices() -> list[DeviceInfo]:
-    if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
-        raise DeviceError(f"the CUDA extra is not installed: {INSTALL}")
-    from vkq.backends.cuda.driver import list_gpus
-
+    try:
+        # PyTorch may have brought another major version, whose functions take other arguments.
+        if not (found := version("cuda-bindings")).startswith("13."):
+            raise DeviceError(f"cuda-bindings is {found}, and vkq needs 13: {INSTALL}")
+        from vkq.backends.cuda.driver import list_gpus
+    except ImportError as error:
+        raise DeviceError(f"the CUDA extra is not installed ({error}): {INSTALL}") from error
     return list_gpus()
 
 

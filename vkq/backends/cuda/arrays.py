@@ -7,6 +7,7 @@ which the caller has already imported. Its allocator then keeps the memory safe 
 import ctypes
 import math
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,8 +59,10 @@ def gpu_of(x: Any) -> int | None:
 
 
 def view(x: Any) -> View:
+    torch = sys.modules.get("torch")  # it shares only tensors that are on its current GPU
     try:
-        capsule = x.__dlpack__(stream=_NO_SYNCHRONIZATION)
+        with torch.cuda.device_of(x) if torch and torch.is_tensor(x) else nullcontext():
+            capsule = x.__dlpack__(stream=_NO_SYNCHRONIZATION)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"x cannot be shared through DLPack: {error}") from None
     tensor = _capsule_contents(capsule, b"dltensor").contents

@@ -40,7 +40,6 @@ class Gemm:
     transpose_a: bool = False
     transpose_b: bool = False
     half_out: bool = False  # float16 results, from fp16 only
-    add: bool = False  # to what `out` holds
 
 
 class Blas:
@@ -80,7 +79,7 @@ class Blas:
             ctypes.byref(number(1)),
             *(b, inputs, gemm.k if gemm.transpose_b else gemm.n),
             *(a, inputs, gemm.m if gemm.transpose_a else gemm.k),
-            ctypes.byref(number(gemm.add)),
+            ctypes.byref(number(0)),
             *(out, _F16 if gemm.half_out else sums, gemm.n),
             compute,
             -1,  # the default algorithm

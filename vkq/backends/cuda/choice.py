@@ -57,7 +57,7 @@ class TunedPlans(Winners):
         return plan
 
     def choice(self, product: Product, device: Device) -> Choice:
-        """The nearest entry of the product's kind that can run here, or else the default."""
+        """The nearest entry of the product's kind and batch that can run, or else the default."""
         found = self.nearest(key_of(product), lambda choice: plan_of(choice, product, device))
         return found or default_choices(product, device)[0]
 
@@ -68,7 +68,8 @@ class TunedPlans(Winners):
 def default_choices(product: Product, device: Device) -> list[Choice]:
     """One for each kernel that can run the product. The first is likely to be the fastest."""
     plans = {name: _DEFAULTS[name](product, device) for name in _kernels(product)}
-    first = _likely_fastest(product)
+    # Later GPUs compile the 1-bit instruction to four times the code, so they seem to emulate it.
+    first = _likely_fastest(product) if device.architecture <= 90 else None
     return [
         Choice.of(name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]})
         for name in sorted(plans, key=lambda name: name != first)
@@ -107,6 +108,7 @@ def key_of(product: Product) -> Key:
         f"mode {form.mode}/{form.max_planes}/{form.high_bits}, group {group}, activations {planes}"
     )
     kind += " by token" * product.has_token_scale + ", some wide" * bool(own["WIDE_BLOCKS"])
+    kind += f", {product.tokens} tokens"  # tiles that suit one batch waste work on another
     return kind, (product.rows, form.columns, product.tokens)
 
 

@@ -100,7 +100,7 @@ def prepare_task(
     return task, (values, summaries, tokens)
 
 
-def finish_task(product: Product, sums: Range, stride: int, summaries: Range | None) -> Task:
+def finish_task(product: Product, sums: Range, stride: int, summaries: Range) -> Task:
     """Ends a product from float32 [tokens, stride]. Each token's first summary scales its sums."""
     constants, pairs = product.paired(32)
     blocks = ceil_div(pairs, 128), product.tokens, 1

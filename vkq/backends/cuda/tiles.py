@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from vkq.backends.cuda.device import Device
 from vkq.backends.cuda.product import (
     DECODE_TOKENS,
-    Plan,
     Product,
     format_constants,
     prepare_task,
@@ -99,12 +98,6 @@ class PrefillTiles:
             shared_bytes=self.shared_bytes(product),
         )
         return [before, task]
-
-
-def default_plan(product: Product, device: Device) -> Plan:
-    if product.has_floats or product.tokens <= DECODE_TOKENS:
-        return decode_tiles(product, device)
-    return prefill_tiles(product, device)
 
 
 def decode_tiles(product: Product, device: Device) -> DecodeTiles:

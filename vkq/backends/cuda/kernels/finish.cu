@@ -7,7 +7,7 @@ KERNEL(THREADS) finish(const float* sums, int stride, const float2* summaries, E
     let_next_start();
     wait_for_inputs();
     if (!live) return;
-    float scale = summaries ? summaries[token].x : 1.0f, y[2];
+    float scale = summaries[token].x, y[2];
     UNROLLED(side, 2) y[side] = scale * sums[(u64)token * stride + min(pair_row(pair, side), end.rows - 1)];
     finish_pair(end, token, pair, {y[0], y[1]}, fetch_for_finish(end, token, pair));
 }
