@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import vkq
@@ -31,13 +31,16 @@ def on_grid(rng, mode, *shape):
     return rng.integers(0, mode.levels, shape) * mode.step - mode.zero
 
 
-def use(cuda, plan):
+def use(cuda, plan, drawn=False):
+    """A `drawn` plan that does not fit its product is drawn again."""
     if getattr(plan, "warpgroups", 0):
         if ON_GPU and cuda.gpu.architecture != 90:
             pytest.skip("warpgroup instructions are Hopper's")
         cuda.gpu.architecture = 90
 
     def choose(product, device):
+        if drawn:
+            assume(plan.fits(product, device))
         assert plan.fits(product, device)
         return plan
 
@@ -58,8 +61,8 @@ def use(cuda, plan):
         (LARGE_HOPPER, bipolar(3), QUATERNARY, (130, 136, 1025)),
     ],
 )
-def test_integer_products_are_exact(cuda, plan, mode, grid, size):
-    use(cuda, plan)
+def test_integer_products_are_exact(cuda, plan, mode, grid, size, drawn=False):
+    use(cuda, plan, drawn)
     (tokens, rows, columns), rng = size, np.random.default_rng(0)
     w, x = on_grid(rng, mode, rows, columns), on_grid(rng, grid, tokens, columns)
     y = cuda.multiply(x.astype(np.int8), grid, vkq.pack(w, mode.name))
@@ -103,7 +106,7 @@ def test_any_widths_and_shape_are_exact(cuda):
     @settings(max_examples=24 if ON_GPU else 6)
     @given(st.sampled_from(plans), st.sampled_from(MODES), grids, sizes)
     def check(plan, mode, grid, size):
-        test_integer_products_are_exact(cuda, plan, mode, grid, size)
+        test_integer_products_are_exact(cuda, plan, mode, grid, size, drawn=True)
 
     check()
 

@@ -1,4 +1,4 @@
-"""Waves and the memory plan, on random graphs of reads and writes."""
+"""Waves and the memory plan, on random graphs of reads and writes, and the choice of kernel."""
 
 import itertools
 
@@ -6,8 +6,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vkq.bench.random_weights import Recipe, random_matrix
+from vkq.dispatch.capabilities import TIER_FEATURES, Capabilities
+from vkq.dispatch.layout import format_of
 from vkq.dispatch.memory import plan_scratch
 from vkq.dispatch.pipelines import pipeline
+from vkq.dispatch.products import Product, default_choice
 from vkq.dispatch.tasks import Buffer, Range, Task, scratch
 from vkq.dispatch.waves import schedule
 
@@ -73,3 +77,21 @@ def test_a_long_chain_needs_room_for_two_values():
     assert (
         plan_scratch(schedule([task(a, b) for a, b in itertools.pairwise(values)]), 256)[1] == 512
     )
+
+
+def test_a_head_leaves_the_small_batch_kernel_before_other_matrices_do():
+    h100 = Capabilities(
+        frozenset().union(*TIER_FEATURES.values()),
+        threads=1024,
+        shared_bytes=48 << 10,
+        subgroup=32,
+        int8_unit=(16, 16, 32),
+        units=132,
+    )
+    form = format_of(random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named("bipolar4")))
+
+    def kernel(rows, tokens):
+        return default_choice(Product(rows, form, tokens, 8, False), h100).pipeline
+
+    assert kernel(28672, 64) == kernel(128256, 16) == "decode_matrix"
+    assert kernel(28672, 128) == kernel(128256, 64) == "prefill_matrix"

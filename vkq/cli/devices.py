@@ -62,7 +62,10 @@ def _heading(info: "DeviceInfo") -> str:
 
 def _system() -> str:
     import platform
-    from importlib.metadata import version
+    from importlib.metadata import distributions
+
+    def version(name: str) -> str:  # a checkout may never have been installed
+        return next((found.version for found in distributions(name=name)), "(not installed)")
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("vkq", "numpy", "vulkan"))
     return f"{versions}, Python {platform.python_version()}, {platform.platform()}"

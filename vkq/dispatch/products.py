@@ -97,7 +97,8 @@ def _pipelines(product: Product, device: Capabilities) -> list[str]:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
     if product.act_planes != FLOATS and 4 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
         # A prefill tile unpacks less often, which pays once such tiles can fill the device.
-        fills = product.tokens > 64 and product.rows > 64 * device.units
+        per_unit = product.rows / device.units
+        fills = (product.tokens > 64 and per_unit > 64) or (product.tokens > 32 and per_unit > 512)
         names.insert(int(fills), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
