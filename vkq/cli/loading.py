@@ -33,7 +33,7 @@ def start(loader: "Loader") -> "Engine":
     note(f"Backend: {loader.backend.name} on {loader.backend.device}")
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")
     if "llvmpipe" in loader.backend.device:
-        note("This driver runs on the CPU, and compiling kernels can hold up its first answer")
+        note("This driver runs on the CPU, and may compile kernels for minutes before it answers")
     if loader.precision.act_bits not in (None, 16) and loader.bits_per_weight >= 16:
         note("--act-bits changes nothing in float layers: add --bits or --mode")
     return engine

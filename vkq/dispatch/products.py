@@ -225,9 +225,9 @@ def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[
 def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:
     if not device.is_gpu:
         # Loads are what costs there, and a large square tile makes the fewest. But it takes
-        # seconds to compile, which a small matrix never earns back.
-        # Nor does a kernel that gathers, which makes as many loads in any tile.
-        large = product.rows * product.format.columns >= 1 << 18
+        # seconds to compile, which a small matrix never earns back. Nor do mixed ones, of which a
+        # model has dozens of kinds, or a kernel that gathers, which loads as much in any tile.
+        large = product.rows * product.format.columns >= 1 << 18 and product.format.mode != MIXED
         if large and name != "prefill_popcount" and not product.format.high_bits:
             yield Choice.of(name, PAIRS=64, PAIR_UNITS=4, SLICES=4, TOKENS=8)
         yield Choice.of(name, PAIRS=32, PAIR_UNITS=1, SLICES=2, TOKENS=2)
