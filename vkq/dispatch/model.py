@@ -36,6 +36,8 @@ def bucket(rows: int) -> int:
 
 
 class DeviceModel:
+    merges_on_reading = True  # which binds parts of a buffer
+
     def __init__(
         self,
         graph: Graph,
@@ -105,7 +107,7 @@ class DeviceModel:
         hidden = self.hidden.part(first * self.hidden_bytes, tokens * self.hidden_bytes)
         step = self.step if whole else own_step(staged=False)
         frame = Frame(tokens, step, {self.graph.head.source: hidden})
-        for op in self.graph.body if tokens <= DECODE_TOKENS else ():
+        for op in self.graph.body if self.merges_on_reading and tokens <= DECODE_TOKENS else ():
             if isinstance(op, Merge):
                 frame.merge_on_reading(op, self.device.alignment)
         staging = copy.copy(frame)  # the same values, under a step whose slots count up from 0

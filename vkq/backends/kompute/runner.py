@@ -29,7 +29,8 @@ class KomputeRunner:
     ) -> None:
         self._tensors, self._arrangement = tensors, Arrangement(serial=order == "serial")
         self._model = model = DeviceModel(graph, cache, tensors, device, default_choice)
-        # One strand, as a second would bind a part of a tensor.
+        # Kompute binds only whole tensors. So a pair's merge is a wave, and a step is one strand.
+        model.merges_on_reading = False
         self.max_rows, self.max_sampled = model.strand_rows, model.head_rows
         self.setup_seconds = 0.0
         self._ring = tensors.zeros(4 * RING * model.head_rows)
