@@ -245,11 +245,11 @@ def test_the_search_climbs_and_never_times_a_wrong_kernel():
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
     backend, rng = open_vulkan("matrix"), np.random.default_rng(tokens)
-    columns = 640 if tokens == 1 else 576  # lavapipe compiles narrow blocks much sooner
-    matrix = random_matrix(rng, 150, columns, Recipe.named("quaternary"))
+    matrix = random_matrix(rng, 150, 640, Recipe.named("quaternary"))
     with backend.workspace() as space:
-        projection = Projection("w", matrix, random_transform(rng, columns))
-        bench = products.ProductBench(space, projection, columns, tokens)
+        bench = products.ProductBench(
+            space, Projection("w", matrix, random_transform(rng, 640)), 640, tokens
+        )
         sizes = lambda c: [n for key, n in c.settings if key.endswith("UNITS")] + [1]  # noqa: E731
         small = [
             c for c in candidates(bench.product, backend.capabilities) if np.prod(sizes(c)) <= 2

@@ -1,13 +1,14 @@
 """Waves and the memory plan, on random graphs of reads and writes, and the choice of kernel."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from test_profiles import LARGE
 from vkq.bench.random_weights import Recipe, random_matrix
-from vkq.dispatch.capabilities import TIER_FEATURES, Capabilities
 from vkq.dispatch.layout import format_of
 from vkq.dispatch.memory import plan_scratch
 from vkq.dispatch.pipelines import pipeline
@@ -80,14 +81,7 @@ def test_a_long_chain_needs_room_for_two_values():
 
 
 def test_a_head_leaves_the_small_batch_kernel_before_other_matrices_do():
-    h100 = Capabilities(
-        frozenset().union(*TIER_FEATURES.values()),
-        threads=1024,
-        shared_bytes=48 << 10,
-        subgroup=32,
-        int8_unit=(16, 16, 32),
-        units=132,
-    )
+    h100 = replace(LARGE, units=132)
     form = format_of(random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named("bipolar4")))
 
     def kernel(rows, tokens):

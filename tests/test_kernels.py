@@ -31,13 +31,10 @@ def assert_exact(backend, x, grid, values, mode):
 @pytest.mark.parametrize("mode", [*VALUES, "auto"])
 def test_every_mode_is_exact(vulkan, mode, tokens):
     rng, tokens = np.random.default_rng(1), for_tier(vulkan, tokens)
-    # Lavapipe takes long to compile the matrix tier for blocks of 128, so most modes get 64 there.
-    slow = "matrix" in vulkan.capabilities.tiers and not vulkan.capabilities.is_gpu
-    columns = 315 if slow and mode not in ("binary", "bipolar3", "auto") else 379
-    values = random_values(rng, mode, (70, columns))
-    assert_exact(vulkan, rng.integers(-128, 128, (tokens, columns)), INT8, values, mode)
+    values = random_values(rng, mode, (70, 379))
+    assert_exact(vulkan, rng.integers(-128, 128, (tokens, 379)), INT8, values, mode)
     if tokens == 1 and "dot" in vulkan.capabilities.tiers:
-        assert_exact(vulkan, rng.integers(-128, 128, (3, columns)), INT8, values, mode)
+        assert_exact(vulkan, rng.integers(-128, 128, (3, 379)), INT8, values, mode)
 
 
 @DECODE_AND_PREFILL

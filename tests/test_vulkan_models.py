@@ -102,9 +102,6 @@ def test_other_shapes_match_transformers(open_vulkan, tmp_path, config):
     wanted = oracle_logits(folder, ids)
     assert relative_error(logits_in_steps(backend, graph_of(folder), ids, sizes), wanted) < 5e-3
     graph = graph_of(folder, mode="bipolar8")
-    # Lavapipe takes a minute or two to compile a model's matrix products, so one shape has them.
-    if "hidden_size" not in config and not backend.capabilities.is_gpu:
-        backend = open_vulkan("dot")
     assert relative_error(logits_in_steps(backend, graph, ids, sizes), wanted) < 0.1
 
 
