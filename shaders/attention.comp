@@ -31,6 +31,9 @@ void main() {
             keys[i] = cached(from);
             values[i] = cached(from + KEYS_TO_VALUES);
         }
+#ifdef SUBGROUPS
+        subgroupBarrier();  // or NVIDIA's compiler waits for the keys before it asks for the values
+#endif
         attend(keys, values, seen);
     }
     merge_in_team();

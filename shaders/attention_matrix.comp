@@ -79,7 +79,8 @@ void main() {
         barrier();
         if (first + SPAN <= last) load_span(start.sequence, first + SPAN, last, head);
 
-        [[unroll]] for (uint n = 0; n < SPAN; n += UNIT_N) {
+        UNROLLED_ON_GPU(unit, SPAN / UNIT_N) {
+            uint n = unit * UNIT_N;
             Floats score = Floats(0.0);
             UNROLLED(k, HEAD_SIZE / UNIT_K) {
                 Right keys;
@@ -111,7 +112,8 @@ void main() {
 
         coopMatLoad(factor, factors, top_row, 0, BY_COLUMNS);
         UNROLLED(n, HEAD_SIZE / UNIT_N) sums[n] = sums[n] * factor;
-        [[unroll]] for (uint k = 0; k < SPAN; k += UNIT_K) {
+        UNROLLED_ON_GPU(unit, SPAN / UNIT_K) {
+            uint k = unit * UNIT_K;
             Left weight;
             coopMatLoad(weight, weights, top_row * WEIGHT_LINE + k / 8, WEIGHT_LINE, BY_ROWS);
             UNROLLED(n, HEAD_SIZE / UNIT_N) {

@@ -53,9 +53,8 @@ void load_block(uint block) {
 
 void stage_values(Strip strip, uint row, uint stage, uint field) {
     UNROLLED(word, STAGED) {
-        uint codes[8] = recombine(strip, stage * STAGED + word, field);
-        UNROLLED(j, 8) tile[gl_SubgroupID * AREA + row * LINE + word * 8 + j] =
-            signed_bytes(code_bytes(codes, j, field), byte_grid(strip.mode));
+        uint bytes[8] = weight_bytes(strip, stage * STAGED + word, field, 1);
+        UNROLLED(j, 8) tile[gl_SubgroupID * AREA + row * LINE + word * 8 + j] = bytes[j];
     }
 }
 
@@ -90,24 +89,26 @@ void multiply_block(uint block) {
     Ints products[ROW_UNITS];
     Floats block_sums[ROW_UNITS];
     UNROLLED(n, ROW_UNITS) block_sums[n] = Floats(-0.0);  // adding to -0 folds away
-    UNROLLED(k, STEPS) {
-        if (k % STAGED_STEPS == 0) {
-            subgroupBarrier();
-            UNROLLED(i, ROW_LOADS) {
-                WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), k / STAGED_STEPS, field))
-            }
-            subgroupBarrier();
+    UNROLLED(stage, WORDS / STAGED) {
+        subgroupBarrier();
+        UNROLLED(i, ROW_LOADS) {
+            WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), stage, field))
         }
-        UNROLLED(n, ROW_UNITS) {
-            Rows rows;
-            uint at = gl_SubgroupID * AREA + n * UNIT_N * LINE + k % STAGED_STEPS * UNIT_K / 4;
-            coopMatLoad(rows, tile, at, LINE, BY_COLUMNS);
-            if (k % GROUP_STEPS == 0) products[n] = Ints(0);
-            products[n] = coopMatMulAdd(tokens[k], rows, products[n]);
-            if ((k + 1) % GROUP_STEPS == 0) {
-                uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
-                if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
-                else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
+        subgroupBarrier();
+        UNROLLED_ON_GPU(i, STAGED_STEPS) {
+            uint k = stage * STAGED_STEPS + i;
+            Tokens own = tokens[stage * STAGED_STEPS];  // as tokens[k], but with no index to compute
+            UNROLLED(j, STAGED_STEPS) if (j == i) own = tokens[stage * STAGED_STEPS + j];
+            UNROLLED(n, ROW_UNITS) {
+                Rows rows;
+                coopMatLoad(rows, tile, gl_SubgroupID * AREA + n * UNIT_N * LINE + i * UNIT_K / 4, LINE, BY_COLUMNS);
+                if (k % GROUP_STEPS == 0) products[n] = Ints(0);
+                products[n] = coopMatMulAdd(own, rows, products[n]);
+                if ((k + 1) % GROUP_STEPS == 0) {
+                    uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
+                    if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
+                    else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
+                }
             }
         }
     }
@@ -143,6 +144,6 @@ void main() {
         ivec2 total = ivec2(0);
         UNROLLED(s, SLICES) UNROLLED(side, 2)
             total[side] = add_sums(total[side], int(tile[s * AREA + side * UNIT_M * PAIRS + i]));
-        finish(token, pair, total, 1.0, fetched);
+        finish(token, pair, without_lift(total), 1.0, fetched);
     }
 }

@@ -4,6 +4,8 @@
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
+// Unless it is coherent, NVIDIA's compiler puts off the next block's loads until they are needed.
+#define STREAMED readonly coherent
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"
@@ -60,15 +62,11 @@ void load_block(uint block) {
 bool stages(uint word) { return ROW_PARTS == 1 || word / (SPAN / 32) % ROW_PARTS == THREAD / ROWS; }
 
 void stage_values(Strip strip, uint row, uint field) {
-    ivec2 grid = byte_grid(strip.mode);
     uvec4 marks;
-    if (SQ) {
-        marks = take_marks(strip);
-        grid = ivec2(1, 1 << MAX_PLANES - 1) * ratio_of(strip);
-    }
+    if (SQ) marks = take_marks(strip);
     UNROLLED(word, WORDS) if (stages(word)) {
-        uint codes[8] = recombine(strip, word, field);
-        UNROLLED(j, 8) tile[row * LINE + word * 8 + j] = signed_bytes(code_bytes(codes, j, field), grid);
+        uint bytes[8] = weight_bytes(strip, word, field, SQ ? ratio_of(strip) : 1);
+        UNROLLED(j, 8) tile[row * LINE + word * 8 + j] = bytes[j];
     }
     // High weights go into the zeros at their marks, so the matrix units see one int8 matrix. No
     // other thread writes these words, but an atomic needs no load to wait for.
@@ -110,22 +108,20 @@ Floats float_sums[TOKEN_UNITS][ROW_UNITS];
 Ints int_sums[TOKEN_UNITS][ROW_UNITS];
 
 void multiply_block() {
-    Rows rows[ROW_UNITS][STEPS];
-    UNROLLED(n, ROW_UNITS) UNROLLED(k, STEPS)
-        coopMatLoad(rows[n][k], tile, row_at(n) * LINE + k * UNIT_K / 4, LINE, BY_COLUMNS);
     UNROLLED(m, TOKEN_UNITS) {
-        Tokens tokens[STEPS];
-        UNROLLED(k, STEPS)
-            coopMatLoad(tokens[k], tile, (ROWS + token_at(m)) * LINE + k * UNIT_K / 4, LINE, BY_ROWS);
         Floats token_scale;
         coopMatLoad(token_scale, token_scales, token_at(m), 0, BY_COLUMNS);
         UNROLLED(n, ROW_UNITS) {
             Floats block_sum = Floats(-0.0);  // adding to -0 changes nothing, so the add folds away
             UNROLLED(g, GROUPS) {
                 Ints product = Ints(0);
-                UNROLLED(i, STEPS / GROUPS) {
+                UNROLLED_ON_GPU(i, STEPS / GROUPS) {
                     uint k = g * (STEPS / GROUPS) + i;
-                    product = coopMatMulAdd(tokens[k], rows[n][k], product);
+                    Tokens tokens;
+                    Rows rows;
+                    coopMatLoad(rows, tile, row_at(n) * LINE + k * UNIT_K / 4, LINE, BY_COLUMNS);
+                    coopMatLoad(tokens, tile, (ROWS + token_at(m)) * LINE + k * UNIT_K / 4, LINE, BY_ROWS);
+                    product = coopMatMulAdd(tokens, rows, product);
                 }
                 uint row = g * ROWS + row_at(n), token = g * TOKENS + token_at(m);
                 if (EXACT) SCALED(Ints, product, row, token, int_sums[m][n])
@@ -157,7 +153,7 @@ void finish_tile() {
         subgroupBarrier();
         UNROLLED(j, each) {
             uint i = j * SUBGROUP + gl_SubgroupInvocationID;
-            ivec2 sums = ivec2(tile[own + i], tile[own + UNIT + i]);
+            ivec2 sums = without_lift(ivec2(tile[own + i], tile[own + UNIT + i]));
             finish(top + i / UNIT_N, left + i % UNIT_N, sums, 1.0, fetched[j]);
         }
     }
@@ -181,5 +177,8 @@ void main() {
         multiply_block();
         barrier();
     }
+    // Times a 1 that the compiler cannot see. Otherwise NVIDIA's copies every sum, in every round,
+    // to where the stores want it.
+    UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) float_sums[m][n] = float_sums[m][n] * float(min(push.rows, 1));
     finish_tile();
 }

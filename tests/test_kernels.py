@@ -8,6 +8,7 @@ import pytest
 import vkq
 from matrices import VALUES, random_values, relative_error
 from vkq.backends.vulkan import VulkanBackend, find_device
+from vkq.dispatch.layout import format_of
 from vkq.planes.dense import DenseMatrix
 from vkq.planes.modes import bipolar, mode_named
 from vkq.planes.projection import Projection
@@ -106,6 +107,10 @@ SCALED = [
     ("ternary", 0, np.float32, False, 0.0),
     ("quaternary", 16, np.float16, True, 0.0),
     ("quaternary", 64, np.float16, False, 1.5),
+    ("quaternary", 128, np.float16, False, 2.0),
+    ("bipolar4", 32, np.float16, False, 1.0),
+    ("bipolar3", 64, np.float16, False, -1.0),
+    ("bipolar8", 32, np.float16, False, 1.0),
     ("bipolar8", 0, np.float16, True, 0.0),
     ("auto", 32, np.float32, True, 1.0),
 ]
@@ -120,6 +125,23 @@ def test_scales_and_offsets(vulkan, mode, group, dtype, offsets, center, tokens)
     x[:, ::64] = 127  # every block then has the scale 1, and quantizing loses nothing
     got = vulkan.project(x.astype(np.float32), Projection("w", matrix, InputTransform()))
     assert relative_error(got, x @ weights.T) < 1e-5
+
+
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize("center", [0.0, 1.0])
+def test_bipolar_blocks_of_every_width_in_one_matrix(open_vulkan, center, tokens):
+    """As calibration makes them. The matrix tier shifts each block's codes by its own width."""
+    backend, rng = open_vulkan("matrix"), np.random.default_rng(11)
+    values = np.vstack([random_values(rng, f"bipolar{n}", (32, 256)) for n in range(2, 8)])
+    scales = rng.uniform(-1, 1, (len(values), 2)).astype(np.float16)
+    matrix = replace(vkq.pack(values, "auto", scales=scales), center=center)
+    assert len(matrix.modes_used) == 6 and format_of(matrix).all_bipolar
+    x = rng.integers(-127, 128, (for_tier(backend, tokens), 256))
+    x[:, ::64] = 127
+    got = backend.project(x.astype(np.float32), Projection("w", matrix, InputTransform()))
+    wanted = x @ (scales.repeat(128, 1).astype(np.float64) * (values - center)).T
+    assert relative_error(got[:, :32], wanted[:, :32]) < 1e-5  # or the wide rows would hide these
+    assert relative_error(got, wanted) < 1e-5
 
 
 @DECODE_AND_PREFILL

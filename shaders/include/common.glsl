@@ -15,7 +15,16 @@ layout(constant_id = 1) const uint SUBGROUP = 32;
 #define THREAD gl_LocalInvocationID.x
 #endif
 
+// How a product reads its weights and activations. A kernel may define it first.
+#ifndef STREAMED
+#define STREAMED readonly
+#endif
+
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
+// For loops around matrix products. A CPU's driver emulates those, and takes ten times as long to
+// compile them unrolled, so the count is hidden from it.
+layout(constant_id = 60) const bool ON_CPU = false;
+#define UNROLLED_ON_GPU(i, n) UNROLLED(i, (n) + (ON_CPU ? step.count >> 31 : 0))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 const uint PAGE = 64;  // positions in a page of the KV cache

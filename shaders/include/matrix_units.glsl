@@ -12,29 +12,50 @@ const uint UNIT = UNIT_M * UNIT_N, STEPS = WIDTH / UNIT_K;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-// Eight-bit values reach ±255. They go in as code - 128, which is (value - 1) / 2.
-// Narrow ones go in as 2 * (value - CENTER) where that is an integer, which spares them the sums.
-#define DOUBLED (!EXACT && !SQ && MAX_PLANES <= 5 && abs(CENTER) <= 32.0 && fract(2.0 * CENTER) == 0.0)
-#define NEEDS_SUMS (OFFSETS || MAX_PLANES == 8 || (CENTER != 0.0 && !DOUBLED))
+// A weight goes in as a byte, in one of two ways. If the grid's center is its middle or the code
+// above that, the code moves to the top of the byte, where the sign bit centers it. That takes half
+// the instructions, and no sums of the tokens. Otherwise the byte is the weight's value; those of
+// eight planes reach ±255, so they go in as (value - 1) / 2.
+#define ON_MIDDLE (ALL_BIPOLAR ? CENTER == 0.0 && MAX_PLANES < 8 : MODE == QUATERNARY && CENTER == 1.5)
+#define ABOVE_MIDDLE (ALL_BIPOLAR ? CENTER == 1.0 : MODE == QUATERNARY ? CENTER == 2.0 : MODE == TERNARY && CENTER == 0.0)
+#define AT_TOP (!SQ && (ON_MIDDLE || ABOVE_MIDDLE) && (!EXACT || (MODE != MIXED && CENTER == 0.0)))
+#define NEEDS_SUMS (OFFSETS || (!AT_TOP && (MAX_PLANES == 8 || CENTER != 0.0)))
 
-// A code goes in as x * code - y.
-ivec2 byte_grid(uint mode) {
-    ivec2 grid = planes_of(mode) == 8 ? ivec2(1, 128) : ivec2(step_of(mode), zero_of(mode));
-    return DOUBLED ? 2 * grid + ivec2(0, 2.0 * CENTER) : grid;
-}
+// At the top, a byte is (value - CENTER) << lift_of(mode).
+int lift_of(uint mode) { return 9 - int(planes_of(mode)) - step_of(mode); }
 
-uint signed_bytes(uint codes, ivec2 grid) {
-    uint lift = (128 - grid.y) * BYTE_ONES;  // makes each byte positive, so that none borrows
-    return (codes * grid.x + lift) ^ 0x80808080u;
+// The bytes of 32 columns. `ratio` multiplies the low weights of SQ-format.
+uint[8] weight_bytes(Strip strip, uint word, uint field, int ratio) {
+    uint planes = planes_of(strip.mode), bytes[8];
+    if (AT_TOP && MODE == TERNARY) {  // sign and mask to the codes 1, 2, 3
+        uint sign = strip.plane[0][word];
+        strip.plane[0][word] = strip.plane[1][word];
+        strip.plane[1][word] = sign | ~strip.plane[1][word];
+        strip.mode = QUATERNARY;
+    }
+    uint codes[8] = recombine(strip, word, field);
+    if (AT_TOP) {
+        uint mask = (0xff00u >> planes & 0xffu) * BYTE_ONES;
+        uint flips = (0x80u | (ON_MIDDLE ? 0x80u >> planes : 0)) * BYTE_ONES;
+        UNROLLED(j, 8) bytes[j] = (codes[j % field] << 8 - planes - (j - j % field) & mask) ^ flips;
+    } else {
+        ivec2 grid = SQ || planes == 8 ? ivec2(1, 1 << planes - 1) * ratio : ivec2(step_of(strip.mode), zero_of(strip.mode));
+        uint raise = (128 - grid.y) * BYTE_ONES;  // makes each byte positive, so that none borrows
+        UNROLLED(j, 8) bytes[j] = (code_bytes(codes, j, field) * grid.x + raise) ^ 0x80808080u;
+    }
+    return bytes;
 }
 
 // sum += product * x + token_sum * y, as the bits of floats or as exact integers.
 uvec2 scale_and_offset(Strip strip, uint group) {
     vec2 affine = affine_of(strip, group);
-    if (planes_of(strip.mode) == 8) affine = vec2(2.0 * affine.x, affine.x + affine.y);
-    if (DOUBLED) affine = vec2(0.5 * affine.x, affine.y + CENTER * affine.x);
+    if (AT_TOP && !EXACT) affine = vec2(affine.x * uintBitsToFloat(127 - lift_of(strip.mode) << 23), affine.y + CENTER * affine.x);
+    if (!AT_TOP && planes_of(strip.mode) == 8) affine = vec2(2.0 * affine.x, affine.x + affine.y);
     return EXACT ? uvec2(affine) : floatBitsToUint(affine);
 }
+
+// Exact sums keep their lift to the end. They still fit: no byte is larger than an eight-bit weight.
+ivec2 without_lift(ivec2 sums) { return AT_TOP && EXACT ? sums >> lift_of(MODE) : sums; }
 
 uint token_sum_of(uvec2 summary) { return EXACT ? summary.y : floatBitsToUint(float(sum_of(summary))); }
 

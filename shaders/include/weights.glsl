@@ -11,13 +11,14 @@ layout(constant_id = 25) const bool OFFSETS = false;
 layout(constant_id = 26) const float CENTER = 0.0;
 layout(constant_id = 27) const bool ZERO_POINTS = false;  // offsets count in steps of -scale
 layout(constant_id = 28) const bool USE_SWITCH = false;  // for the ablation: see WITH_FIELD
+layout(constant_id = 29) const bool ALL_BIPOLAR = false;
 
 const bool DENSE = MODE >= FLOAT16;  // then a block is 64 columns, stored as 8 "planes" of halves
 
 // Three views of one buffer, so that each load is as wide as it can be.
-layout(binding = 0) readonly buffer Weights { uint data[]; } weights;
-layout(binding = 0) readonly buffer Weights2 { uvec2 data[]; } weights2;
-layout(binding = 0) readonly buffer Weights4 { uvec4 data[]; } weights4;
+layout(binding = 0) STREAMED buffer Weights { uint data[]; } weights;
+layout(binding = 0) STREAMED buffer Weights2 { uvec2 data[]; } weights2;
+layout(binding = 0) STREAMED buffer Weights4 { uvec4 data[]; } weights4;
 
 layout(push_constant) uniform Push {
     uint rows;        // of this piece of the matrix

@@ -41,6 +41,7 @@ class Format:
     high_bits: int = 0  # of SQ-format, which keeps `span_highs` in each `span` columns of a row
     span: int = 32
     span_highs: int = 0
+    all_bipolar: bool = False  # no block is ternary or quaternary
 
     @property
     def blocks(self) -> int:
@@ -164,12 +165,13 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
         mode = BFLOAT16 if matrix.data.dtype == np.uint16 else FLOAT16
         return Format(columns, width, width, mode, min_planes=8, max_planes=8)
     low_bit = [part for part in (matrix, *others) if not isinstance(part, DenseMatrix)]
-    planes = [mode.planes for mode in {mode for part in low_bit for mode in part.modes_used}]
+    modes = {mode for part in low_bit for mode in part.modes_used}
+    planes = [mode.planes for mode in modes]
     form = Format(
         columns,
         width,
         group=matrix.group or width,
-        mode=matrix.modes_used[0].id if len(planes) == 1 else MIXED,
+        mode=matrix.modes_used[0].id if len(modes) == 1 else MIXED,
         min_planes=min(planes),
         max_planes=max(planes),
         scales=0 if matrix.scales is None else matrix.scales.itemsize // 2,
@@ -177,6 +179,7 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
         offsets=matrix.offsets is not None or matrix.centers is not None,
         zero_points=matrix.centers is not None,
         center=float(matrix.center),
+        all_bipolar=all(mode.step == 2 for mode in modes),
     )
     if not isinstance(matrix, SqMatrix):
         return form

@@ -14,7 +14,7 @@ Specialization = tuple[tuple[int, int | float], ...]  # constants, by id
 
 
 def specialization(task: Task, device: Capabilities) -> Specialization:
-    values = {**task.constants, "SUBGROUP": device.subgroup}
+    values = {**task.constants, "SUBGROUP": device.subgroup, "ON_CPU": not device.is_gpu}
     return tuple((i, values[name]) for name, i in task.pipeline.constants.items() if name in values)
 
 
