@@ -5,7 +5,7 @@
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 // Unless it is coherent, NVIDIA's compiler puts off the next block's loads until they are needed.
-#define STREAMED readonly coherent
+#define STREAMED readonly workgroupcoherent
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"

@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -240,6 +241,21 @@ def test_the_search_climbs_and_never_times_a_wrong_kernel():
     outcome = tuning.search(Pretend(), DESKTOP)
     assert {("AHEAD", 2), ("PAIRS", 4)} <= set(outcome.best.settings)
     assert outcome.wrong and outcome.best_seconds < outcome.default_seconds
+
+
+def test_the_search_also_climbs_from_a_close_second_kernel():
+    first, second, hidden = Choice.of("a", N=1), Choice.of("b", N=1), Choice.of("b", N=2)
+
+    def winner(second_seconds):
+        times = {first: 1.0, second: second_seconds, hidden: 0.5}
+        bench = SimpleNamespace(
+            compile=lambda choices: None,
+            is_right=lambda choice: True,
+            seconds=lambda choices, warm: [times[choice] for choice in choices],
+        )
+        return tuning.climb(bench, [first, second], lambda c: [hidden] * (c == second)).best
+
+    assert (winner(1.1), winner(2.0)) == (hidden, first)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -80,12 +80,12 @@ def test_a_long_chain_needs_room_for_two_values():
     )
 
 
-def test_a_head_leaves_the_small_batch_kernel_before_other_matrices_do():
+def test_taller_matrices_leave_the_small_batch_kernel_sooner():
     h100 = replace(LARGE, units=132)
     form = format_of(random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named("bipolar4")))
 
     def kernel(rows, tokens):
         return default_choice(Product(rows, form, tokens, 8, False), h100).pipeline
 
-    assert kernel(28672, 64) == kernel(128256, 16) == "decode_matrix"
-    assert kernel(28672, 128) == kernel(128256, 64) == "prefill_matrix"
+    assert kernel(4096, 128) == kernel(6144, 64) == kernel(128256, 16) == "decode_matrix"
+    assert kernel(4096, 512) == kernel(6144, 128) == kernel(28672, 32) == "prefill_matrix"

@@ -15,6 +15,7 @@ from vkq.graph.ops import Graph, Linear
 from vkq.planes.projection import Projection, stack
 
 _WORTH_A_MOVE = 0.98  # smaller gains are within the noise
+_WORTH_A_LOOK = 1.25  # another kernel that is this close may win with other settings
 _MOST_MOVES = 4
 _WARM_SECONDS = 0.4
 
@@ -80,7 +81,10 @@ def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choic
         elif best is not None:
             break
         best = best or racing[0]
-        fresh = [choice for choice in near(best) if choice not in right]
+        rivals = [c for c in times if c.pipeline != best.pipeline]
+        close = [c for c in rivals if times[c] < _WORTH_A_LOOK * times[best]]
+        starts = best, *sorted(close, key=times.__getitem__)[:1]
+        fresh = [choice for start in starts for choice in near(start) if choice not in right]
     assert best is not None
     wrong = [choice for choice, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)

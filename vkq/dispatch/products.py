@@ -97,8 +97,8 @@ def _pipelines(product: Product, device: Capabilities) -> list[str]:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
     if product.act_planes != FLOATS and 4 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
         # A prefill tile unpacks less often, which pays once such tiles can fill the device.
-        per_unit = product.rows / device.units
-        fills = (product.tokens > 64 and per_unit > 64) or (product.tokens > 32 and per_unit > 512)
+        outputs = product.rows * product.tokens / device.units
+        fills = product.tokens >= 32 and outputs > 5000
         names.insert(int(fills), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
@@ -214,12 +214,26 @@ def _decode_defaults(name: str, product: Product, device: Capabilities) -> Itera
 
 
 def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
-    pairs = max(device.subgroup // 2, device.int8_unit[1])
+    form, pairs = product.format, max(device.subgroup // 2, device.int8_unit[1])
     tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, device.int8_unit[0])
-    slices = _power_near(14 * device.units / tiles, 4, 16) if device.is_gpu else 2
-    slices = min(slices, 1 << (product.format.blocks - 1).bit_length())
+    share = tiles / device.units
+    # Twice the rows halve the loads of activations, which pays once tiles are plentiful.
+    plenty = device.is_gpu and share > 3.7 and product.tokens > 32
+    if plenty and form.blocks >= 32 and form.mode != MIXED:
+        yield Choice.of("decode_matrix", PAIRS=2 * pairs, SLICES=4)
+    slices = _matrix_slices(share, form) if device.is_gpu else min(form.blocks, 2)
     for fewer in 1, 2, 4:
         yield Choice.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1))
+
+
+def _matrix_slices(share: float, form: Format) -> int:
+    """Enough to fill a processor that has this `share` of tiles, while each has blocks to do."""
+    if share > 5 and form.blocks < 16:
+        return min(form.blocks, 2)
+    slices = 16 if share <= 1 else 8 if share <= 2 and form.groups < 4 else 4
+    while slices > max(form.blocks // 2, min(form.blocks, 4)):
+        slices //= 2
+    return slices
 
 
 def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:
@@ -236,12 +250,22 @@ def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iter
 
 
 def _matrix_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
-    # The largest tile that leaves no processor idle. A CPU gains nothing for its longer compile.
-    larger = [(128, 64), (64, 32), (32, 32)] if device.is_gpu else []
-    for tokens, pairs in *larger, (32, 16):
+    if not device.is_gpu:  # a CPU gains nothing from a larger tile for its longer compile
+        yield _matrix_tile(16, 32, 1)
+        return
+    # The largest tile of which each processor gets about two, so that one can unpack while the
+    # other multiplies. Blocks of unlike grids are slow to unpack, so more tokens share them.
+    form, sizes = product.format, [(64, 64, 4), (32, 32, 2)]
+    if form.mode == MIXED and not form.all_bipolar and form.groups == 1:
+        sizes = [(64, 128, 8), (32, 128, 4), *sizes]
+    enough = device.units * (1.4 if form.blocks >= 16 else 3)  # short rows leave more to finishing
+    for pairs, tokens, units in sizes:
         tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, tokens)
-        if tokens <= max(product.tokens, 32) and (tiles >= 0.9 * device.units or pairs == 16):
-            units = max(tokens // 32, 1)
-            yield Choice.of(
-                "prefill_matrix", PAIRS=pairs, TOKENS=tokens, PAIR_UNITS=1, TOKEN_UNITS=units
-            )
+        if tokens <= max(product.tokens, 32) and tiles >= enough:
+            yield _matrix_tile(pairs, tokens, units)
+    yield _matrix_tile(16, 32, 2)
+    yield _matrix_tile(16, 32, 1)
+
+
+def _matrix_tile(pairs: int, tokens: int, units: int) -> Choice:
+    return Choice.of("prefill_matrix", PAIRS=pairs, TOKENS=tokens, PAIR_UNITS=1, TOKEN_UNITS=units)
