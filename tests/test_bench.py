@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from test_profiles import LARGE
 from tiny_models import write_llama
 from vkq.backends.vulkan import find_device
 from vkq.bench import breakdown, products, random_weights, speed, tuning
@@ -19,9 +20,11 @@ from vkq.bench.random_weights import Recipe, Shape, random_matrix, random_transf
 from vkq.cli import main
 from vkq.dispatch.arrangement import Arrangement, stored_arrangement
 from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.layout import Format
+from vkq.dispatch.layout import Format, format_of
+from vkq.dispatch.model import ROW_BUCKETS
 from vkq.dispatch.products import Choice, Product, candidates, default_choice, default_choices
 from vkq.dispatch.tuned import TunedChoices
+from vkq.errors import KernelError
 from vkq.planes.projection import Projection
 
 PRODUCT = Product(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
@@ -244,18 +247,47 @@ def test_the_search_climbs_and_never_times_a_wrong_kernel():
 
 
 def test_the_search_also_climbs_from_a_close_second_kernel():
-    first, second, hidden = Choice.of("a", N=1), Choice.of("b", N=1), Choice.of("b", N=2)
+    first, (second, step, hidden) = Choice.of("a", N=1), (Choice.of("b", N=n) for n in (1, 2, 3))
+    near = {first: [], second: [step], step: [hidden], hidden: []}.__getitem__
 
     def winner(second_seconds):
-        times = {first: 1.0, second: second_seconds, hidden: 0.5}
+        times = {first: 1.0, second: second_seconds, step: 1.0, hidden: 0.5}
         bench = SimpleNamespace(
             compile=lambda choices: None,
             is_right=lambda choice: True,
             seconds=lambda choices, warm: [times[choice] for choice in choices],
         )
-        return tuning.climb(bench, [first, second], lambda c: [hidden] * (c == second)).best
+        return tuning.climb(bench, [first, second], near).best
 
     assert (winner(1.1), winner(2.0)) == (hidden, first)
+
+
+def test_the_search_skips_a_kernel_that_does_not_compile():
+    default, refused, fast = (Choice.of("a", N=n) for n in (1, 2, 3))
+
+    def build(choices):
+        if refused in choices:
+            raise KernelError("a", "this driver", "does not compile")
+        return True
+
+    bench = SimpleNamespace(
+        compile=build,
+        is_right=lambda choice: build([choice]),
+        seconds=lambda choices, warm: [1 / dict(choice.settings)["N"] for choice in choices],
+    )
+    outcome = tuning.climb(bench, [default], lambda choice: [refused, fast])
+    assert (outcome.best, outcome.wrong) == (fast, [refused])
+
+
+@pytest.mark.parametrize("subgroup", [16, 32, 64])
+@pytest.mark.parametrize("mode", ["binary", "bipolar8", "mixed", "sq:0.75"])
+def test_the_search_can_start_from_every_default(mode, subgroup):
+    device = replace(LARGE, subgroup=subgroup, units=60, shared_bytes=64 << 10)
+    for columns, rows, tokens in itertools.product((128, 4096), (64, 4096, 28672), ROW_BUCKETS):
+        form = format_of(random_matrix(np.random.default_rng(0), 32, columns, Recipe.named(mode)))
+        product = Product(rows, form, tokens, 8, True)
+        defaults = default_choices(product, device)
+        assert defaults and set(defaults) <= set(candidates(product, device))
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -293,6 +325,14 @@ def test_an_unseen_shape_takes_the_nearest_entry():
     assert TunedChoices("another card").choose(PRODUCT, DESKTOP) != WINNER
 
 
+def test_an_entry_for_another_batch_does_not_change_the_kernel():
+    tuned, small = TunedChoices("batches"), Choice.of("decode_matrix", PAIRS=16, SLICES=4)
+    tall = replace(PRODUCT, rows=1 << 17, tokens=32)
+    tuned.remember(replace(tall, tokens=8), small)
+    tuned.remember(replace(tall, rows=1024), small)
+    assert tuned.choose(tall, LARGE).pipeline == "prefill_matrix"
+
+
 @pytest.mark.parametrize(
     "old, new",
     [
@@ -301,6 +341,7 @@ def test_an_unseen_shape_takes_the_nearest_entry():
         ('"PAIRS": 4', '"PAIRS": 0'),
         ("decode_dot", "gone"),
         ("[4096,", "[null,"),
+        ("[4096,", "[1e999,"),
     ],
 )
 def test_a_stale_or_damaged_tuning_cache_is_rebuilt(old, new):

@@ -108,6 +108,7 @@ SCALED = [
     ("quaternary", 16, np.float16, True, 0.0),
     ("quaternary", 64, np.float16, False, 1.5),
     ("quaternary", 128, np.float16, False, 2.0),
+    ("quaternary", 128, np.float16, False, 1.0),
     ("bipolar4", 32, np.float16, False, 1.0),
     ("bipolar3", 64, np.float16, False, -1.0),
     ("bipolar8", 32, np.float16, False, 1.0),

@@ -12,16 +12,17 @@ const uint UNIT = UNIT_M * UNIT_N, STEPS = WIDTH / UNIT_K;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-// A weight goes in as a byte, in one of two ways. If the grid's center is its middle or the code
-// above that, the code moves to the top of the byte, where the sign bit centers it. That takes half
+// A weight goes in as a byte, in one of two ways. If the grid's center is its middle or a code
+// beside that, the code moves to the top of the byte, where the sign bit centers it. That takes half
 // the instructions, and no sums of the tokens. Otherwise the byte is the weight's value; those of
 // eight planes reach ±255, so they go in as (value - 1) / 2.
 #define ON_MIDDLE (ALL_BIPOLAR ? CENTER == 0.0 && MAX_PLANES < 8 : MODE == QUATERNARY && CENTER == 1.5)
 #define ABOVE_MIDDLE (ALL_BIPOLAR ? CENTER == 1.0 : MODE == QUATERNARY ? CENTER == 2.0 : MODE == TERNARY && CENTER == 0.0)
-#define AT_TOP (!SQ && (ON_MIDDLE || ABOVE_MIDDLE) && (!EXACT || (MODE != MIXED && CENTER == 0.0)))
+#define BELOW_MIDDLE (MODE == QUATERNARY && CENTER == 1.0)  // negated, it lies above
+#define AT_TOP (!SQ && (ON_MIDDLE || ABOVE_MIDDLE || BELOW_MIDDLE) && (!EXACT || (MODE != MIXED && CENTER == 0.0)))
 #define NEEDS_SUMS (OFFSETS || (!AT_TOP && (MAX_PLANES == 8 || CENTER != 0.0)))
 
-// At the top, a byte is (value - CENTER) << lift_of(mode).
+// At the top, a byte is ±(value - CENTER) << lift_of(mode).
 int lift_of(uint mode) { return 9 - int(planes_of(mode)) - step_of(mode); }
 
 // The bytes of 32 columns. `ratio` multiplies the low weights of SQ-format.
@@ -36,7 +37,7 @@ uint[8] weight_bytes(Strip strip, uint word, uint field, int ratio) {
     uint codes[8] = recombine(strip, word, field);
     if (AT_TOP) {
         uint mask = (0xff00u >> planes & 0xffu) * BYTE_ONES;
-        uint flips = (0x80u | (ON_MIDDLE ? 0x80u >> planes : 0)) * BYTE_ONES;
+        uint flips = (0x80u | (ON_MIDDLE ? 0x80u >> planes : 0)) * BYTE_ONES ^ (BELOW_MIDDLE ? mask : 0);
         UNROLLED(j, 8) bytes[j] = (codes[j % field] << 8 - planes - (j - j % field) & mask) ^ flips;
     } else {
         ivec2 grid = SQ || planes == 8 ? ivec2(1, 1 << planes - 1) * ratio : ivec2(step_of(strip.mode), zero_of(strip.mode));
@@ -49,7 +50,8 @@ uint[8] weight_bytes(Strip strip, uint word, uint field, int ratio) {
 // sum += product * x + token_sum * y, as the bits of floats or as exact integers.
 uvec2 scale_and_offset(Strip strip, uint group) {
     vec2 affine = affine_of(strip, group);
-    if (AT_TOP && !EXACT) affine = vec2(affine.x * uintBitsToFloat(127 - lift_of(strip.mode) << 23), affine.y + CENTER * affine.x);
+    float unlift = (BELOW_MIDDLE ? -1.0 : 1.0) * uintBitsToFloat(127 - lift_of(strip.mode) << 23);
+    if (AT_TOP && !EXACT) affine = vec2(affine.x * unlift, affine.y + CENTER * affine.x);
     if (!AT_TOP && planes_of(strip.mode) == 8) affine = vec2(2.0 * affine.x, affine.x + affine.y);
     return EXACT ? uvec2(affine) : floatBitsToUint(affine);
 }

@@ -1,6 +1,7 @@
 """Searches tiers, tile sizes and splits for the fastest kernel that is right."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -9,13 +10,13 @@ from vkq.dispatch.layout import format_of
 from vkq.dispatch.linear import can_fuse_input
 from vkq.dispatch.pipelines import pipeline
 from vkq.dispatch.products import Choice, candidates, default_choices
-from vkq.errors import DeviceError
+from vkq.errors import DeviceError, KernelError
 from vkq.graph.fusion import fuse
 from vkq.graph.ops import Graph, Linear
 from vkq.planes.projection import Projection, stack
 
 _WORTH_A_MOVE = 0.98  # smaller gains are within the noise
-_WORTH_A_LOOK = 1.25  # another kernel that is this close may win with other settings
+_WORTH_A_LOOK = 1.25
 _MOST_MOVES = 4
 _WARM_SECONDS = 0.4
 
@@ -63,31 +64,43 @@ def search(bench: Bench, device: Capabilities) -> Outcome:
 def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choice]]) -> Outcome:
     """Starts from `fresh`, the default first, and moves to the best neighbour while that pays.
 
-    Every round times the default and the leader again, so clocks that drift favour nobody.
+    A close second kernel climbs too. Every round times the default and the leaders again, so
+    clocks that drift favour nobody.
     """
-    default, best = fresh[0], None
+    default, best, rival = fresh[0], None, None
     right: dict[Choice, bool] = {}
     times: dict[Choice, float] = {}
     for _ in range(_MOST_MOVES + 1):
-        bench.compile(fresh)
-        right |= {choice: bench.is_right(choice) for choice in fresh}
-        racing = [c for c in dict.fromkeys([best or default, default, *fresh]) if right[c]]
-        if not racing:
-            raise DeviceError(f"every kernel gives wrong results for {bench.product.format}")
+        with suppress(KernelError):  # the checks find out which it was
+            bench.compile(fresh)
+        right |= {choice: _works(bench, choice) for choice in fresh}
+        entered = dict.fromkeys([best or default, default, rival or default, *fresh])
+        if not (racing := [choice for choice in entered if right[choice]]):
+            raise DeviceError(f"no kernel compiles and is right for {bench.product.format}")
         times = dict(zip(racing, bench.seconds(racing, _WARM_SECONDS), strict=True))
-        leader = min(times, key=times.__getitem__)
-        if times[leader] < _WORTH_A_MOVE * times[racing[0]]:
-            best = leader
-        elif best is not None:
+        before, leader = (best, rival), min(times, key=times.__getitem__)
+        best = leader if times[leader] < _WORTH_A_MOVE * times[racing[0]] else racing[0]
+        rival = _rival(times, best)
+        if best == before[0] and rival in (None, before[1]):
             break
-        best = best or racing[0]
-        rivals = [c for c in times if c.pipeline != best.pipeline]
-        close = [c for c in rivals if times[c] < _WORTH_A_LOOK * times[best]]
-        starts = best, *sorted(close, key=times.__getitem__)[:1]
-        fresh = [choice for start in starts for choice in near(start) if choice not in right]
+        fresh = [c for start in (best, rival) if start for c in near(start) if c not in right]
     assert best is not None
     wrong = [choice for choice, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
+
+
+def _works(bench: Bench, choice: Choice) -> bool:
+    try:
+        return bench.is_right(choice)
+    except KernelError:
+        return False
+
+
+def _rival(times: dict[Choice, float], best: Choice) -> Choice | None:
+    """The fastest of the other kernels, if other settings might make it win."""
+    limit = _WORTH_A_LOOK * times[best]
+    close = [c for c, seconds in times.items() if c.pipeline != best.pipeline and seconds < limit]
+    return min(close, key=times.__getitem__, default=None)
 
 
 def _is_near(choice: Choice, other: Choice) -> bool:

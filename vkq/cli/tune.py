@@ -41,6 +41,7 @@ def tune(
         raise InputError("give either a MODEL or --shape")
     with closing(open_timed(backend, device, profile)) as opened:
         from vkq.bench.tuning import distinct_linears
+        from vkq.dispatch.model import MOST_HEAD_ROWS
         from vkq.quantize import describe
 
         tuner, results = _tuner(opened), []
@@ -48,7 +49,8 @@ def tune(
             modes = "+".join(describe(graph)[1])
             for op, projection in distinct_linears(graph):
                 is_head = op is graph.head
-                for batch in [min(batches)] if is_head else batches:  # the head sees few rows
+                most = MOST_HEAD_ROWS if is_head else max(batches)
+                for batch in dict.fromkeys(min(batch, most) for batch in batches):
                     if not (found := tuner.search(op, projection, batch)):
                         continue
                     product, outcome = found
@@ -58,7 +60,7 @@ def tune(
                         raise Error(f"cannot save the results: {error}; set VKQ_CACHE") from None
                     name = f"{'head' if is_head else modes} {projection.rows}x{projection.columns}"
                     for choice in outcome.wrong:
-                        note(f"Skipped {choice}: it gives wrong results for {name}")
+                        note(f"Skipped {choice}: it does not compile, or is wrong, for {name}")
                     results.append(_report(name, product.tokens, outcome, as_json))
     if not results:
         raise InputError("this model has no low-bit matrix to tune: give --bits or --mode")

@@ -98,7 +98,7 @@ def _pipelines(product: Product, device: Capabilities) -> list[str]:
     if product.act_planes != FLOATS and 4 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
         # A prefill tile unpacks less often, which pays once such tiles can fill the device.
         outputs = product.rows * product.tokens / device.units
-        fills = product.tokens >= 32 and outputs > 5000
+        fills = product.tokens >= 32 and outputs > (3500 if product.format.max_planes > 6 else 5000)
         names.insert(int(fills), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
@@ -219,7 +219,7 @@ def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[
     share = tiles / device.units
     # Twice the rows halve the loads of activations, which pays once tiles are plentiful.
     plenty = device.is_gpu and share > 3.7 and product.tokens > 32
-    if plenty and form.blocks >= 32 and form.mode != MIXED:
+    if plenty and pairs <= 16 and form.blocks >= 32 and form.mode != MIXED:
         yield Choice.of("decode_matrix", PAIRS=2 * pairs, SLICES=4)
     slices = _matrix_slices(share, form) if device.is_gpu else min(form.blocks, 2)
     for fewer in 1, 2, 4:
@@ -254,14 +254,17 @@ def _matrix_defaults(product: Product, device: Capabilities) -> Iterator[Choice]
         yield _matrix_tile(16, 32, 1)
         return
     # The largest tile of which each processor gets about two, so that one can unpack while the
-    # other multiplies. Blocks of unlike grids are slow to unpack, so more tokens share them.
-    form, sizes = product.format, [(64, 64, 4), (32, 32, 2)]
-    if form.mode == MIXED and not form.all_bipolar and form.groups == 1:
-        sizes = [(64, 128, 8), (32, 128, 4), *sizes]
-    enough = device.units * (1.4 if form.blocks >= 16 else 3)  # short rows leave more to finishing
-    for pairs, tokens, units in sizes:
+    # other multiplies. Short rows need more, as finishing is more of their work.
+    form = product.format
+    enough = 1.4 if form.blocks >= 16 else 3
+    sizes = [(64, 64, 4, enough), (32, 32, 2, enough)]
+    if form.mode == MIXED or form.max_planes > 4 or form.high_bits:
+        # Slow to unpack, so more tokens share that work, if small groups leave them the registers.
+        deep = [(64, 128, 8, enough), (32, 128, 4, enough)] * (form.groups <= 2)
+        sizes = [*deep, sizes[0], (32, 64, 2, 0.9), sizes[1]]
+    for pairs, tokens, units, share in sizes:
         tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, tokens)
-        if tokens <= max(product.tokens, 32) and tiles >= enough:
+        if tokens <= max(product.tokens, 32) and tiles >= share * device.units:
             yield _matrix_tile(pairs, tokens, units)
     yield _matrix_tile(16, 32, 2)
     yield _matrix_tile(16, 32, 1)

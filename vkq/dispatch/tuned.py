@@ -27,16 +27,17 @@ class Winners:
             stored = json.loads(self.path.read_bytes())
             if stored["shaders"] == digest:
                 self._entries = dict(_parse(entry, tunable) for entry in stored["entries"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
             pass
 
-    def nearest(self, key: Key, can_run: Callable[[Choice], object]) -> Choice | None:
+    def nearest(self, key: Key, suits: Callable[[Choice, int], object]) -> Choice | None:
+        """`suits` gets an entry's choice, and the tokens that it was found for."""
         kind, size = key
         near = []
         for (other_kind, other), choice in self._entries.items():
             if other_kind == kind:
                 gaps = [abs(math.log2(a / b)) for a, b in zip(size, other, strict=True)]
-                if max(gaps) <= math.log2(_FARTHEST_RATIO) and can_run(choice):
+                if max(gaps) <= math.log2(_FARTHEST_RATIO) and suits(choice, other[2]):
                     near.append((math.hypot(*gaps), choice))
         return min(near, key=lambda entry: entry[0])[1] if near else None
 
@@ -59,10 +60,10 @@ class TunedChoices(Winners):
     def choose(self, product: Product, device: Capabilities) -> Choice:
         """The nearest entry of the product's kind that can run here, or else the default."""
         key, default = _key(product), default_choice(product, device)
-        batches = {size[2] for kind, size in self._entries if kind == key[0]}
 
-        def suits(choice: Choice) -> object:  # another batch says nothing of the best pipeline
-            known = product.tokens in batches or choice.pipeline == default.pipeline
+        def suits(choice: Choice, tokens: int) -> object:
+            # Another batch says nothing of the best pipeline.
+            known = tokens == product.tokens or choice.pipeline == default.pipeline
             return known and launch(choice, product, device)
 
         return self.nearest(key, suits) or default

@@ -58,7 +58,7 @@ class TunedPlans(Winners):
 
     def choice(self, product: Product, device: Device) -> Choice:
         """The nearest entry of the product's kind and batch that can run, or else the default."""
-        found = self.nearest(key_of(product), lambda choice: plan_of(choice, product, device))
+        found = self.nearest(key_of(product), lambda choice, _: plan_of(choice, product, device))
         return found or default_choices(product, device)[0]
 
     def remember(self, product: Product, choice: Choice) -> None:
