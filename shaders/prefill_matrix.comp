@@ -107,6 +107,7 @@ uint row_at(uint n) { return n % 2 * PAIRS + (gl_SubgroupID % SUBGROUPS_ACROSS *
 Floats float_sums[TOKEN_UNITS][ROW_UNITS];
 Ints int_sums[TOKEN_UNITS][ROW_UNITS];
 
+// Each product loads its own operands. Once unrolled, a GPU's compiler merges the repeated loads.
 void multiply_block() {
     UNROLLED(m, TOKEN_UNITS) {
         Floats token_scale;
