@@ -10,7 +10,7 @@ TOOLS := .tools/.installed
 KOMPUTE := .venv-kompute
 WITH_LOADER := LD_LIBRARY_PATH="$(CURDIR)/.tools/loader$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: run test lint shaders wheel-check kompute-test
+.PHONY: run test lint shaders baseline wheel-check kompute-test
 
 # Through the environment, and unexpanded, a prompt may hold quotes and dollar signs.
 unexport PROMPT
@@ -30,6 +30,9 @@ lint: $(DEV) $(TOOLS)
 
 shaders: $(DEV) $(TOOLS)
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python scripts/build_shaders.py
+
+baseline: $(DEV) $(TOOLS)
+	$(WITH_LOADER) $(BIN)/python tests/task_dump.py build/tasks
 
 wheel-check: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python scripts/check_wheel.py
