@@ -32,13 +32,13 @@ shaders: $(DEV) $(TOOLS)
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python scripts/build_shaders.py
 
 baseline: $(DEV) $(TOOLS)
-	$(WITH_LOADER) $(BIN)/python tests/task_dump.py build/tasks
+	$(WITH_LOADER) $(BIN)/python tests/support/task_dump.py build/tasks
 
 wheel-check: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python scripts/check_wheel.py
 
 kompute-test: $(KOMPUTE)/.installed $(TOOLS)
-	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest tests/test_backends.py
+	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest tests/backends/test_conformance.py
 
 # An environment of its own, as `kp` holds NumPy below 2. docs/backends.md lists what it builds with.
 $(KOMPUTE)/.installed: pyproject.toml

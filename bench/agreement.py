@@ -10,9 +10,9 @@ from contextlib import closing
 import click
 import numpy as np
 
+from vkq.api.loader import Loader
 from vkq.backends.base import CacheShape, Step
-from vkq.engine.loader import Loader
-from vkq.engine.precision import Precision
+from vkq.quantize.precision import Precision
 
 TEXT = " ".join(f"Day {n} was {'warm' if n % 3 else 'cold'}, so we walked." for n in range(30))
 STEPS = [176, 12, 4, *[1] * 8]  # rows, so that prefill and each kind of decode have a part

@@ -16,10 +16,10 @@ from pathlib import Path
 import click
 from synthetic_gguf import write_gguf
 
-from vkq.bench.random_weights import SHAPES
-from vkq.engine.loader import Loader
-from vkq.engine.precision import Precision
+from vkq.api.loader import Loader
 from vkq.errors import Error
+from vkq.quantize.precision import Precision
+from vkq.tools.random_weights import SHAPES
 
 _SAMPLE_SECONDS = 0.005
 

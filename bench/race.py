@@ -20,10 +20,10 @@ from typing import Any
 import click
 from synthetic_gguf import HEAD_TYPE, bits_of, write_gguf
 
-from vkq.bench.plots import check_plot, plot_bars
-from vkq.bench.random_weights import SHAPES
-from vkq.bench.speed import WARM_UP_SECONDS
 from vkq.files import atomic_write
+from vkq.tools.plots.bars import check_plot, plot_bars
+from vkq.tools.random_weights import SHAPES
+from vkq.tools.speed import WARM_UP_SECONDS
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,7 @@ import tokenizers
 
 from vkq.backends import open_backend
 from vkq.backends.base import Sampling
-from vkq.bench.speed import SAMPLING, warm_median
 from vkq.checkpoints import Tokenizer
-from vkq.checkpoints.chat_template import ChatTemplate
 from vkq.cli import options
 from vkq.cli.bench_models import random_graph, shape_option
 from vkq.cli.loading import open_loader, start
@@ -33,6 +31,8 @@ from vkq.cli.terminal import note
 from vkq.engine import Engine
 from vkq.errors import Error
 from vkq.server import Server, Settings, listen
+from vkq.text.chat_template import ChatTemplate
+from vkq.tools.speed import SAMPLING, warm_median
 
 PARTS = ("batch", "http", "speculation", "soak")
 CONTEXT = 1024

@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from vkq.bench.random_weights import Shape
+from vkq.tools.random_weights import Shape
 
 HEAD_TYPE = "Q4_0"
 # The bytes of a block that hold f16 scales. Random ones would give infinities.

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from vkq.bench.random_weights import SHAPES
+from vkq.tools.random_weights import SHAPES
 
 COLUMNS = {"Portable": "portable", "Portable, at the floor": "android-baseline", "Default": None}
 

@@ -1,6 +1,6 @@
 """Tests run on lavapipe from .tools, under the validation layer, and fail on any of its messages.
 
-CUDA kernels run on tests/emulator. With VKQ_TEST_GPU=1 both run on the system's best device.
+CUDA kernels run on an emulator. With VKQ_TEST_GPU=1 both run on the system's best device.
 """
 
 import ctypes
@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-TOOLS = Path(__file__).resolve().parent.parent / ".tools"
-ON_GPU = os.environ.get("VKQ_TEST_GPU") == "1"
+from environment import ON_GPU, TOOLS
+
 SCRATCH = Path(tempfile.mkdtemp(prefix="vkq-tests-"))
 LOG = SCRATCH / "validation.log"
 VALIDATION = {
@@ -42,7 +42,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["VKQ_CACHE"] = str(SCRATCH / "cache")
     os.environ.setdefault("VKQ_EMULATOR_CACHE", str(SCRATCH))  # workers inherit it, and share it
-    # Or every test with a cache of its own would pay for it. tests/test_self_test.py turns it on.
+    # Or every test with a cache of its own would pay for it. test_self_test.py turns it on.
     os.environ["VKQ_SELF_TEST"] = "0"
     if ON_GPU:
         return

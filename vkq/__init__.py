@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from vkq.errors import Error
 
 if TYPE_CHECKING:
-    from vkq.model import Model, load
-    from vkq.planes.pack import pack
-    from vkq.product import matmul
+    from vkq.api.matmul import matmul
+    from vkq.api.model import Model, load
+    from vkq.weights.pack import pack
 
     __version__: str
 
@@ -15,10 +15,10 @@ __all__ = ["Error", "Model", "load", "matmul", "pack"]
 
 # Imported at first use, so that `import vkq` and `vkq --help` do not wait for NumPy.
 _HOMES = {
-    "Model": "vkq.model",
-    "load": "vkq.model",
-    "matmul": "vkq.product",
-    "pack": "vkq.planes.pack",
+    "Model": "vkq.api.model",
+    "load": "vkq.api.model",
+    "matmul": "vkq.api.matmul",
+    "pack": "vkq.weights.pack",
 }
 
 

@@ -1,4 +1,4 @@
-// Reads a matrix in the layout of vkq/dispatch/layout.py.
+// Reads a matrix in the layout of vkq/weights/layout.py.
 const uint BINARY = 0, TERNARY = 1, QUATERNARY = 2, MIXED = 11, FLOAT16 = 12, BFLOAT16 = 13;
 const uint NO_SCALES = 0, HALF_SCALES = 1, FULL_SCALES = 2;
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from vkq.dispatch.profiles import check_profile
+from vkq.backends.spirv.profiles import check_profile
 from vkq.errors import DeviceError, InputError
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from vkq.graph.cache import PAGE as PAGE
-from vkq.graph.cache import CacheShape as CacheShape
 from vkq.graph.ops import Graph
-from vkq.planes.modes import Mode
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection
+from vkq.graph.state import PAGE as PAGE
+from vkq.graph.state import CacheShape as CacheShape
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
 
 PENALTY_WINDOW = 64  # the repeat penalty looks at this many of the latest tokens
 NOT_FINITE = -1  # yielded in place of a token when a row's logits hold NaN or infinity

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 
 from vkq.backends.base import Backend
-from vkq.planes.modes import BINARY, QUATERNARY, TERNARY, bipolar
-from vkq.planes.pack import pack
-from vkq.planes.transform import INT8
+from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, bipolar
+from vkq.weights.pack import pack
+from vkq.weights.transform import INT8
 
 
 def wrong_product(backend: Backend) -> str | None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from vkq.checkpoints import hub
 from vkq.checkpoints.checkpoint import Checkpoint
-from vkq.checkpoints.folder import open_folder
 from vkq.checkpoints.gguf import open_gguf
 from vkq.checkpoints.reading import open_file
-from vkq.checkpoints.tokenizer import Tokenizer
+from vkq.checkpoints.safetensors.folder import open_folder
 from vkq.errors import InputError, ModelError
+from vkq.text.tokenizer import Tokenizer
 
 __all__ = ["Checkpoint", "Tokenizer", "open_checkpoint"]
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.finite import require_finite
-from vkq.checkpoints.tokenizer import Tokenizer
 from vkq.errors import ModelError
-from vkq.planes.packed import round_up
-from vkq.planes.projection import Projection
-from vkq.planes.sq import SqMatrix
+from vkq.text.tokenizer import Tokenizer
+from vkq.weights.packed import round_up
+from vkq.weights.projection import Projection
+from vkq.weights.sq import SqMatrix
 
 
 class Weights(Protocol):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from vkq.errors import ModelError
-from vkq.planes.deferred import DeferredMatrix
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.projection import Projection
+from vkq.weights.deferred import DeferredMatrix
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.projection import Projection
 
 _INFINITY = {"float32": 0x7F80_0000, "float16": 0x7C00, "uint16": 0x7F80}  # uint16 is bfloat16
 _AT_ONCE = 1 << 17  # so that the second pass finds the slice in the CPU's cache

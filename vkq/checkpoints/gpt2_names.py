@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vkq.checkpoints.shards import Shards
+from vkq.checkpoints.safetensors.shards import Shards
 
 _MASKS = (".attn.bias", ".attn.masked_bias")  # the causal mask, which old checkpoints store
 _INPUTS_FIRST = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")

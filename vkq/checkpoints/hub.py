@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from vkq.checkpoints.shards import INDEX, Fetch
-from vkq.checkpoints.tokenizer_files import TOKENIZER_FILES
+from vkq.checkpoints.safetensors.shards import INDEX, Fetch
+from vkq.checkpoints.safetensors.tokenizer_files import TOKENIZER_FILES
 from vkq.errors import ModelError
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from vkq.planes.modes import MODES, bipolar
-from vkq.planes.packed import BLOCK_ROWS, GROUPS, WHOLE_ROW, PackedMatrix, ceil_div
-from vkq.planes.projection import Projection, converted
-from vkq.planes.sq import SqFormat, SqMatrix
-from vkq.planes.transform import InputTransform, check_act_bits
+from vkq.weights.modes import MODES, bipolar
+from vkq.weights.packed import BLOCK_ROWS, GROUPS, WHOLE_ROW, PackedMatrix, ceil_div
+from vkq.weights.projection import Projection, converted
+from vkq.weights.sq import SqFormat, SqMatrix
+from vkq.weights.transform import InputTransform, check_act_bits
 
 Arrays = dict[str, np.ndarray]
 Index = dict[str, dict[str, Any]]

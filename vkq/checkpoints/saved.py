@@ -12,14 +12,18 @@ from typing import Any
 from vkq.checkpoints import packed_tensors
 from vkq.checkpoints.checkpoint import Checkpoint
 from vkq.checkpoints.config import Config
-from vkq.checkpoints.float_weights import FloatWeights
 from vkq.checkpoints.reading import damaged, open_file
-from vkq.checkpoints.shards import SINGLE_FILE, Fetch, open_shards
-from vkq.checkpoints.tensor_file import map_tensors, write_tensors
-from vkq.checkpoints.tokenizer_files import TOKENIZER_FILES, read_tokenizer, tokenizer_files
+from vkq.checkpoints.safetensors.float_weights import FloatWeights
+from vkq.checkpoints.safetensors.shards import SINGLE_FILE, Fetch, open_shards
+from vkq.checkpoints.safetensors.tensor_file import map_tensors, write_tensors
+from vkq.checkpoints.safetensors.tokenizer_files import (
+    TOKENIZER_FILES,
+    read_tokenizer,
+    tokenizer_files,
+)
 from vkq.errors import ModelError
 from vkq.files import atomic_write
-from vkq.planes.projection import Projection
+from vkq.weights.projection import Projection
 
 METHOD = "vkq"
 FORMAT_VERSION = 2  # it adds SQ-format. Other models are written as 1, which older readers open.

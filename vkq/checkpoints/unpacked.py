@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from vkq.planes.deferred import DeferredMatrix, row_runs
-from vkq.planes.dense import DenseMatrix, to_float32
-from vkq.planes.modes import BINARY, TERNARY, Mode
-from vkq.planes.pack import pack_codes
-from vkq.planes.packed import WHOLE_ROW, PackedMatrix, block_width, ceil_div
+from vkq.weights.deferred import DeferredMatrix, row_runs
+from vkq.weights.dense import DenseMatrix, to_float32
+from vkq.weights.modes import BINARY, TERNARY, Mode
+from vkq.weights.pack import pack_codes
+from vkq.weights.packed import WHOLE_ROW, PackedMatrix, block_width, ceil_div
 
 _GROUPS = (WHOLE_ROW, 128, 64, 32)  # a matrix trained in shards has a scale for each shard
 _SAMPLE_ROWS = 4

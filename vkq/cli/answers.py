@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vkq.cli.terminal import note, write
 
 if TYPE_CHECKING:
-    from vkq.model import Model
+    from vkq.api.model import Model
 
 
 def opening(system: str | None) -> list[dict[str, str]]:

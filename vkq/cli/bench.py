@@ -21,9 +21,9 @@ from vkq.errors import ContextError, InputError
 
 if TYPE_CHECKING:
     from vkq.backends.base import Backend
-    from vkq.bench.breakdown import Part, Timed
-    from vkq.bench.ceilings import Ceilings
     from vkq.engine import Engine
+    from vkq.tools.profile.breakdown import Part, Timed
+    from vkq.tools.profile.ceilings import Ceilings
 
 
 @click.group()
@@ -89,7 +89,7 @@ def bench_model(
     **settings: Any,
 ) -> None:
     """Tokens a second in prefill and in decode, with sampling, by the wall clock."""
-    from vkq.bench.speed import decode_speed, prefill_speed
+    from vkq.tools.speed import decode_speed, prefill_speed
 
     if (model is None) == (shape is None):
         raise InputError("give either a MODEL or --shape")
@@ -144,9 +144,9 @@ def _real_model(model: str, settings: dict[str, Any]) -> _Opened:
 
 @contextmanager
 def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
+    from vkq.api.options import Variant
     from vkq.backends import open_backend
     from vkq.engine import Engine
-    from vkq.engine.variant import Variant
     from vkq.quantize import describe
 
     variant = Variant(settings["parallel_layers"], settings["kv_bits"], settings["dense_precision"])
@@ -168,8 +168,8 @@ def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
 def _profile(
     backend: Any, timed: "dict[str, list[Timed]]", walls: dict[str, float]
 ) -> "tuple[Ceilings, dict[str, list[Part]]]":
-    from vkq.bench.breakdown import summarize
-    from vkq.bench.ceilings import measure_ceilings
+    from vkq.tools.profile.breakdown import summarize
+    from vkq.tools.profile.ceilings import measure_ceilings
 
     ceilings = measure_ceilings(backend)
     return ceilings, {phase: summarize(timed[phase], walls[phase], ceilings) for phase in timed}

@@ -35,12 +35,12 @@ def ablation(
     as_json: bool,
 ) -> None:
     """Time if-cascade against switch, shared memory padded or not, and the four pipelines."""
-    from vkq.bench.plots import check_plot, plot_bars
+    from vkq.tools.plots.bars import check_plot, plot_bars
 
     if plot:
         check_plot(plot)
     with closing(open_vulkan(backend, device, profile)) as opened:
-        from vkq.bench.ablation import Ablation
+        from vkq.tools.benchmarks.ablation import Ablation
 
         bench, batches = Ablation(opened, size, act_bits), tuple(sorted(set(batches)))
         studies = {

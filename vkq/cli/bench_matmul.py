@@ -17,7 +17,7 @@ from vkq.errors import InputError
 if TYPE_CHECKING:
     from vkq.backends.cuda.backend import CudaBackend
     from vkq.backends.vulkan import VulkanBackend
-    from vkq.bench.suites import Case
+    from vkq.tools.benchmarks.suites import Case
 
 FOUR_PIPELINES = ("binary", "ternary", "quaternary", "bipolar4")
 
@@ -96,8 +96,8 @@ def matmul(
 
     A time includes rotating and quantizing the input, and a barrier.
     """
-    from vkq.bench.plots import check_plot, plot_bars
-    from vkq.bench.suites import time_ratios
+    from vkq.tools.benchmarks.suites import time_ratios
+    from vkq.tools.plots.bars import check_plot, plot_bars
 
     if suite == "apt":
         _against_cublas(backend, device, profile, as_json)
@@ -150,7 +150,7 @@ def _against_cublas(
     if backend not in ("auto", "cuda"):
         raise InputError("the apt suite runs only on CUDA: use --backend cuda")
     with closing(cast("CudaBackend", open_timed("cuda", device, profile))) as opened:
-        from vkq.bench.cuda_suite import apt_suite
+        from vkq.tools.benchmarks.cuda_suite import apt_suite
 
         products = apt_suite(opened.gpu)
     if as_json:
@@ -180,18 +180,18 @@ def _against_cublas(
 
 def _copy_rate(backend: Any) -> float:
     if backend.name == "cuda":
-        from vkq.bench.cuda_suite import copy_rate
+        from vkq.tools.benchmarks.cuda_suite import copy_rate
 
         return copy_rate(backend.gpu)
-    from vkq.bench.ceilings import measure_ceilings
+    from vkq.tools.profile.ceilings import measure_ceilings
 
     return measure_ceilings(backend).bytes_per_s
 
 
 def _cases(modes: tuple[str, ...], suite: str | None, act_bits: int) -> "list[Case]":
-    from vkq.bench.random_weights import Recipe
-    from vkq.bench.suites import Case, mixed_suite, sq_suite
-    from vkq.planes.transform import check_act_bits
+    from vkq.tools.benchmarks.suites import Case, mixed_suite, sq_suite
+    from vkq.tools.random_weights import Recipe
+    from vkq.weights.transform import check_act_bits
 
     check_act_bits(act_bits)
     if suite and modes:
@@ -208,19 +208,19 @@ def _cases(modes: tuple[str, ...], suite: str | None, act_bits: int) -> "list[Ca
 def _measure(backend: Any, rows: int, columns: int, batch: int, case: "Case") -> dict[str, Any]:
     import numpy as np
 
-    from vkq.bench.random_weights import Recipe, random_matrix, random_transform
-    from vkq.planes.projection import Projection
+    from vkq.tools.random_weights import Recipe, random_matrix, random_transform
+    from vkq.weights.projection import Projection
 
     rng, recipe = np.random.default_rng(0), Recipe.named(case.mode)
     matrix = random_matrix(rng, rows, columns, recipe)
     transform = random_transform(rng, columns, case.act_bits, recipe.sq, case.act_sparsity)
     projection = Projection(case.name, matrix, transform)
     if backend.name == "cuda":
-        from vkq.bench import cuda_suite
+        from vkq.tools.benchmarks import cuda_suite
 
         choice, seconds = cuda_suite.time_product(backend.gpu, projection, columns, batch)
     else:
-        from vkq.bench.products import time_product
+        from vkq.tools.tune.vulkan import time_product
 
         choice, seconds = time_product(backend, projection, columns, batch)
     return {

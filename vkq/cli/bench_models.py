@@ -21,8 +21,8 @@ shape_option = click.option(
 def stored_graph(model: str, precision: Mapping[str, Any]) -> "Graph":
     """The graph that MODEL and the precision options describe."""
     from vkq.checkpoints import open_checkpoint
-    from vkq.engine.precision import Precision
     from vkq.models import build_graph
+    from vkq.quantize.precision import Precision
 
     wanted, checkpoint = Precision(**precision), open_checkpoint(model)
     with progress_bar("Quantizing") as report:
@@ -35,9 +35,9 @@ def random_graph(
     """The graph that --shape and the precision options describe."""
     from dataclasses import replace
 
-    from vkq.bench.random_weights import SHAPES, head_recipe, random_model, recipe_for
-    from vkq.engine.precision import with_act_bits
-    from vkq.planes.transform import check_act_bits
+    from vkq.quantize.precision import with_act_bits
+    from vkq.tools.random_weights import SHAPES, head_recipe, random_model, recipe_for
+    from vkq.weights.transform import check_act_bits
 
     act_bits = 8 if settings["act_bits"] is None else settings["act_bits"]
     check_act_bits(act_bits)

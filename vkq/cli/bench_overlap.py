@@ -19,9 +19,9 @@ from vkq.errors import Error, InputError
 
 if TYPE_CHECKING:
     from vkq.backends.vulkan import VulkanBackend
-    from vkq.bench.contest import Contest, Result
-    from vkq.bench.overlap_model import Case
     from vkq.graph.ops import Graph
+    from vkq.tools.benchmarks.comparison import Contest, Result
+    from vkq.tools.benchmarks.overlap_model import Case
 
 _SIZES, _DEPTHS, _HEADLINE_SIZE = (1024, 2048, 4096, 8192, 16384), (2, 4, 8, 16, 32), 4096
 _QUICK_SIZES, _QUICK_DEPTHS = (1024,), (2, 8)
@@ -37,8 +37,8 @@ class _Report:
         self.runs: dict[str, Any] = {}
 
     def measure(self, work: str, contest: "Contest", shown: bool = True) -> list["Result"]:
-        from vkq.bench.breakdown import time_waves
-        from vkq.bench.contest import SERIAL
+        from vkq.tools.benchmarks.comparison import SERIAL
+        from vkq.tools.profile.breakdown import time_waves
 
         results = self.results[work] = contest.measure(self._rounds)
         if self._traced and shown:
@@ -123,8 +123,8 @@ def overlap(
 
     Overlap is 1 - (time without barriers / time with them). Every arrangement is checked first.
     """
-    from vkq.bench.plots import check_plot, plot_bars
-    from vkq.bench.trace import check_trace, write_trace
+    from vkq.tools.plots.bars import check_plot, plot_bars
+    from vkq.tools.profile.trace import check_trace, write_trace
 
     _check(model, shape, sizes, save, precision)
     if plot:
@@ -168,7 +168,7 @@ def overlap(
 def _check(
     model: str | None, shape: str | None, sizes: tuple[int, ...], save: bool, given: dict[str, Any]
 ) -> None:
-    from vkq.bench.random_weights import Recipe
+    from vkq.tools.random_weights import Recipe
 
     if model and shape:
         raise InputError("give either a MODEL or --shape")
@@ -184,8 +184,8 @@ def _check(
 def _layers(
     backend: "VulkanBackend", report: _Report, mode: str, sizes: tuple[int, ...], quick: bool
 ) -> "Result":
-    from vkq.bench.overlap_layers import in_groups, make_layers, pool_size
-    from vkq.bench.random_weights import Recipe
+    from vkq.tools.benchmarks.overlap_layers import in_groups, make_layers, pool_size
+    from vkq.tools.random_weights import Recipe
 
     depths = _QUICK_DEPTHS if quick else _DEPTHS
     main = min(sizes, key=lambda size: abs(size - _HEADLINE_SIZE))
@@ -221,8 +221,8 @@ def _model(
     quick: bool,
     save: bool,
 ) -> "Result":
-    from vkq.bench.overlap_model import SEQUENCES, ModelBench
-    from vkq.dispatch.arrangement import Arrangement
+    from vkq.dispatch.overlap import Arrangement
+    from vkq.tools.benchmarks.overlap_model import SEQUENCES, ModelBench
 
     context, whole = min(graph.max_context, 1024), Arrangement().chunk
     position = min(prompt // 8, 60)  # within the one page that each of several sequences has
@@ -257,7 +257,7 @@ def _model(
 
 
 def _save(backend: "VulkanBackend", winners: dict[str, Any]) -> None:
-    from vkq.dispatch.arrangement import store_arrangement, stored_arrangement
+    from vkq.dispatch.overlap import store_arrangement, stored_arrangement
 
     identity = backend.physical.identity
     stored = stored_arrangement(identity, backend.capabilities)

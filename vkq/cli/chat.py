@@ -15,7 +15,7 @@ from vkq.cli.terminal import decode_text, note, write
 from vkq.errors import InputError
 
 if TYPE_CHECKING:
-    from vkq.model import Model
+    from vkq.api.model import Model
 
 _ANSWER_ROOM = 256  # tokens of context that old turns give up for an answer
 
@@ -30,7 +30,7 @@ def chat(model: str, system: str | None, **settings: Any) -> None:
 
     /clear starts afresh. /exit or Ctrl-D leaves. Ctrl-C stops an answer.
     """
-    from vkq.model import Model
+    from vkq.api.model import Model
 
     generation = options.take_generation(settings)
     with open_loader(model, **settings) as loader:

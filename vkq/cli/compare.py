@@ -38,9 +38,10 @@ def compare(
     """
     from vkq.backends import open_backend
     from vkq.checkpoints import open_checkpoint
-    from vkq.engine import Engine, comparison
-    from vkq.engine.precision import Precision
+    from vkq.engine import Engine
     from vkq.models import build_graph
+    from vkq.quantize import comparison
+    from vkq.quantize.precision import Precision
 
     if not text and (context is not None or chunks is not None):
         raise InputError("--context and --chunks say how to score a text: add --text FILE")

@@ -29,10 +29,10 @@ def inspect(model: str, plot: Path | None, as_json: bool, **settings: Any) -> No
 
     It needs no device. With --bits or --mode, it shows the quantized model.
     """
-    from vkq.bench.plots import check_plot
-    from vkq.cli.mode_map import plot_modes
-    from vkq.engine.inspection import inspect_model
-    from vkq.engine.precision import Precision
+    from vkq.quantize.precision import Precision
+    from vkq.tools.inspection import inspect_model
+    from vkq.tools.plots.bars import check_plot
+    from vkq.tools.plots.mode_map import plot_modes
 
     if plot:
         check_plot(plot)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from vkq.cli.terminal import format_modes, note, progress_bar
 
 if TYPE_CHECKING:
+    from vkq.api.loader import Loader
     from vkq.engine import Engine
-    from vkq.engine.loader import Loader
 
 
 def open_loader(
@@ -20,8 +20,8 @@ def open_loader(
     **placement: Any,
 ) -> "AbstractContextManager[Loader]":
     """The quick half of loading. `placement` holds the other keywords of `Loader`."""
-    from vkq.engine.loader import Loader
-    from vkq.engine.precision import Precision
+    from vkq.api.loader import Loader
+    from vkq.quantize.precision import Precision
 
     return closing(Loader(model, Precision(bits, mode, head_bits, act_bits), **placement))
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import click
 
 from vkq.backends import BACKENDS
-from vkq.dispatch.capabilities import TIER_FEATURES
-from vkq.dispatch.profiles import DEVICE_CLASSES
+from vkq.backends.spirv.capabilities import TIER_FEATURES
+from vkq.backends.spirv.profiles import DEVICE_CLASSES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -75,10 +75,10 @@ def quantize(
     Each block gets the mode that serves the budget best. An interrupted run resumes.
     """
     from vkq.backends import open_backend
-    from vkq.calibrate.job import quantize_model
-    from vkq.engine.precision import Precision
-    from vkq.planes.sq import SqFormat
+    from vkq.quantize.calibrate.job import quantize_model
     from vkq.quantize.outliers import Outliers
+    from vkq.quantize.precision import Precision
+    from vkq.weights.sq import SqFormat
 
     given = {name: value for name in _SQ_OPTIONS if (value := settings.pop(name)) is not None}
     if given and form != "sq":

@@ -37,8 +37,8 @@ def run(
 
     MODEL is a Hugging Face id, a folder, a .gguf file, or owner/repo:file.gguf.
     """
+    from vkq.api.model import Model
     from vkq.engine import checks
-    from vkq.model import Model
 
     generation = options.take_generation(settings)
     if raw and system is not None:

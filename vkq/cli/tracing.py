@@ -9,8 +9,8 @@ from vkq.errors import InputError
 
 if TYPE_CHECKING:
     from vkq.backends.base import Backend
-    from vkq.bench.breakdown import Timed
     from vkq.engine import Engine
+    from vkq.tools.profile.breakdown import Timed
 
 trace_option = click.option(
     "--trace",
@@ -21,7 +21,7 @@ trace_option = click.option(
 
 def check_tracing(path: Path | None, backend: "Backend") -> None:
     if path:
-        from vkq.bench.trace import check_trace
+        from vkq.tools.profile.trace import check_trace
 
         check_trace(path)
         if backend.name != "vulkan":
@@ -30,14 +30,14 @@ def check_tracing(path: Path | None, backend: "Backend") -> None:
 
 def time_steps(engine: "Engine", prompt: int, position: int | None) -> "dict[str, list[Timed]]":
     """The prefill of so many tokens, if any, and the decode of one token at `position`."""
-    from vkq.bench.breakdown import time_decode, time_prefill
+    from vkq.tools.profile.breakdown import time_decode, time_prefill
 
     timed = {"prefill": time_prefill(engine, prompt)} if prompt else {}
     return timed if position is None else timed | {"decode": time_decode(engine, position)}
 
 
 def write_steps(path: Path, backend: "Backend", timed: "dict[str, list[Timed]]") -> None:
-    from vkq.bench.trace import write_trace
+    from vkq.tools.profile.trace import write_trace
 
     runs = {phase: [(one.wave, one.seconds) for one in waves] for phase, waves in timed.items()}
     write_trace(path, backend.device, runs)

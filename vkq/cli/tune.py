@@ -40,9 +40,9 @@ def tune(
     if model and shape:
         raise InputError("give either a MODEL or --shape")
     with closing(open_timed(backend, device, profile)) as opened:
-        from vkq.bench.tuning import distinct_linears
-        from vkq.dispatch.model import MOST_HEAD_ROWS
+        from vkq.backends.spirv.lowering import MOST_HEAD_ROWS
         from vkq.quantize import describe
+        from vkq.tools.tune.search import distinct_linears
 
         tuner, results = _tuner(opened), []
         for graph in _graphs(model, shape, precision):
@@ -71,10 +71,10 @@ def tune(
 
 def _tuner(backend: Any) -> Any:
     if backend.name == "cuda":
-        from vkq.bench.cuda_products import CudaTuner
+        from vkq.tools.tune.cuda import CudaTuner
 
         return CudaTuner(backend.gpu)
-    from vkq.bench.products import VulkanTuner
+    from vkq.tools.tune.vulkan import VulkanTuner
 
     return VulkanTuner(backend)
 

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from vkq.dispatch.model import MOST_HEAD_ROWS, MOST_ROWS
+from vkq.backends.spirv.lowering import MOST_HEAD_ROWS, MOST_ROWS
 from vkq.errors import DeviceMemoryError
-from vkq.graph.cache import PAGE, CacheShape
 from vkq.graph.ops import Graph, Merge
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.projection import Projection
+from vkq.graph.state import PAGE, CacheShape
 from vkq.quantize.summary import stored_bytes
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.projection import Projection
 
 _FEWEST_BITS = 1.25  # one plane, and a scale for each 64 weights
 _QUANTIZED_HEAD_BITS = 8.25

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vkq.dispatch.pipelines import Pipeline
+from vkq.backends.spirv.pipelines import Pipeline
 
 BINDINGS = 8  # every device has so many storage buffers, or is refused
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from vkq.backends.base import PAGE, Backend, CacheShape, DispatchOrder, Sampling
 from vkq.engine import checks
-from vkq.engine.batch import NOT_FINITE_MESSAGE, Batch
+from vkq.engine.fair_lock import Turns
 from vkq.engine.request import Request
+from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Batch
 from vkq.engine.speculation import Lookup
-from vkq.engine.turns import Turns
 from vkq.errors import InputError, ModelError
 from vkq.graph.ops import Graph
-from vkq.planes.packed import ceil_div
+from vkq.weights.packed import ceil_div
 
 _AHEAD = 16  # tokens that a request may get before its reader; then it pauses
 

@@ -18,7 +18,7 @@ from vkq.graph.ops import (
     Op,
     Value,
 )
-from vkq.planes.projection import Projection
+from vkq.weights.projection import Projection
 
 
 class Builder:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from vkq.planes.projection import Projection
+from vkq.weights.projection import Projection
 
 Activation = Literal["silu", "relu2", "gelu_tanh"]
 

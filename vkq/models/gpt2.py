@@ -10,9 +10,9 @@ from vkq.errors import ModelError
 from vkq.graph.builder import Builder
 from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
 from vkq.models.parts import read_activation, read_heads, read_vocabulary
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.packed import BLOCK_ROWS
-from vkq.planes.projection import Projection
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.packed import BLOCK_ROWS
+from vkq.weights.projection import Projection
 
 _OWN_KEYS = {
     "hidden_size": "n_embd",

@@ -6,7 +6,7 @@ from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.ops import Activation
-from vkq.planes.projection import Projection
+from vkq.weights.projection import Projection
 
 _LARGEST_HEAD = 512  # the attention kernels give a head at most 64 threads, of 8 elements each
 _ROWS_AT_ONCE = 256

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkq.planes.modes import BINARY, TERNARY, Mode, bipolar
-from vkq.planes.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
-from vkq.quantize.feedback import Layout
-from vkq.quantize.forecast import PLANES, Forecast
+from vkq.quantize.error_estimate import PLANES, Forecast
+from vkq.quantize.gptq import Layout
+from vkq.weights.modes import BINARY, TERNARY, Mode, bipolar
+from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
 
 # By planes. A matrix has one center, so the symmetric 2-bit grid is bipolar2 and not quaternary.
 _IDS = np.array([0, BINARY.id, *(bipolar(planes).id for planes in PLANES[1:])], np.uint8)

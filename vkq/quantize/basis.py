@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vkq.planes.packed import BLOCK_ROWS, round_up
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform, rotate
+from vkq.weights.packed import BLOCK_ROWS, round_up
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform, rotate
 
 _WEIGHTS_AT_ONCE = 1 << 20
 

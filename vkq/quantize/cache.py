@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from vkq.checkpoints.packed_tensors import Arrays, decode, encode
-from vkq.checkpoints.tensor_file import map_tensors, write_tensors
+from vkq.checkpoints.safetensors.tensor_file import map_tensors, write_tensors
 from vkq.errors import ModelError
 from vkq.files import atomic_write
-from vkq.planes.projection import Projection
+from vkq.weights.projection import Projection
 
 _log = logging.getLogger(__name__)
 

@@ -8,9 +8,12 @@ from typing import Literal
 import numpy as np
 
 from vkq.errors import ModelError
-from vkq.planes.modes import BINARY, TERNARY, Mode
-from vkq.planes.pack import pack_codes
-from vkq.planes.packed import (
+from vkq.quantize.basis import out_of_basis
+from vkq.quantize.plan import Plan
+from vkq.quantize.rounding import center_of, round_groups
+from vkq.weights.modes import BINARY, TERNARY, Mode
+from vkq.weights.pack import pack_codes
+from vkq.weights.packed import (
     BLOCK_ROWS,
     WHOLE_ROW,
     PackedMatrix,
@@ -19,11 +22,8 @@ from vkq.planes.packed import (
     round_up,
     stack_packed,
 )
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform, rotate
-from vkq.quantize.basis import out_of_basis
-from vkq.quantize.plan import Plan
-from vkq.quantize.rounding import center_of, round_groups
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform, rotate
 
 _WEIGHTS_AT_ONCE = 1 << 17  # the search passes over a slice many times: keep it in the CPU's cache
 

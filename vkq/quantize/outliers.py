@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkq.errors import InputError
-from vkq.planes.packed import ceil_div
+from vkq.weights.packed import ceil_div
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vkq.errors import InputError
-from vkq.planes.modes import BINARY, QUATERNARY, Mode, bipolar
-from vkq.planes.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
+from vkq.weights.modes import BINARY, QUATERNARY, Mode, bipolar
+from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
 
 Shape = tuple[int, int]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vkq.planes.modes import Mode
+from vkq.weights.modes import Mode
 
 # With few levels, clipping beats covering the largest value. These are the distances between
 # levels, in units of the RMS, that minimize the squared error of a Gaussian.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vkq.planes.sq import SqFormat, SqMatrix, pack_sq
-from vkq.quantize.feedback import ROWS_AT_ONCE, Factor, feed_back
+from vkq.quantize.gptq import ROWS_AT_ONCE, Factor, feed_back
+from vkq.weights.sq import SqFormat, SqMatrix, pack_sq
 
 # Steps of the low grid to try, in units of one that just reaches the low weights of a typical bank.
 _TRIALS = np.geomspace(0.9, 1.6, 6, dtype=np.float32)[:, None]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from vkq.graph.ops import Graph
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.packed import BLOCK_ROWS
-from vkq.planes.projection import Matrix, Projection
-from vkq.planes.sq import SqMatrix
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.packed import BLOCK_ROWS
+from vkq.weights.projection import Matrix, Projection
+from vkq.weights.sq import SqMatrix
 
 
 def describe(graph: Graph) -> tuple[float, dict[str, float]]:

@@ -12,7 +12,6 @@ from starlette.types import Message, Receive, Scope, Send
 
 from vkq.checkpoints import Tokenizer
 from vkq.engine import Engine
-from vkq.engine.text import Answer, Detokenizer
 from vkq.errors import Error
 from vkq.server.access import authorize, read_body
 from vkq.server.errors import ApiError, json_response
@@ -22,6 +21,7 @@ from vkq.server.replies import Json, Piece, Reply
 from vkq.server.settings import Settings
 from vkq.server.spelling import Spelling
 from vkq.server.worker import Worker
+from vkq.text.streaming import Answer, Detokenizer
 
 _GONE = 499  # nginx's status for a client that left
 _STREAM_HEADERS = [

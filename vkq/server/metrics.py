@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from vkq.engine.batch import Batch
+from vkq.engine.scheduler import Batch
 from vkq.server.replies import Reply
 from vkq.server.worker import Worker
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vkq.api.model import Model
 from vkq.backends.base import Sampling
 from vkq.engine import checks
 from vkq.errors import InputError
-from vkq.model import Model
 from vkq.server.errors import ApiError
 
 _SAMPLING = {

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkq.engine.request import Request, Score
-from vkq.engine.text import Answer
 from vkq.server.parameters import Parameters
 from vkq.server.spelling import Spelling
+from vkq.text.streaming import Answer
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from vkq.errors import DeviceError
 
 if TYPE_CHECKING:
     from vkq.backends.cuda.backend import CudaBackend
-    from vkq.backends.cuda.device import Device
+    from vkq.backends.cuda.gpu import Device
 
 INSTALL = 'in a clone of vkq, pip install ".[cuda]"'
 
@@ -41,6 +41,6 @@ def open_device(device: int | str | None = None) -> "Device":
     best = max(named, key=lambda info: info.usable)
     if not best.usable:
         raise DeviceError(f"{best.name} {best.notes[0]}")
-    from vkq.backends.cuda.device import Device
+    from vkq.backends.cuda.gpu import Device
 
     return Device(best.index)

@@ -9,20 +9,20 @@ import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.cuda.arrays import View
-from vkq.backends.cuda.choice import TunedPlans
-from vkq.backends.cuda.device import Device
-from vkq.backends.cuda.linear import Chooser
-from vkq.backends.cuda.lone import LoneProduct
+from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.resident import ResidentProducts
 from vkq.backends.cuda.runner import CudaRunner
+from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.tuned import TunedPlans
 from vkq.dispatch.footprint import require_room
 from vkq.errors import DeviceError
 from vkq.graph.ops import Graph
-from vkq.planes.modes import Mode
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection
-from vkq.planes.transform import INT8
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import INT8
 
 
 class CudaBackend:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.gpu import Device
 from vkq.backends.cuda.memory import pointer_to
-from vkq.backends.cuda.product import DECODE_TOKENS, Product, format_constants, spread
+from vkq.backends.cuda.problem import DECODE_TOKENS, Product, format_constants, spread
 from vkq.backends.cuda.tasks import Out, Task, kernel_task
-from vkq.dispatch.finishes import finish_constants
-from vkq.dispatch.layout import MIXED
+from vkq.dispatch.epilogues import finish_constants
 from vkq.dispatch.tasks import scratch
-from vkq.planes.packed import ceil_div, round_up
+from vkq.weights.layout import MIXED
+from vkq.weights.packed import ceil_div, round_up
 
 _RUN = 128  # the fewest columns that an instruction spans
 _CHUNK = 4  # runs that a warp of bits_few.cu takes at once

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.gpu import Device
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.tasks import Out, Task, kernel_task
 from vkq.dispatch.tasks import Range, scratch
 from vkq.errors import DeviceError
-from vkq.graph.cache import PAGE, CacheShape
 from vkq.graph.ops import CacheLayer
-from vkq.planes.packed import ceil_div, round_up
+from vkq.graph.state import PAGE, CacheShape
+from vkq.weights.packed import ceil_div, round_up
 
 SHORT_CONTEXT = 4 * PAGE  # past this, decode gains by splitting attention along the context
 _WIDEST_HEAD = 256

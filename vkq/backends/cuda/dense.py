@@ -10,21 +10,13 @@ import numpy as np
 from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.launch import Kernel, Launch
 from vkq.backends.cuda.memory import Heap, pointer_to
-from vkq.backends.cuda.product import (
-    BF16,
-    F16,
-    F32,
-    TYPE_BYTES,
-    Product,
-    finish_task,
-    prepare_task,
-)
+from vkq.backends.cuda.problem import BF16, F16, F32, TYPE_BYTES, Product, finish_task, prepare_task
 from vkq.backends.cuda.tasks import Out, Task
 from vkq.dispatch.tasks import Buffer, Range, scratch
 from vkq.errors import ModelError
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.packed import round_up
-from vkq.planes.projection import DensePrecision, Projection
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.packed import round_up
+from vkq.weights.projection import DensePrecision, Projection
 
 _TYPES = {"float32": F32, "float16": F16, "uint16": BF16}
 _WEIGHTS_AT_ONCE = 1 << 20

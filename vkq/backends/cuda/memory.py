@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.gpu import Device
 from vkq.backends.cuda.launch import Pointer
 from vkq.dispatch.tasks import Buffer, Range
 

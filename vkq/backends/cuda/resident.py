@@ -7,15 +7,15 @@ from functools import lru_cache
 from typing import Any
 
 from vkq.backends.cuda.arrays import Library, View, view
-from vkq.backends.cuda.device import Device
+from vkq.backends.cuda.gpu import Device
 from vkq.backends.cuda.launch import Launch, Pointer
-from vkq.backends.cuda.linear import Chooser, Weights
-from vkq.backends.cuda.lone import LoneProduct
+from vkq.backends.cuda.matmul import Chooser, Weights
 from vkq.backends.cuda.memory import Heap
-from vkq.backends.cuda.product import BF16, F16, F32, I8
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform
+from vkq.backends.cuda.problem import BF16, F16, F32, I8
+from vkq.backends.cuda.standalone import LoneProduct
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 _TYPES = {"float32": (F32, 4), "float16": (F16, 2), "bfloat16": (BF16, 2), "int8": (I8, 1)}
 _MOST_TOKENS = 1 << 14  # in one launch

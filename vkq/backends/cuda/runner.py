@@ -10,15 +10,15 @@ import numpy as np
 
 from vkq.backends.base import PAGE, CacheShape, DispatchOrder, Sampling, Step
 from vkq.backends.cuda.cache import SHORT_CONTEXT, Reach
-from vkq.backends.cuda.device import Device
-from vkq.backends.cuda.linear import Chooser
+from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.lowering import CudaModel
+from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap, pointer_to, range_at
-from vkq.backends.cuda.model import CudaModel
-from vkq.backends.cuda.product import DECODE_TOKENS
+from vkq.backends.cuda.problem import DECODE_TOKENS
 from vkq.backends.cuda.tasks import Program
-from vkq.backends.rows import row_states, sampler_settings, with_count
-from vkq.dispatch.model import MOST_HEAD_ROWS, MOST_ROWS, RING
-from vkq.dispatch.steps import Kind
+from vkq.backends.spirv.lowering import MOST_HEAD_ROWS, MOST_ROWS, RING
+from vkq.backends.spirv.steps import Kind
+from vkq.dispatch.rows import row_states, sampler_settings, with_count
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError, InputError
 from vkq.graph.ops import Graph

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vkq.backends.cuda.blas import Gemm
-from vkq.backends.cuda.device import Work
+from vkq.backends.cuda.gpu import Work
 from vkq.backends.cuda.launch import Kernel, Launch, Pointer
 from vkq.backends.cuda.memory import pointer_to
-from vkq.dispatch.memory import plan_scratch
+from vkq.dispatch.arena import plan_scratch
 from vkq.dispatch.tasks import Range
 
 _ALIGNMENT = 256

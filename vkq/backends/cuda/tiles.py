@@ -2,18 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from vkq.backends.cuda.device import Device
-from vkq.backends.cuda.product import (
-    DECODE_TOKENS,
-    Product,
-    format_constants,
-    prepare_task,
-    spread,
-)
+from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.problem import DECODE_TOKENS, Product, format_constants, prepare_task, spread
 from vkq.backends.cuda.tasks import Task, kernel_task
-from vkq.dispatch.layout import MIXED, Format
-from vkq.planes.modes import MODES
-from vkq.planes.packed import BLOCK_ROWS, ceil_div, round_up
+from vkq.weights.layout import MIXED, Format
+from vkq.weights.modes import MODES
+from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares

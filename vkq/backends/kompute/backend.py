@@ -8,16 +8,16 @@ from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.kompute.program import Program
 from vkq.backends.kompute.runner import KomputeRunner
 from vkq.backends.kompute.tensors import Tensors, kp, reported
-from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.lone_product import LoneProduct, in_parts, tokens_at_once
-from vkq.dispatch.products import default_choice
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.standalone import LoneProduct, in_parts, tokens_at_once
+from vkq.backends.spirv.tiles import default_choice
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError
 from vkq.graph.ops import Graph
-from vkq.planes.modes import Mode
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 
 class KomputeBackend:

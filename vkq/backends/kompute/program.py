@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.kompute.tensors import Tensors, kp, reported
-from vkq.dispatch import spirv
-from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.limits import require_within, specialization
-from vkq.dispatch.memory import scratch_use
+from vkq.backends.spirv import reflection
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.limits import require_within, specialization
+from vkq.dispatch.arena import scratch_use
 from vkq.dispatch.tasks import Buffer, Task, words
 from vkq.dispatch.waves import Wave
 
@@ -38,7 +38,7 @@ class Program:
         require_within(task, chosen, self._device)
         assert not any(at.offset for at in task.slots), "Kompute binds whole tensors"
         # It numbers constants by their place in a list, so each needs a value.
-        values = spirv.constant_defaults(pipeline.code) | dict(chosen)
+        values = reflection.constant_defaults(pipeline.code) | dict(chosen)
         constants = words(values.get(number, 0) for number in range(max(values) + 1))
         return self._tensors.manager.algorithm(
             [self._scratch.get(at.buffer, at.buffer).place for at in task.slots],

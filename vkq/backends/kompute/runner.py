@@ -8,13 +8,13 @@ import numpy as np
 from vkq.backends.base import CacheShape, DispatchOrder, Sampling, Step
 from vkq.backends.kompute.program import Program
 from vkq.backends.kompute.tensors import Tensors
-from vkq.backends.rows import row_states, sampler_settings, with_count
-from vkq.dispatch.arrangement import Arrangement
-from vkq.dispatch.attention import Reach
-from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.model import RING, DeviceModel, bucket
-from vkq.dispatch.products import default_choice
-from vkq.dispatch.steps import Kind, StepShape, step_waves
+from vkq.backends.spirv.attention import Reach
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.lowering import RING, DeviceModel, bucket
+from vkq.backends.spirv.steps import Kind, StepShape, step_waves
+from vkq.backends.spirv.tiles import default_choice
+from vkq.dispatch.overlap import Arrangement
+from vkq.dispatch.rows import row_states, sampler_settings, with_count
 from vkq.graph.ops import Graph
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from vkq.dispatch.tasks import Buffer, Range
 from vkq.errors import DeviceError
-from vkq.planes.packed import ceil_div
+from vkq.weights.packed import ceil_div
 
 _handlers = logging.root.handlers[:]
 kp: Any = import_module("kp")

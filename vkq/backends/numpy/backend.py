@@ -8,9 +8,9 @@ from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.numpy.runner import NumpyRunner
 from vkq.backends.numpy.weights import SLICE_ELEMENTS, Weights, cache_cap, row_slices
 from vkq.graph.ops import Graph
-from vkq.planes.modes import Mode
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection, converted
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection, converted
 
 
 class NumpyBackend:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from vkq.errors import InputError
-from vkq.planes.packed import BLOCK_ROWS
-from vkq.planes.projection import Matrix, Projection
-from vkq.planes.transform import rotate
+from vkq.weights.packed import BLOCK_ROWS
+from vkq.weights.projection import Matrix, Projection
+from vkq.weights.transform import rotate
 
 DEFAULT_CACHE_MB = 4096
 SLICE_ELEMENTS = 1 << 20  # decoded at once, which bounds the temporaries

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from vkq.backends.base import DeviceInfo
+from vkq.backends.spirv.profiles import held_to
 from vkq.backends.vulkan import self_test
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.physical import PhysicalDevice, physical_devices
 from vkq.backends.vulkan.report import report
-from vkq.dispatch.profiles import held_to
 from vkq.errors import DeviceError
 
 

@@ -3,26 +3,26 @@
 import numpy as np
 
 from vkq.backends.base import DispatchOrder
-from vkq.backends.vulkan.device import Device
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.matmul import Chooser
+from vkq.backends.spirv.standalone import in_parts
+from vkq.backends.spirv.tuned import TunedChoices
 from vkq.backends.vulkan.kernels import Kernels
+from vkq.backends.vulkan.logical import Device
 from vkq.backends.vulkan.memory import Mover
 from vkq.backends.vulkan.memory_types import free_bytes
 from vkq.backends.vulkan.physical import PhysicalDevice
-from vkq.backends.vulkan.products import run_product
 from vkq.backends.vulkan.runner import VulkanRunner
+from vkq.backends.vulkan.standalone import run_product
 from vkq.backends.vulkan.workspace import Workspace
-from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.footprint import require_room
-from vkq.dispatch.linear import Chooser
-from vkq.dispatch.lone_product import in_parts
-from vkq.dispatch.tuned import TunedChoices
 from vkq.errors import DeviceError
-from vkq.graph.cache import CacheShape
 from vkq.graph.ops import Graph
-from vkq.planes.modes import Mode
-from vkq.planes.packed import PackedMatrix
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform
+from vkq.graph.state import CacheShape
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 
 class VulkanBackend:

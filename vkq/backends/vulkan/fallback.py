@@ -3,10 +3,10 @@
 import copy
 from dataclasses import replace
 
-from vkq.dispatch.capabilities import Capabilities, suspect
-from vkq.dispatch.linear import DeviceLinear
-from vkq.dispatch.model import DeviceModel
-from vkq.dispatch.pipelines import pipeline
+from vkq.backends.spirv.capabilities import Capabilities, suspect
+from vkq.backends.spirv.lowering import DeviceModel
+from vkq.backends.spirv.matmul import DeviceLinear
+from vkq.backends.spirv.pipelines import pipeline
 
 DISPATCH_BASE = "vkCmdDispatchBase"  # it fails like a kernel, and is given up like a feature
 _FEWEST_THREADS = Capabilities().threads

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from vkq.backends.vulkan.device import Device
+from vkq.backends.spirv.limits import PUSH_BYTES, Specialization, require_within, specialization
+from vkq.backends.spirv.pipelines import Pipeline
 from vkq.backends.vulkan.loader import NULL, create, ffi, lib, vk
-from vkq.dispatch.limits import PUSH_BYTES, Specialization, require_within, specialization
-from vkq.dispatch.pipelines import Pipeline
+from vkq.backends.vulkan.logical import Device
 from vkq.dispatch.tasks import BINDINGS, Task, words
 from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError, KernelError
 from vkq.files import atomic_write, cache_dir

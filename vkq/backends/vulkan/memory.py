@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.vulkan import memory_types
-from vkq.backends.vulkan.device import Device, Submission
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
+from vkq.backends.vulkan.logical import Device, Submission
 from vkq.backends.vulkan.memory_types import COHERENT, VISIBLE, Use
 from vkq.dispatch.tasks import Buffer, Range
 from vkq.errors import DeviceMemoryError
-from vkq.planes.packed import round_up
+from vkq.weights.packed import round_up
 
 _STAGING_BYTES = 16 << 20
 _SMALLEST_SLAB, _LARGEST_SLAB = 4 << 20, 64 << 20

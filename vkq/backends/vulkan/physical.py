@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.loader import NULL, ffi, install_advice, lib, listed, text, vk
 from vkq.backends.vulkan.quirks import Driver, Quirk, quirks_of
-from vkq.dispatch.capabilities import Capabilities
 from vkq.errors import DeviceError
 
 _VULKAN_1_1 = vk.VK_MAKE_VERSION(1, 1, 0)

@@ -11,15 +11,15 @@ from vkq.backends.numpy.backend import NumpyBackend
 from vkq.backends.numpy.sampler import sample
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.fallback import DISPATCH_BASE
-from vkq.backends.vulkan.products import LoadedProduct
+from vkq.backends.vulkan.standalone import LoadedProduct
 from vkq.dispatch.waves import schedule
 from vkq.graph.builder import Builder
 from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.modes import BINARY, QUATERNARY, TERNARY, bipolar
-from vkq.planes.pack import pack
-from vkq.planes.projection import Projection
-from vkq.planes.transform import FLOAT_ACTIVATIONS, INT8, InputTransform
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, bipolar
+from vkq.weights.pack import pack
+from vkq.weights.projection import Projection
+from vkq.weights.transform import FLOAT_ACTIVATIONS, INT8, InputTransform
 
 # Right kernels differ by an activation that rounds the other way, or by f16 in attention. That is
 # a tenth of this, and a faulty driver is wrong by far more.

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.vulkan.device import BETWEEN_WAVES, NO_WORK, Device, Submission
+from vkq.backends.spirv import segments
+from vkq.backends.spirv.segments import Cutter, Pace, Part, work_of
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
+from vkq.backends.vulkan.logical import BETWEEN_WAVES, NO_WORK, Device, Submission
 from vkq.backends.vulkan.memory import Heap, locate
-from vkq.dispatch import segments
-from vkq.dispatch.memory import plan_scratch
-from vkq.dispatch.segments import Cutter, Pace, Part, work_of
+from vkq.dispatch.arena import plan_scratch
 from vkq.dispatch.tasks import BINDINGS, Range, Task
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError

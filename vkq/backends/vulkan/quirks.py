@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vkq.dispatch.capabilities import TIER_FEATURES
+from vkq.backends.spirv.capabilities import TIER_FEATURES
 
 _AMD, _INTEL = 0x1002, 0x8086
 _AMD_OWN, _AMDVLK, _QUALCOMM_OWN, _LAVAPIPE, _MOLTENVK = 1, 2, 8, 13, 14  # VkDriverId

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.base import DispatchOrder, Sampling, Step
-from vkq.backends.rows import is_one_run, row_states, sampler_settings, with_count
+from vkq.backends.spirv.lowering import RING, DeviceModel
+from vkq.backends.spirv.matmul import Chooser
+from vkq.backends.spirv.steps import Kind, StepShape, step_shape, step_waves
 from vkq.backends.vulkan.fallback import model_on
 from vkq.backends.vulkan.program import Program
 from vkq.backends.vulkan.workspace import Workspace
-from vkq.dispatch.arrangement import stored_arrangement
-from vkq.dispatch.linear import Chooser
-from vkq.dispatch.memory import plan_scratch
-from vkq.dispatch.model import RING, DeviceModel
-from vkq.dispatch.steps import Kind, StepShape, step_shape, step_waves
+from vkq.dispatch.arena import plan_scratch
+from vkq.dispatch.overlap import stored_arrangement
+from vkq.dispatch.rows import is_one_run, row_states, sampler_settings, with_count
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError, InputError
-from vkq.graph.cache import CacheShape
 from vkq.graph.ops import Graph
+from vkq.graph.state import CacheShape
 
 _STEPS_IN_FLIGHT = 2  # so the device has its next step while the host reads this one's token
 

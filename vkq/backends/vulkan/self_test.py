@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.pipelines import Pipeline, modules_digest
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.fallback import DISPATCH_BASE, after_failure
 from vkq.backends.vulkan.physical import PhysicalDevice
-from vkq.dispatch.capabilities import Capabilities
-from vkq.dispatch.pipelines import Pipeline, modules_digest
 from vkq.errors import DeviceLostError, KernelError
 from vkq.files import atomic_write, cache_dir
 

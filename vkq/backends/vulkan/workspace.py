@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from vkq.backends.vulkan.device import Device
+from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.fallback import after_failure
 from vkq.backends.vulkan.kernels import Kernels
+from vkq.backends.vulkan.logical import Device
 from vkq.backends.vulkan.memory import Heap, Mover
 from vkq.backends.vulkan.program import Program
-from vkq.dispatch.capabilities import Capabilities
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError, KernelError
 

@@ -11,7 +11,7 @@ from vkq.checkpoints.gguf.settings import read_settings, require_known_keys
 from vkq.checkpoints.gguf.tensors import locate_tensors
 from vkq.checkpoints.gguf.vocabulary import read_tokenizer
 from vkq.checkpoints.gguf.weights import GgufWeights
-from vkq.checkpoints.shards import Fetch
+from vkq.checkpoints.safetensors.shards import Fetch
 
 __all__ = ["open_gguf"]
 

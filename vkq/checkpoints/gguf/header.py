@@ -12,7 +12,7 @@ from typing import Any
 
 from vkq.checkpoints.reading import damaged
 from vkq.errors import ModelError
-from vkq.planes.packed import round_up
+from vkq.weights.packed import round_up
 
 # In a file of gigabytes, a damaged length can fit and still take minutes to follow. These limits
 # are several times what the largest vocabularies need.

@@ -11,11 +11,11 @@ from vkq.checkpoints.gguf.tensor_types import BlockType, FloatType
 from vkq.checkpoints.gguf.tensors import Tensor
 from vkq.checkpoints.unpacked import as_low_bit, fits_halves
 from vkq.errors import ModelError
-from vkq.planes.deferred import Convert, DeferredMatrix, row_runs
-from vkq.planes.dense import DenseMatrix, to_float32
-from vkq.planes.modes import QUATERNARY
-from vkq.planes.pack import pack_codes
-from vkq.planes.packed import WHOLE_ROW, PackedMatrix, block_width, ceil_div
+from vkq.weights.deferred import Convert, DeferredMatrix, row_runs
+from vkq.weights.dense import DenseMatrix, to_float32
+from vkq.weights.modes import QUATERNARY
+from vkq.weights.pack import pack_codes
+from vkq.weights.packed import WHOLE_ROW, PackedMatrix, block_width, ceil_div
 
 
 def read_matrix(tensor: Tensor, paired_head: int = 0) -> DenseMatrix | DeferredMatrix:

@@ -11,7 +11,7 @@ import numpy as np
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.header import Header, parse_header
 from vkq.checkpoints.reading import damaged, open_file
-from vkq.checkpoints.shards import Fetch
+from vkq.checkpoints.safetensors.shards import Fetch
 from vkq.errors import ModelError
 
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.ASCII | re.IGNORECASE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vkq.checkpoints.gguf import blocks
-from vkq.planes.modes import BINARY, QUATERNARY, TERNARY, Mode, bipolar
+from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, Mode, bipolar
 
 
 @dataclass(frozen=True)

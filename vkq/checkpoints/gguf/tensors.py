@@ -17,7 +17,7 @@ from vkq.checkpoints.gguf.tensor_types import (
 )
 from vkq.checkpoints.reading import damaged
 from vkq.errors import ModelError
-from vkq.planes.packed import round_up
+from vkq.weights.packed import round_up
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,11 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from vkq.checkpoints.chat_template import ChatTemplate
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf import byte_level, sentence_piece
-from vkq.checkpoints.tokenizer import Tokenizer
 from vkq.errors import ModelError
+from vkq.text.chat_template import ChatTemplate
+from vkq.text.tokenizer import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {

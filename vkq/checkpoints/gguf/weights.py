@@ -15,9 +15,9 @@ from vkq.checkpoints.gguf.settings import ROPE_FACTORS
 from vkq.checkpoints.gguf.tensor_types import I2_S, BlockType
 from vkq.checkpoints.gguf.tensors import Tensor
 from vkq.checkpoints.reading import damaged
-from vkq.planes.dense import DenseMatrix
-from vkq.planes.projection import Projection
-from vkq.planes.transform import InputTransform
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 _SAMPLE_BYTES = 256
 

@@ -1,4 +1,4 @@
-// Reads a matrix as vkq/dispatch/layout.py lays it out. Every format comes out the same way: as
+// Reads a matrix as vkq/weights/layout.py lays it out. Every format comes out the same way: as
 // unsigned byte codes, and for each group a line that takes a code to a weight.
 #pragma once
 #include "shape.cuh"

@@ -1,0 +1,160 @@
+"""Which CUDA kernel a product gets, and the commands that time and tune them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from commands import result_of, vkq
+from emulator import EmulatedDevice
+from vkq.backends.cuda import compiler
+from vkq.backends.cuda.launch import SOURCES, Pointer
+from vkq.backends.cuda.memory import Heap
+from vkq.backends.cuda.problem import F16
+from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.tasks import Program
+from vkq.backends.cuda.tuned import TunedPlans, default_choices, neighbours, plan_of
+from vkq.tools import random_weights
+from vkq.tools.benchmarks import cuda_suite
+from vkq.tools.random_weights import Recipe, Shape, random_matrix
+from vkq.tools.tune import cuda as cuda_products
+from vkq.tools.tune import search as tuning
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch, tmp_path):
+    monkeypatch.setenv("VKQ_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(cuda_suite, "_WARM_SECONDS", 0)
+    for name, value in {"_MOST_COPIES": 2, "_FEWEST_PRODUCTS": 2, "_ROUNDS": 1}.items():
+        monkeypatch.setattr(cuda_products, name, value)
+
+
+class Idle(EmulatedDevice):
+    """Plans for a GPU of any architecture, and runs nothing."""
+
+    def __init__(self, architecture=90):
+        super().__init__(processors=132)
+        self.architecture, self.launches = architecture, []
+        self.shared_bytes = {80: 163, 89: 99, 90: 227}[architecture] << 10
+
+    def run(self, work, stream=None):
+        self.launches.append(work)
+
+
+def product_of(device, tokens, mode="bipolar2", act_bits=2, by_row=True, group=None):
+    matrix = random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named(mode, group))
+    if by_row:
+        matrix = replace(matrix, group=0, scales=matrix.scales[:, :1])
+    transform = InputTransform(act_bits, token_scale=by_row)
+    lone = LoneProduct(Heap(device), Projection("w", matrix, transform), 4096, integers=False)
+    frame = lone.frame(Pointer(0), Pointer(0), tokens, F16, F16)
+    return replace(lone.linear.product(frame), rows=4096)
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+def test_the_default_1_bit_kernels_compile(architecture):
+    device = Idle(architecture)
+    for tokens, by_row in (2, True), (4, False), (64, True), (64, False), (1024, True):
+        product = product_of(device, tokens, "ternary", by_row=by_row)
+        tasks = TunedPlans(device).choose(product, device).tasks(product)
+        device.launches += Program([[task] for task in tasks]).works(Pointer(0))
+    kernels = {launch.kernel for launch in device.launches}
+    assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("bits*.cu")}
+    assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(kernels, architecture))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "mixed"},
+        {"mode": "sq:0.75", "by_row": False},
+        {"group": 64, "by_row": False},
+        {"act_bits": 16},
+    ],
+)
+def test_what_the_1_bit_kernels_cannot_do_goes_to_the_others(settings):
+    for tokens in 1, 40, 600:
+        choices = default_choices(product_of(Idle(), tokens, **settings), Idle())
+        assert choices and not any(choice.pipeline.startswith("bits") for choice in choices)
+
+
+def test_gpus_after_hopper_get_the_1_bit_kernels_only_from_tuning():
+    product, later = product_of(Idle(), 64), Idle()
+    later.architecture = 120
+    assert default_choices(product, Idle())[0].pipeline == "bits_many"
+    first, *others = (choice.pipeline for choice in default_choices(product, later))
+    assert first == "prefill" and "bits_many" in others
+
+
+def test_a_winner_serves_only_its_own_batch():
+    device = Idle()
+    one, two = product_of(device, 1), product_of(device, 2)
+    TunedPlans(device).remember(one, winner := default_choices(one, device)[-1])
+    assert TunedPlans(device).choice(replace(one, rows=5000), device) == winner
+    assert TunedPlans(device).choice(two, device) == default_choices(two, device)[0] != winner
+
+
+def test_any_default_or_neighbour_can_be_remembered():
+    device = Idle()
+    for tokens in 1, 9, 600:
+        product = product_of(device, tokens)
+        for default in default_choices(product, device):
+            for choice in default, *neighbours(default, product, device)[::5]:
+                TunedPlans(device).remember(product, choice)
+                assert TunedPlans(device).choice(product, device) == choice
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("{", ""), ('"shaders": "', '"shaders": "0'), ('"tiles": ', '"tiles": 9')]
+)
+def test_a_damaged_or_stale_file_of_winners_is_rebuilt(old, new):
+    product = product_of(device := Idle(), 64)
+    default, other, *_ = default_choices(product, device)
+    (tuned := TunedPlans(device)).remember(product, other)
+    tuned.path.write_text(tuned.path.read_text().replace(old, new))
+    assert TunedPlans(device).choice(product, device) == default
+    TunedPlans(device).remember(product, other)
+    assert TunedPlans(device).choose(product, device) == plan_of(other, product, device)
+    device.identity = "another driver"
+    assert TunedPlans(device).choice(product, device) == default
+
+
+def test_tune_saves_what_later_runs_use(cuda_by_name, monkeypatch):
+    monkeypatch.setitem(random_weights.SHAPES, "smollm2-135m", Shape(1, 128, 128, 4, 2, 256))
+    monkeypatch.setattr(tuning, "_MOST_MOVES", 0)
+    timing = "bench matmul --backend cuda --size 256x128 --mode binary --batch 1"
+    assert result_of(timing)["products"][0]["kernel"].startswith("decode")
+
+    def bits_win(self, choices, warm):
+        return [1e-6 if "bits" in choice.pipeline else 1.0 for choice in choices]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cuda_products.CudaBench, "seconds", bits_win)
+        tuned = result_of("tune --backend cuda --shape smollm2-135m --mode binary --batch 1")
+    assert {product["kernel"].split()[0] for product in tuned["products"]} == {"bits_few"}
+    assert result_of(timing)["products"][0]["kernel"].startswith("bits_few")
+
+
+def test_auto_times_cuda_where_a_model_would_run_on_it(cuda_by_name, monkeypatch):
+    monkeypatch.setattr("vkq.cli.bench_matmul.choose_backend", lambda device: "cuda")
+    assert "Backend: cuda" in vkq("bench matmul --size 256x128 --mode binary --batch 1").stderr
+
+
+def test_tune_says_when_there_is_nothing_to_tune(cuda_by_name):
+    result = vkq("tune --backend cuda --shape smollm2-135m --mode fp16 --head-bits 16")
+    assert result.exit_code == 1 and "give --bits or --mode" in result.stderr
+
+
+def test_the_apt_suite_times_only_what_is_right(cuda_by_name, monkeypatch):
+    monkeypatch.setattr(cuda_suite, "_APT_PRODUCTS", {(20, 64, 256): [(1, 2)]})
+    products = result_of("bench matmul --suite apt")["products"]
+    assert [(p["mode"], p["scales"]) for p in products] == [("W1A2", "row"), ("W1A2", "group")]
+    assert all(p[time] > 0 for p in products for time in ("packed", "cublas_fp16", "cublas_int8"))
+    assert "20x64x256 W1A2" in vkq("bench matmul --suite apt").stdout
+    monkeypatch.setattr(InputTransform, "apply", lambda self, x, columns, width: x)
+    assert "wrong results" in vkq("bench matmul --suite apt").stderr
+    assert "takes no --size" in vkq("bench matmul --suite apt --batch 2").stderr
+    assert "--backend cuda" in vkq("bench matmul --suite apt --backend vulkan").stderr

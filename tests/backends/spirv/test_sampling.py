@@ -1,0 +1,79 @@
+"""The sampling kernels against the NumPy sampler, on logits that the test supplies."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from vkq.backends.base import NOT_FINITE, CacheShape, Sampling, Step
+from vkq.backends.numpy.sampler import sample
+from vkq.graph.builder import Builder
+from vkq.graph.ops import Norm
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.projection import Projection
+
+VOCABULARY, WIDTH = 3001, 16
+SETTINGS = [
+    Sampling(),
+    Sampling(repeat_penalty=3.0),
+    Sampling(temperature=1.0),
+    Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
+    Sampling(temperature=5.0, top_k=3),
+    Sampling(temperature=2.0, top_k=700, repeat_penalty=1.5),  # more than there are chunks
+    Sampling(temperature=3.0, top_p=0.6),
+    Sampling(temperature=3.0, top_p=1e-6),
+    Sampling(temperature=3.0, top_k=10, top_p=0.7),
+    Sampling(temperature=4.0, min_p=0.2, seed=2**32 - 1),
+    Sampling(temperature=1.0, top_k=10**12, top_p=0.999, seed=7),
+]
+
+
+def table_model(logits):
+    """Token t gets column t % WIDTH of `logits`: its embedding stays one-hot past the norm."""
+    table = np.eye(WIDTH, dtype=np.float16)[np.arange(VOCABULARY) % WIDTH]
+    graph = Builder()
+    x = graph.embed(Projection("table", DenseMatrix(table)), WIDTH)
+    norm = Norm(np.full(WIDTH, WIDTH**-0.5, np.float32), 0.0)
+    return graph.finish(x, Projection("head", DenseMatrix(logits)), norm, 128)
+
+
+def generate(backend, logits, settings, count):
+    """For each setting, token 0 and what follows it."""
+    rows = np.arange(len(settings), dtype=np.int32)
+    table = np.arange(2 * len(rows), dtype=np.int32).reshape(2, -1).T
+    with closing(
+        backend.load(table_model(logits), CacheShape(len(rows), 128, table.size))
+    ) as runner:
+        runner.forward(Step(rows * 0, rows, rows * 0, table))
+        return np.array([[0] * len(rows), *runner.generate(rows.tolist(), settings, count)]).T
+
+
+@pytest.fixture(params=["portable", "dot", "cuda"])
+def backend(request, open_vulkan):
+    return (
+        request.getfixturevalue("cuda") if request.param == "cuda" else open_vulkan(request.param)
+    )
+
+
+def test_every_filter_draws_the_same_tokens_as_numpy(backend):
+    logits = np.random.default_rng(0).normal(-1, 3, (VOCABULARY, WIDTH)).astype(np.float16)
+    for setting, tokens in zip(SETTINGS, generate(backend, logits, SETTINGS, 80), strict=True):
+        wanted = [
+            sample(logits[:, token % WIDTH].astype(np.float32), tokens[: position + 1], setting)
+            for position, token in enumerate(tokens[:-1])
+        ]
+        assert tokens[1:].tolist() == wanted, setting
+
+
+def test_a_tie_goes_to_the_lowest_token(backend):
+    logits = np.zeros((VOCABULARY, WIDTH), np.float16)
+    logits[[2999, 300, 301]] = 1
+    assert generate(backend, logits, [Sampling()], 1).tolist() == [[0, 300]]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_are_never_sampled(backend, bad):
+    logits = np.ones((VOCABULARY, WIDTH), np.float16)
+    logits[1234] = bad
+    tokens = generate(backend, logits, [Sampling(), Sampling(temperature=1.0)], 2)
+    assert (tokens[:, 1:] == NOT_FINITE).all()

@@ -1,0 +1,1 @@
+from fake_hub import folder, hub, pristine  # noqa: F401 (fixtures)

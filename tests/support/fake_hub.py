@@ -1,0 +1,98 @@
+"""A stand-in for the Hugging Face hub on a loopback port, and the folder that it serves."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tiny_models import write_llama
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "un modèle")
+
+
+class FakeHub(BaseHTTPRequestHandler):
+    """Serves `server.folder` as the repository owner/model."""
+
+    COMMIT = "a" * 40
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        path = self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
+        name = path.rpartition("/")[2]
+        if "owner/gated" in path:
+            self.reply(b"", 403, "GatedRepo")
+        elif "owner/model" not in path:
+            self.reply(b"", 404, "RepoNotFound")
+        elif "/tree/" in path:
+            tree = [{"type": "file", "path": k, "size": len(v), "oid": k} for k, v in files.items()]
+            self.reply(json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": "owner/model", "sha": self.COMMIT, "siblings": siblings}
+            self.reply(json.dumps(info).encode())
+        elif name in files:
+            self.reply(files[name])
+        else:
+            self.reply(b"", 404, "EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, body, status=200, error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", self.COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+OPEN = """
+import sys
+from vkq.checkpoints import open_checkpoint
+from vkq.errors import ModelError
+from vkq.models import build_graph
+try:
+    checkpoint = open_checkpoint(sys.argv[1])
+    print(build_graph(checkpoint).vocabulary, checkpoint.tokenizer.has_chat_template)
+except ModelError as error:
+    print(error)
+"""
+
+
+@pytest.fixture
+def hub(folder, tmp_path):
+    """`hub.open(id)` runs in a new process, since the hub's client reads its settings on import."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+        }
+        server.folder, server.requests = folder, []
+        server.open = lambda repo, **settings: subprocess.check_output(
+            [sys.executable, "-c", OPEN, repo], env=environment | settings, text=True
+        ).strip()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,345 @@
+"""The benchmarks and the tuner run and report consistently. No test here judges a speed."""
+
+import itertools
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from commands import result_of, vkq
+from devices import LARGE
+from tiny_models import write_llama
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.lowering import ROW_BUCKETS
+from vkq.backends.spirv.tiles import Choice, Product, candidates, default_choice, default_choices
+from vkq.backends.spirv.tuned import TunedChoices
+from vkq.backends.vulkan import find_device
+from vkq.dispatch.overlap import Arrangement, stored_arrangement
+from vkq.errors import KernelError
+from vkq.tools import random_weights, speed
+from vkq.tools.benchmarks.ablation import Ablation
+from vkq.tools.benchmarks.comparison import Result
+from vkq.tools.benchmarks.overlap_model import Case
+from vkq.tools.profile import breakdown
+from vkq.tools.random_weights import Recipe, Shape, random_matrix, random_transform
+from vkq.tools.tune import search as tuning
+from vkq.tools.tune import vulkan as products
+from vkq.weights.layout import Format, format_of
+from vkq.weights.projection import Projection
+
+PRODUCT = Product(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
+DESKTOP = Capabilities(frozenset({"integer_dot", "subgroups"}), 1024, 48 << 10, subgroup=32)
+WINNER = Choice.of("decode_dot", PAIRS=4, SLICES=64, AHEAD=4)
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch, tmp_path):
+    monkeypatch.setenv("VKQ_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(speed, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(breakdown, "_SECONDS", 0)
+    monkeypatch.setattr(tuning, "_WARM_SECONDS", 0)
+    monkeypatch.setitem(random_weights.SHAPES, "smollm2-135m", Shape(2, 128, 128, 4, 2, 256))
+
+
+def test_breakdown_counts_every_wave_and_weight():
+    arguments = "bench model --shape smollm2-135m --mode ternary -p 4 -n 3 -r 1"
+    arguments += " --backend vulkan --breakdown"
+    result = result_of(arguments)
+    assert result["bits_per_weight"] == 2.125
+    assert min(result["prefill_tokens_per_s"], result["decode_tokens_per_s"]) > 0
+    assert min(result["ceilings"].values()) > 0
+    parts = {part["name"]: part for part in result["breakdown"]["decode"]}
+    assert parts["barriers"]["count"] == 1 + 2 * 5 + 3
+    weights = 2 * 128 * (256 + 128 + 256 + 128) + 256 * 128
+    assert (
+        sum(p["operations"] for name, p in parts.items() if name.startswith("decode"))
+        == 2 * weights
+    )
+    assert {"barriers", "host", "sample"} <= set(vkq(arguments).stdout.split())
+
+
+def slices_of(trace):
+    """By process, the waves and the dispatches of a trace."""
+    events = json.loads(trace.read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    return {
+        name: [
+            [e for e in events if e["ph"] == "X" and e["pid"] == pid and (e["tid"] == 1) == waves]
+            for waves in (True, False)
+        ]
+        for pid, name in names.items()
+    }
+
+
+def test_a_trace_holds_every_wave_in_order(tmp_path):
+    trace = tmp_path / "steps.json"
+    arguments = "bench model --shape smollm2-135m --mode ternary -p 4 -n 3 -r 1 --backend vulkan"
+    result_of(f"{arguments} --parallel-layers 0:2 --trace", trace)
+    found = slices_of(trace)
+    assert list(found) == ["prefill", "decode"]
+    waves, dispatches = found["decode"]
+    assert (len(waves), len(dispatches)) == (1 + 6 + 3, 1 + 11 + 3)
+    assert sum(wave["dur"] for wave in waves) > 0
+    for wave, later in itertools.pairwise(waves):
+        assert wave["ts"] + wave["dur"] == pytest.approx(later["ts"])
+
+
+def test_a_run_is_traced_only_where_there_are_timestamps(tmp_path):
+    folder, trace = write_llama(tmp_path / "model"), tmp_path / "run.json"
+    arguments = "run --raw -n 2 --trace", trace, folder, "the"
+    assert "--backend vulkan" in vkq(*arguments, "--backend", "numpy").output
+    assert "--context of 3" in vkq(*arguments, "--backend", "vulkan", "-c", 2).output
+    assert not trace.exists()
+    result_of(*arguments, "--backend", "vulkan", "-c", 3)
+    assert [bool(waves) for waves, _ in slices_of(trace).values()] == [True, True]
+
+
+def test_overlap_of_layers_gives_depths_and_pairs(tmp_path):
+    plot, trace = tmp_path / "overlap.svg", tmp_path / "overlap.json"
+    result = result_of("bench overlap --quick --plot", plot, "--trace", trace)
+    serial, _, deepest, *pairs = result["results"]
+    assert serial["waves"] == 8 * deepest["waves"]
+    assert result["overlap"] == pytest.approx(1 - deepest["microseconds"] / serial["microseconds"])
+    assert result["speed_up"] == pytest.approx(serial["microseconds"] / deepest["microseconds"])
+    assert len({one["work"] for one in pairs}) == 16
+    assert "ternary + bipolar4" in plot.read_text()
+    assert len(slices_of(trace)) == 2
+
+
+def test_overlap_of_a_model_saves_its_winners(tmp_path, monkeypatch):
+    monkeypatch.setattr(Case, "winner", lambda case, results: max(case.values.values()))
+    folder = write_llama(tmp_path / "model", num_hidden_layers=1)
+    assert "needs -r 7" in vkq("bench overlap --quick --save", folder).output
+    result = result_of("bench overlap -p 40 -r 7 --quick --save", folder)
+    assert len({one["work"] for one in result["results"]}) == 4
+    saved = stored_arrangement(find_device().identity, find_device().capabilities)
+    assert saved == Arrangement(decode_stagger=9, prefetch_bytes=24 << 20)
+
+
+@pytest.mark.parametrize(
+    ("overlap", "spread", "wanted"), [(0.3, 0, 5), (0.3, 0.2, 0), (0.205, 0, 0)]
+)
+def test_an_arrangement_must_win_by_more_than_the_noise(overlap, spread, wanted):
+    case = Case(None, "decode_stagger", {"default": 0, "other": 5})
+    results = [Result("default", 1, 1, 0.2, 1, 0), Result("other", 1, 1, overlap, 1, spread)]
+    assert case.winner(results) == wanted
+
+
+def test_ablation_times_each_variant():
+    result = result_of("bench ablation --size 128 --batch 1")
+    variants = {(one["study"], one["variant"]) for one in result["results"]}
+    assert {("branching", "switch"), ("branching", "if-cascade")} < variants
+    assert sum(study == "pipelines" for study, _ in variants) == 4
+    assert all(one["microseconds"] > 0 for one in result["results"])
+
+
+def test_the_ablation_of_padding_builds_two_kernels(open_vulkan, monkeypatch):
+    backend, seen = open_vulkan("matrix"), set()
+    with backend.workspace() as space:
+        build = space.kernels.for_tasks
+
+    def spy(tasks):
+        built = build(tasks)
+        seen.update(str(handle) for task, handle in built.items() if "PADDED" in task.constants)
+        return built
+
+    monkeypatch.setattr(space.kernels, "for_tasks", spy)
+    (times,) = Ablation(backend, 128, 8).padding([32]).values()
+    assert len(times) == len(seen) == 2
+
+
+def test_a_real_model_is_timed_on_any_backend(tmp_path):
+    folder = write_llama(tmp_path / "model")
+    result = result_of("bench", "model", folder, "-p", 0, "-n", 2, "-d", 9, "--backend", "numpy")
+    assert (result["backend"], result["prefill_tokens_per_s"]) == ("numpy", None)
+    assert result["decode_tokens_per_s"] > 0
+
+
+def test_products_are_timed_and_drawn(tmp_path):
+    plot = tmp_path / "times.png"
+    result = result_of("bench matmul --size 70x100 --mode mixed --batch 3 --plot", plot)
+    (product,) = result["products"]
+    assert product["tops"] == pytest.approx(2 * 3 * 70 * 100 / product["microseconds"] / 1e6)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_suites_set_each_time_against_the_right_ones(monkeypatch):
+    def by_bytes(backend, rows, columns, batch, case):
+        matrix = random_matrix(np.random.default_rng(0), rows, columns, Recipe.named(case.mode))
+        return {"mode": case.name, "microseconds": matrix.bits_per_weight}
+
+    with monkeypatch.context() as patch:
+        patch.setattr("vkq.cli.bench_matmul._measure", by_bytes)
+        sq, mixed = (
+            result_of("bench matmul --size 2048x2048 --batch 1 --suite", suite)["products"]
+            for suite in ("sq", "mixed")
+        )
+    ratios = {product["mode"]: product["time_over"] for product in sq + mixed}
+    assert ratios["sq:0.75"] == {"W8A8": 6.1875 / 8.125, "W4A8": 6.1875 / 4.125}
+    for name in "mixed", "calibrated:2", "calibrated:4":
+        assert ratios[name]["uniform"] == pytest.approx(1, abs=0.03)
+    (product,) = result_of("bench matmul --size 300x100 --mode sq:0.9375 --batch 1")["products"]
+    assert product["microseconds"] > 0
+
+
+@pytest.mark.parametrize(
+    "arguments, complaint",
+    [
+        ("bench model", "MODEL or --shape"),
+        ("bench model --shape llama-8b", "--mode"),
+        ("bench model --shape llama-8b --bits 0.5", "at least"),
+        ("bench matmul --size 12", "4096x14336"),
+        ("bench matmul --mode trinary", "unknown mode"),
+        ("bench matmul --mode sq", "as in sq:0.75"),
+        ("bench matmul --mode calibrated:9", "from 2 to 7"),
+        ("bench matmul --suite sq --mode binary", "not both"),
+        ("bench matmul --plot times.txt", ".png"),
+        ("tune --backend numpy", "--backend vulkan"),
+    ],
+)
+def test_mistakes_are_named(arguments, complaint):
+    done = vkq(arguments)
+    assert done.exit_code != 0
+    assert complaint in done.stderr
+
+
+def test_tune_saves_what_later_runs_use(monkeypatch):
+    monkeypatch.setattr(tuning, "_MOST_MOVES", 0)
+
+    def popcount_wins(self, choices, warm=0):
+        return [1e-6 if "popcount" in choice.pipeline else 1.0 for choice in choices]
+
+    monkeypatch.setattr(products.ProductBench, "seconds", popcount_wins)
+    tuned = result_of("tune --shape smollm2-135m --mode binary --batch 1")["products"]
+    assert [p["kernel"].split()[0] for p in tuned] == ["decode_popcount"] * 3
+    (used,) = result_of("bench matmul --size 300x128 --mode binary --batch 1")["products"]
+    assert used["kernel"].startswith("decode_popcount")
+
+
+def test_the_search_climbs_and_never_times_a_wrong_kernel():
+    class Pretend:
+        # Its default lies within reach of the best, as the search makes only a few moves.
+        product = replace(PRODUCT, format=Format(4096, 128, 128, 1, 2, 2))
+
+        def compile(self, choices):
+            pass
+
+        def is_right(self, choice):
+            return dict(choice.settings)["AHEAD"] < 4
+
+        def seconds(self, choices, warm):
+            assert all(map(self.is_right, choices))
+            return [1 / dict(c.settings)["AHEAD"] + dict(c.settings)["PAIRS"] for c in choices]
+
+    outcome = tuning.search(Pretend(), DESKTOP)
+    assert {("AHEAD", 2), ("PAIRS", 4)} <= set(outcome.best.settings)
+    assert outcome.wrong and outcome.best_seconds < outcome.default_seconds
+
+
+def test_the_search_also_climbs_from_a_close_second_kernel():
+    first, (second, step, hidden) = Choice.of("a", N=1), (Choice.of("b", N=n) for n in (1, 2, 3))
+    near = {first: [], second: [step], step: [hidden], hidden: []}.__getitem__
+
+    def winner(second_seconds):
+        times = {first: 1.0, second: second_seconds, step: 1.0, hidden: 0.5}
+        bench = SimpleNamespace(
+            compile=lambda choices: None,
+            is_right=lambda choice: True,
+            seconds=lambda choices, warm: [times[choice] for choice in choices],
+        )
+        return tuning.climb(bench, [first, second], near).best
+
+    assert (winner(1.1), winner(2.0)) == (hidden, first)
+
+
+def test_the_search_skips_a_kernel_that_does_not_compile():
+    default, refused, fast = (Choice.of("a", N=n) for n in (1, 2, 3))
+
+    def build(choices):
+        if refused in choices:
+            raise KernelError("a", "this driver", "does not compile")
+        return True
+
+    bench = SimpleNamespace(
+        compile=build,
+        is_right=lambda choice: build([choice]),
+        seconds=lambda choices, warm: [1 / dict(choice.settings)["N"] for choice in choices],
+    )
+    outcome = tuning.climb(bench, [default], lambda choice: [refused, fast])
+    assert (outcome.best, outcome.wrong) == (fast, [refused])
+
+
+@pytest.mark.parametrize("subgroup", [16, 32, 64])
+@pytest.mark.parametrize("mode", ["binary", "bipolar8", "mixed", "sq:0.75"])
+def test_the_search_can_start_from_every_default(mode, subgroup):
+    device = replace(LARGE, subgroup=subgroup, units=60, shared_bytes=64 << 10)
+    for columns, rows, tokens in itertools.product((128, 4096), (64, 4096, 28672), ROW_BUCKETS):
+        form = format_of(random_matrix(np.random.default_rng(0), 32, columns, Recipe.named(mode)))
+        product = Product(rows, form, tokens, 8, True)
+        defaults = default_choices(product, device)
+        assert defaults and set(defaults) <= set(candidates(product, device))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
+    backend, rng = open_vulkan("matrix"), np.random.default_rng(tokens)
+    matrix = random_matrix(rng, 150, 640, Recipe.named("quaternary"))
+    with backend.workspace() as space:
+        bench = products.ProductBench(
+            space, Projection("w", matrix, random_transform(rng, 640)), 640, tokens
+        )
+        sizes = lambda c: [n for key, n in c.settings if key.endswith("UNITS")] + [1]  # noqa: E731
+        small = [
+            c for c in candidates(bench.product, backend.capabilities) if np.prod(sizes(c)) <= 2
+        ]
+        for default in default_choices(bench.product, backend.capabilities):
+            same = [c for c in small if c.pipeline == default.pipeline]
+            for index in rng.choice(len(same), 2, replace=False):
+                assert bench.is_right(same[index]), same[index]
+        bench._wanted[0] *= 1.1
+        assert not bench.is_right(same[index])
+
+
+def test_an_unseen_shape_takes_the_nearest_entry():
+    tuned, other = TunedChoices("card"), Choice.of("decode_dot", PAIRS=8, SLICES=8, AHEAD=4)
+    tuned.remember(PRODUCT, WINNER)
+    tuned.remember(replace(PRODUCT, rows=16384), other)
+    choose = TunedChoices("card").choose
+    assert [choose(replace(PRODUCT, rows=n), DESKTOP) for n in (3000, 7000, 9000)] == [
+        WINNER,
+        WINNER,
+        other,
+    ]
+    for product, device in (replace(PRODUCT, rows=64), DESKTOP), (PRODUCT, Capabilities()):
+        assert choose(product, device) == default_choice(product, device)
+    assert TunedChoices("another card").choose(PRODUCT, DESKTOP) != WINNER
+
+
+def test_an_entry_for_another_batch_does_not_change_the_kernel():
+    tuned, small = TunedChoices("batches"), Choice.of("decode_matrix", PAIRS=16, SLICES=4)
+    tall = replace(PRODUCT, rows=1 << 17, tokens=32)
+    tuned.remember(replace(tall, tokens=8), small)
+    tuned.remember(replace(tall, rows=1024), small)
+    assert tuned.choose(tall, LARGE).pipeline == "prefill_matrix"
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ('"shaders": "', '"shaders": "0'),
+        ("}]}", ""),
+        ('"PAIRS": 4', '"PAIRS": 0'),
+        ("decode_dot", "gone"),
+        ("[4096,", "[null,"),
+        ("[4096,", "[1e999,"),
+    ],
+)
+def test_a_stale_or_damaged_tuning_cache_is_rebuilt(old, new):
+    tuned = TunedChoices("card")
+    tuned.remember(PRODUCT, WINNER)
+    tuned.path.write_text(tuned.path.read_text().replace(old, new))
+    assert TunedChoices("card").choose(PRODUCT, DESKTOP) == default_choice(PRODUCT, DESKTOP)
+    TunedChoices("card").remember(PRODUCT, WINNER)
+    assert TunedChoices("card").choose(PRODUCT, DESKTOP) == WINNER

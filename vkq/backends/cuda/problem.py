@@ -1,0 +1,107 @@
+"""One matrix product as its kernels see it, and the tasks before and after any of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from vkq.backends.cuda.tasks import Out, Task, kernel_task
+from vkq.dispatch.tasks import Range, scratch
+from vkq.weights.layout import Format
+from vkq.weights.modes import Mode
+from vkq.weights.packed import ceil_div, round_up
+
+F32, F16, I8, BF16 = range(4)  # as common.cuh has them
+TYPE_BYTES = {F32: 4, F16: 2, I8: 1}
+DECODE_TOKENS = 8
+_FEWEST_LANES = 8
+
+
+@dataclass(frozen=True)
+class Product:
+    """Each structure of arguments comes with the constants that its header needs."""
+
+    rows: int
+    format: Format
+    tokens: int
+    step: Range | None  # with the number of live tokens; without one, all are live
+    matrix: tuple[Any, ...]  # weights.cuh
+    input: tuple[Any, ...]  # input.cuh
+    input_constants: dict[str, int]
+    ending: tuple[Any, ...]  # finish.cuh
+    ending_constants: dict[str, int]  # with PAIR_GAP only if rows must pair up in one way
+    grid: Mode  # of the activations, unless they are floats
+    code_sums: Callable[[], Range]  # of each row of a matrix of one mode
+
+    @property
+    def padded_columns(self) -> int:
+        return self.format.blocks * self.format.width
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one token's prepared values."""
+        return self.padded_columns * TYPE_BYTES[self.input_constants["FORM"]]
+
+    @property
+    def has_floats(self) -> bool:
+        return self.input_constants["FORM"] != I8
+
+    @property
+    def has_token_scale(self) -> bool:
+        """Or no scale at all."""
+        own = self.input_constants
+        return bool(own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"]))
+
+    def paired(self, gap: int) -> tuple[dict[str, int], int]:
+        """The ending's constants, with this PAIR_GAP if any will do, and the number of pairs."""
+        constants = {"PAIR_GAP": gap} | self.ending_constants
+        gap = constants["PAIR_GAP"]
+        return constants, ceil_div(self.rows, 2 * gap) * gap
+
+
+class Plan(Protocol):
+    """A way to compute a product."""
+
+    def tasks(self, product: Product) -> list[Task]: ...
+
+
+def format_constants(form: Format) -> dict[str, int]:
+    return {name: int(value) for name, value in form.constants().items() if name != "CENTER"}
+
+
+def spread(product: Product, threads: int, blocks: int) -> dict[str, int]:
+    """The constants of input.cuh, for so many threads to transform so many blocks."""
+    form, fitting = product.format, 1 << max(threads // blocks, 1).bit_length() - 1
+    lanes = min(max(fitting, _FEWEST_LANES), form.width // 4)
+    own = {"COLUMNS": form.columns, "WIDTH": form.width, "GROUP": form.group, "LANES": lanes}
+    return product.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
+
+
+def prepare_task(
+    product: Product, tile: int = DECODE_TOKENS
+) -> tuple[Task, tuple[Range, Range, int]]:
+    """The task that transforms and rounds the input, and the `Prepared` that it leaves.
+
+    That has room for whole tiles of so many tokens.
+    """
+    form, tokens = product.format, round_up(product.tokens, tile)
+    values = scratch(tokens * product.token_bytes)
+    summaries = scratch(8 * tokens * form.blocks * form.groups)
+    if product.input_constants["NORM"] or product.input_constants["TOKEN_SCALE"]:
+        blocks, threads = form.blocks, min(round_up(_FEWEST_LANES * form.blocks, 32), 1024)
+    else:  # few tokens fill the GPU only if each is spread thin
+        blocks, threads = 4 if product.tokens <= DECODE_TOKENS else 16, 128
+    task = kernel_task(
+        "prepare",
+        spread(product, threads, blocks),
+        (product.tokens, ceil_div(form.blocks, blocks), 1),
+        threads,
+        *(product.input, (Out(values), Out(summaries), tokens), product.step),
+    )
+    return task, (values, summaries, tokens)
+
+
+def finish_task(product: Product, sums: Range, stride: int, summaries: Range) -> Task:
+    """Ends a product from float32 [tokens, stride]. Each token's first summary scales its sums."""
+    constants, pairs = product.paired(32)
+    blocks = ceil_div(pairs, 128), product.tokens, 1
+    return kernel_task("finish", constants, blocks, 128, sums, stride, summaries, product.ending)

@@ -1,0 +1,61 @@
+"""A product outside any model, on memory that the caller owns."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vkq.backends.cuda.launch import Pointer
+from vkq.backends.cuda.matmul import Chooser, CudaLinear, Frame, Weights
+from vkq.backends.cuda.memory import Heap, pointer_to, range_at
+from vkq.backends.cuda.problem import F32, I8
+from vkq.backends.cuda.tasks import Program
+from vkq.dispatch.waves import schedule
+from vkq.graph.ops import Linear, Value
+from vkq.weights.modes import Mode
+from vkq.weights.projection import Projection
+from vkq.weights.transform import INT8
+
+_MOST_TOKENS = 4096
+
+
+class LoneProduct:
+    """A projection on the device. With `integers` its input is int8."""
+
+    def __init__(
+        self,
+        heap: Heap,
+        projection: Projection,
+        inputs: int,
+        integers: bool,
+        weights: Weights | None = None,
+    ) -> None:
+        self._heap, self._integers = heap, integers
+        self._source, self._out = Value(inputs), Value(projection.rows)
+        self.linear = CudaLinear(
+            Linear(self._source, (projection,), self._out), heap, integers, weights
+        )
+
+    def frame(
+        self, x: Pointer, out: Pointer, tokens: int, source_type: int = F32, out_type: int = F32
+    ) -> Frame:
+        """`x` starts at a multiple of 16 bytes. An exact product's F32 holds int32."""
+        places = {self._source: range_at(x), self._out: range_at(out)}
+        return Frame(tokens, None, places, I8 if self._integers else source_type, out_type)
+
+    def program(self, frame: Frame, choose: Chooser) -> Program:
+        return Program(schedule(self.linear.tasks(frame, choose)))
+
+    def apply(self, x: np.ndarray, choose: Chooser, grid: Mode = INT8) -> np.ndarray:
+        """From and to the host."""
+        heap, out = self._heap, np.empty((len(x), self._out.width), np.float32)
+        for start in range(0, len(x), _MOST_TOKENS):
+            rows = x[start : start + _MOST_TOKENS].astype(np.int8 if self._integers else np.float32)
+            source, result = heap.upload([rows]), heap.allocate(4 * len(rows) * self._out.width)
+            frame = self.frame(pointer_to(source), pointer_to(result), len(rows))
+            program = self.program(replace(frame, grid=grid), choose)
+            for work in program.works(pointer_to(heap.allocate(program.scratch_bytes)), False):
+                heap.device.run(work)
+            out[start : start + len(rows)] = (
+                heap.read(result).view(np.float32).reshape(len(rows), -1)
+            )
+        return out

@@ -1,0 +1,1 @@
+"""Lowers graphs to the SPIR-V kernels, which the Vulkan and Kompute backends share."""

@@ -1,0 +1,41 @@
+"""Attention in decode leaves memory idle, so the next weights can be fetched beside it."""
+
+from collections.abc import Sequence
+
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.pipelines import pipeline
+from vkq.dispatch.tasks import Range, Task, scratch
+from vkq.dispatch.waves import Wave
+from vkq.weights.packed import ceil_div
+
+_BYTES_PER_THREAD = 512  # as in prefetch.comp
+_WAVES_AHEAD = 6  # the rest of a layer, even where inputs are prepared in waves of their own
+
+
+def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> list[Wave]:
+    """Adds no wave and no hazard: weights are only ever read, and each fetch has its own sink."""
+    out = []
+    for index, wave in enumerate(waves):
+        fetches, left = [], budget
+        if all("attention" in task.pipeline.name and task.cost.rows for task in wave):
+            following = (t for later in waves[index + 1 :][:_WAVES_AHEAD] for t in later)
+            products = (t for t in following if t.cost.bytes_read and not t.cost.per_position)
+            for weights in (t.bindings["weights"] for t in products):
+                if (size := min(weights.size, left) // 4 * 4) > 0:
+                    fetches.append(_fetch(weights.part(0, size), device))
+                    left -= size
+        out.append([*wave, *fetches])
+    return out
+
+
+def _fetch(weights: Range, device: Capabilities) -> Task:
+    threads = min(device.threads, 256)
+    groups = min(ceil_div(weights.size, threads * _BYTES_PER_THREAD), device.groups)
+    return Task(
+        pipeline("prefetch"),
+        {"THREADS": threads},
+        {"weights": weights, "sink": scratch(4)},
+        (groups, 1, 1),
+        {"words": weights.size // 4},
+        label="prefetch",
+    )

@@ -1,0 +1,43 @@
+"""Profiles hold a device to less than it can do: to a class of GPU, or to the lower tiers."""
+
+from dataclasses import replace
+
+from vkq.backends.spirv.capabilities import TIER_FEATURES, Capabilities
+from vkq.errors import InputError
+
+_DOT = TIER_FEATURES["dot"]
+
+# The least that each class is known to offer. What is left out is the floor's.
+DEVICE_CLASSES = {
+    "android-baseline": Capabilities(),
+    "adreno-740": Capabilities(_DOT, threads=512, shared_bytes=32 << 10),
+    "mali": Capabilities(_DOT, threads=64, shared_bytes=32 << 10),
+    "raspberry-pi-5": Capabilities(threads=256),
+    "apple": Capabilities(_DOT, threads=1024, shared_bytes=32 << 10, binding_bytes=2 << 30),
+    "intel-igpu": Capabilities(
+        _DOT, threads=1024, shared_bytes=32 << 10, binding_bytes=(1 << 30) - 4
+    ),
+}
+PROFILES = (*DEVICE_CLASSES, *TIER_FEATURES)
+
+
+def check_profile(profile: object) -> None:
+    if not isinstance(profile, str) or profile not in PROFILES:
+        raise InputError(f"unknown profile {profile!r}: use one of {', '.join(PROFILES)}")
+
+
+def held_to(device: Capabilities, profile: str) -> Capabilities:
+    """A profile only takes away. The subgroup size stays the one that really runs."""
+    if profile in TIER_FEATURES:
+        return device.up_to(profile)
+    limits = DEVICE_CLASSES[profile]
+    held = replace(
+        device,
+        features=device.features & limits.features,
+        threads=min(device.threads, limits.threads),
+        shared_bytes=min(device.shared_bytes, limits.shared_bytes),
+        binding_bytes=min(device.binding_bytes, limits.binding_bytes),
+        alignment=max(device.alignment, limits.alignment),
+        groups=min(device.groups, limits.groups),
+    )
+    return held.without("subgroups") if held.subgroup > held.threads else held

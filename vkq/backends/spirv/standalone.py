@@ -1,0 +1,105 @@
+"""A product outside any model: its memory, and how one that is too large is cut up."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.lowering import ROW_BUCKETS, ROW_BYTES, bucket
+from vkq.backends.spirv.matmul import DeviceLinear, Frame, stride
+from vkq.dispatch.tasks import Range, Store
+from vkq.graph.ops import Linear, Value
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
+
+# Wider products are summed on the host. This keeps 64 rows within any device's binding, and
+# loops short: Debian's lavapipe silently ends them after 65,535 iterations.
+_MOST_COLUMNS = 1 << 16
+
+
+class LoneProduct:
+    """A projection on the device, with room for `tokens` rows of input and of output."""
+
+    def __init__(
+        self,
+        store: Store,
+        device: Capabilities,
+        projection: Projection,
+        inputs: int,
+        tokens: int,
+        grid: Mode | None = None,
+    ) -> None:
+        self._store, self.tokens = store, tokens
+        self._source, self._out = Value(inputs), Value(projection.rows)
+        self.linear = DeviceLinear(
+            Linear(self._source, (projection,), self._out), store, device, grid
+        )
+        self._step = store.zeros(ROW_BYTES * (1 + tokens))
+        self._places = {
+            v: store.allocate(4 * tokens * stride(v)) for v in (self._source, self._out)
+        }
+
+    def frame(self) -> Frame:
+        return Frame(self.tokens, self._step, self._places)
+
+    def write(self, x: np.ndarray) -> None:
+        padded = np.zeros((len(x), stride(self._source)), np.float32)
+        padded[:, : x.shape[1]] = x
+        count = np.array([len(x)], np.uint32)
+        self._store.write([(self._places[self._source], padded), (self._step, count)])
+
+    def read(self, count: int) -> np.ndarray:
+        """The first rows of the output, as float32. An exact product's bits are int32."""
+        data = self._store.read(self._output.part(0, 4 * count * stride(self._out)))
+        return data.view(np.float32).reshape(count, -1)[:, : self._out.width]
+
+    def poison(self) -> None:
+        """Fills the output with NaN, so that an element left unwritten shows."""
+        self._store.write([(self._output, np.full(self._output.size // 4, np.nan, np.float32))])
+
+    def apply(self, x: np.ndarray, run: Callable[[int], None]) -> np.ndarray:
+        """Any number of rows. `run(count)` computes those that have been written."""
+        out = np.empty((len(x), self._out.width), np.float32)
+        for start in range(0, len(x), self.tokens):
+            chunk = x[start : start + self.tokens]
+            self.write(chunk)
+            run(len(chunk))
+            out[start : start + self.tokens] = self.read(len(chunk))
+        return out
+
+    @property
+    def _output(self) -> Range:
+        return self._places[self._out]
+
+
+def tokens_at_once(count: int, projection: Projection, device: Capabilities) -> int:
+    row_bytes = 4 * (max(projection.rows, projection.columns) + 128)
+    fitting = [n for n in ROW_BUCKETS if n * row_bytes <= device.binding_bytes]
+    return bucket(min(count, max(fitting, default=1)))
+
+
+def in_parts(
+    x: np.ndarray,
+    projection: Projection,
+    grid: Mode | None,
+    device: Capabilities,
+    multiply: Callable[[np.ndarray, Projection, Mode | None], np.ndarray],
+) -> np.ndarray:
+    """`multiply` gets parts of which one row of input and of output fits a binding."""
+    matrix, transform = projection.matrix, projection.transform
+    exact = grid is not None and isinstance(matrix, PackedMatrix) and matrix.scales is None
+    out = np.zeros((len(x), projection.rows), np.int32 if exact else np.float32)
+    # Only a transform that works block by block can be cut along the columns.
+    by_block = transform.agrees_with(InputTransform(transform.act_bits, transform.rotate))
+    columns = _MOST_COLUMNS if by_block else projection.columns
+    rows = device.binding_bytes // 8 // 64 * 64
+    for top in range(0, projection.rows if len(x) else 0, rows):
+        band = matrix.row_slice(top, top + rows)
+        for left in range(0, projection.columns, columns):
+            part = replace(projection, matrix=band.column_slice(left, left + columns), bias=None)
+            y = multiply(x[:, left : left + columns], part, grid)
+            out[:, top : top + rows] += y.view(out.dtype)
+    return out if projection.bias is None else out + projection.bias

@@ -1,0 +1,1 @@
+"""Models in Hugging Face's folder layout, with float or quantized tensors."""

@@ -1,0 +1,52 @@
+"""Tensors stored as f32, f16 or bf16."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from vkq.checkpoints.safetensors.shards import Shards
+from vkq.checkpoints.unpacked import as_low_bit
+from vkq.errors import ModelError
+from vkq.weights.dense import DenseMatrix, to_float32
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
+
+FLOATS = ("F32", "F16", "BF16")
+
+
+class FloatWeights:
+    """Also the base of the quantized formats, which keep their other tensors as floats."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._tensors = shards.tensors
+        self.names: Collection[str] = shards.tensors.keys()
+        self.fingerprint = shards.fingerprint
+
+    def vector(self, name: str) -> np.ndarray:
+        return to_float32(self._array(name))
+
+    def projection(self, name: str) -> Projection:
+        matrix = DenseMatrix(self._matrix(name))
+        if low_bit := as_low_bit(matrix):
+            return Projection(name, low_bit, InputTransform())
+        return Projection(name, matrix)
+
+    def _matrix(self, name: str, types: tuple[str, ...] = FLOATS) -> np.ndarray:
+        array = self._array(name, types)
+        if array.ndim != 2 or not array.size:
+            raise ModelError(
+                f"tensor {name} has shape {list(array.shape)}, which is not a matrix: "
+                "check that the config belongs to these weights"
+            )
+        return array
+
+    def _array(self, name: str, types: tuple[str, ...] = FLOATS) -> np.ndarray:
+        if name not in self._tensors:
+            raise ModelError(f"tensor {name} is missing: check that the weights are complete")
+        tensor = self._tensors[name]
+        if tensor.type not in types:
+            raise ModelError(
+                f"tensor {name} has the unsupported type {tensor.type}, not {' or '.join(types)}: "
+                "check that the config's quantization_config describes these weights"
+            )
+        return tensor.array()

@@ -1,0 +1,66 @@
+"""A model in Hugging Face's folder layout."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from vkq.checkpoints import gpt2_names
+from vkq.checkpoints.checkpoint import Checkpoint, Weights
+from vkq.checkpoints.config import Config
+from vkq.checkpoints.reading import read_config
+from vkq.checkpoints.safetensors.awq import read_awq
+from vkq.checkpoints.safetensors.bitnet import read_bitnet
+from vkq.checkpoints.safetensors.float_weights import FloatWeights
+from vkq.checkpoints.safetensors.gptq import read_gptq
+from vkq.checkpoints.safetensors.shards import Fetch, Shards, open_shards
+from vkq.checkpoints.safetensors.tokenizer_files import read_tokenizer
+from vkq.checkpoints.saved import is_saved, open_saved
+from vkq.errors import ModelError
+
+Reader = Callable[[Shards], Weights]
+
+# Each checks its quantization_config at once, and gives the reader to call after the download.
+_BY_METHOD: dict[str, Callable[[Config], Reader]] = {
+    "bitnet": read_bitnet,
+    "gptq": read_gptq,
+    "awq": read_awq,
+}
+
+
+def open_folder(folder: Path, fetch: Fetch | None = None) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        raise ModelError(f"{folder} has no config.json: give a model in Hugging Face's layout")
+    config = read_config(folder / "config.json")
+    if is_saved(config):
+        return open_saved(folder, config, fetch)
+    reader = _reader(config)
+    tokenizer = read_tokenizer(folder, config)
+
+    def open_weights() -> Weights:
+        shards = open_shards(folder, fetch)
+        is_gpt2 = config.text("model_type") == "gpt2"
+        return reader(gpt2_names.regularize(shards) if is_gpt2 else shards)
+
+    return Checkpoint(config, tokenizer, open_weights)
+
+
+def _reader(config: Config) -> Reader:
+    settings = config.section("quantization_config")
+    if not settings.values:
+        is_falcon_e = config.flag("is_bitnet_config", False)
+        return read_bitnet(settings) if is_falcon_e else _float_weights
+    method = settings.text("quant_method", "unnamed")
+    if method not in _BY_METHOD:
+        raise ModelError(
+            f"quantization method {method!r} in {config.source} is not supported: "
+            f"use {', '.join(_BY_METHOD)}, or the model's float checkpoint with --bits"
+        )
+    return _BY_METHOD[method](settings)
+
+
+def _float_weights(shards: Shards) -> Weights:
+    if any(name.endswith(".qweight") for name in shards.tensors):
+        raise ModelError(
+            "the weights are quantized, but config.json has no quantization_config: add one with "
+            'the settings in quantize_config.json, and a quant_method of "gptq" or "awq"'
+        )
+    return FloatWeights(shards)

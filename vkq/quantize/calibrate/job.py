@@ -1,0 +1,193 @@
+"""All that `vkq quantize` does, in order."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vkq.backends.base import Backend
+from vkq.checkpoints import Checkpoint, open_checkpoint
+from vkq.checkpoints.finite import require_finite_weights
+from vkq.checkpoints.saved import write_saved
+from vkq.engine import Engine, checks
+from vkq.errors import DeviceError, InputError, ModelError
+from vkq.files import cache_dir
+from vkq.graph.ops import Graph
+from vkq.models import build_graph
+from vkq.quantize import cache, describe, quantize_graph
+from vkq.quantize.calibrate import text as texts
+from vkq.quantize.calibrate.layers import sweep
+from vkq.quantize.calibrate.output import Output
+from vkq.quantize.calibrate.planning import Planner
+from vkq.quantize.comparison import Divergence, divergence, scored_logits
+from vkq.quantize.outliers import Outliers
+from vkq.quantize.precision import Precision, Progress, with_act_bits
+from vkq.quantize.summary import describe_formats
+from vkq.weights.packed import BLOCK_ROWS
+from vkq.weights.projection import Projection, stack
+from vkq.weights.sq import SqFormat
+from vkq.weights.transform import NO_DYNAMIC_MASKS
+
+_METHOD_VERSION = 1  # raise it with any change to what is cached or resumed
+_HEAD_BITS = 8
+_NARROW_BITS = 4  # of activations in SQ-format, unless asked otherwise
+
+Bars = Callable[[str], AbstractContextManager[Progress]]  # a progress bar for each label
+
+
+@dataclass(frozen=True)
+class Result:
+    bits_per_weight: float
+    modes: dict[str, float]
+    formats: dict[str, Any]
+    held_out: Divergence
+
+
+def _no_bar(label: str) -> AbstractContextManager[Progress]:
+    return nullcontext(lambda done, total: None)
+
+
+def quantize_model(
+    model: str | os.PathLike[str],
+    folder: Path,
+    precision: Precision,
+    backend: Backend,
+    calibration: str | None = None,
+    seed: int = 0,
+    bars: Bars = _no_bar,
+    sq: SqFormat | None = None,
+    outliers: Outliers | None = None,
+) -> Result:
+    """`backend` writes the default text and checks the result. The rest runs on the CPU.
+
+    `sq` puts the weights in SQ-format, and `outliers` the activations.
+    """
+    if outliers and precision.act_bits is None:
+        precision = replace(precision, act_bits=_NARROW_BITS)
+    _check_formats(precision, sq, outliers, backend)
+    checks.whole_number(seed, "seed", 0)
+    output = Output(folder)
+    if Path(model).expanduser().resolve() == output.folder:
+        raise InputError(f"{folder} is the model itself: choose another folder")
+    checkpoint = open_checkpoint(model)
+    original = build_graph(checkpoint)
+    _require_storable(original)
+    planner = Planner(original, precision, sq, outliers)
+    graph = planner.graph
+    text = (
+        None if calibration is None else texts.from_string(calibration, checkpoint.tokenizer, graph)
+    )
+    output.begin()
+    text = text or _sampled_text(checkpoint, graph, backend, seed, bars)
+
+    names = [readers[0].projections[0].name for readers in planner.wanted]
+    inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, precision.act_bits, names]
+    if outliers and not outliers.dynamic:  # their permutation changes the forecasts
+        inputs.append(outliers)
+    with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
+        with bars("Measuring sensitivity") as report:
+            recipes = planner.recipes(text.calibration, seed, _cache_path(*inputs), report)
+        with bars("Quantizing the embedding") as report:
+            head_bits = precision.head_bits or _HEAD_BITS
+            start = quantize_graph(
+                graph, fingerprint=checkpoint.fingerprint, head_bits=head_bits, report=report
+            )
+        with bars("Quantizing") as report, output.explained():
+            work = output.work / _key(*inputs, precision, sq, outliers)
+            graph = sweep(graph, start, text.calibration, recipes, work, report)
+    if precision.act_bits is not None:
+        graph = with_act_bits(graph, precision.act_bits)
+    with output.publishing() as draft:
+        notes = {"bits_per_weight": round(describe(graph)[0], 4)}
+        write_saved(draft, checkpoint, _as_stored(graph), notes)
+    del graph  # it maps the files of the work in progress
+    output.end()
+
+    result = build_graph(open_checkpoint(output.folder))
+    with bars("Checking") as report:
+        report(0, len(text.held_out))
+        # One model at a time, since the device may not hold both.
+        expected = list(_logits(original, backend, text.held_out))
+        found = _logits(result, backend, text.held_out)
+        held_out = divergence(expected, found, text.held_out.tolist(), report)
+    return Result(*describe(result), describe_formats(result), held_out)
+
+
+def _check_formats(
+    precision: Precision, sq: SqFormat | None, outliers: Outliers | None, backend: Backend
+) -> None:
+    sized = precision.bits is not None or precision.mode is not None
+    if not sized and not sq:
+        raise InputError("give a budget, such as --bits 4.5, a --mode, or --format sq")
+    if sized and sq:
+        raise InputError(
+            "SQ-format's bits follow from --sparsity and its two widths: "
+            "leave out --bits and --mode"
+        )
+    if outliers and (precision.act_bits or 0) >= 8:
+        raise InputError("--act-sparsity mixes 8 bits with fewer: give --act-bits from 1 to 7")
+    if outliers and outliers.dynamic and backend.name != "numpy":
+        raise DeviceError(NO_DYNAMIC_MASKS)
+
+
+def _require_storable(graph: Graph) -> None:
+    blocks = [projection for projection, _ in graph.block_projections()]
+    for projection in blocks:
+        if _whole_name(projection) != projection.name and projection.rows % BLOCK_ROWS:
+            raise ModelError(
+                f"tensor {_whole_name(projection)} cannot be saved in low bits, as its parts are "
+                f"not multiples of {BLOCK_ROWS} rows: use `vkq run --bits`"
+            )
+    require_finite_weights([*blocks, *graph.vocabulary_projections()])
+
+
+def _sampled_text(
+    checkpoint: Checkpoint, graph: Graph, backend: Backend, seed: int, bars: Bars
+) -> texts.Text:
+    path = _cache_path(checkpoint.fingerprint, backend.name, backend.device, seed)
+    if found := cache.read(path):
+        return texts.Text(found[1]["chunks"])
+    bos = checkpoint.tokenizer.bos_id if checkpoint.tokenizer else None
+    with bars("Sampling calibration text") as report:
+        try:
+            text = texts.sample(graph, backend, bos, seed, report)
+        except (DeviceError, InputError) as error:  # a small device may not take the whole batch
+            raise DeviceError(
+                f"cannot sample calibration text on {backend.device} ({error}): "
+                "give --calibration FILE, or use --backend numpy"
+            ) from None
+    cache.try_to_write(path, None, {"chunks": text.chunks}, "the calibration text")
+    return text
+
+
+def _key(*inputs: object) -> str:
+    return hashlib.sha256(ascii((_METHOD_VERSION, inputs)).encode()).hexdigest()[:32]
+
+
+def _cache_path(*inputs: object) -> Path:
+    return cache_dir() / "calibration" / f"{_key(*inputs)}.safetensors"
+
+
+def _whole_name(projection: Projection) -> str:
+    """A model that cuts one tensor into several projections names them `tensor[part]`."""
+    return projection.name.partition("[")[0]
+
+
+def _as_stored(graph: Graph) -> list[Projection]:
+    by_tensor: dict[str, list[Projection]] = {}
+    for projection in (*graph.vocabulary_projections(), *(p for p, _ in graph.block_projections())):
+        by_tensor.setdefault(_whole_name(projection), []).append(projection)
+    return [
+        replace(parts[0], name=name, matrix=stack([part.matrix for part in parts]))
+        for name, parts in by_tensor.items()
+    ]
+
+
+def _logits(graph: Graph, backend: Backend, chunks: np.ndarray) -> Iterator[np.ndarray]:
+    with closing(Engine(backend, graph, chunks.shape[1])) as engine:
+        yield from scored_logits(engine, chunks.tolist())

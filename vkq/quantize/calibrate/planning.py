@@ -1,0 +1,187 @@
+"""From the user's budget or mode to a recipe for each input of the model's projections."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from vkq.errors import InputError
+from vkq.graph.ops import Graph
+from vkq.quantize import cache, describe
+from vkq.quantize.allocation import allocate, least_bits, uniform_layouts
+from vkq.quantize.calibrate.blocks import Readers, projections_of, split
+from vkq.quantize.calibrate.fitting import Quantizer, Recipe
+from vkq.quantize.calibrate.statistics import survey
+from vkq.quantize.error_estimate import Forecast, forecast
+from vkq.quantize.gptq import round_matrix
+from vkq.quantize.outliers import Outliers
+from vkq.quantize.precision import Precision
+from vkq.quantize.sq import round_sq
+from vkq.quantize.summary import stored_bytes
+from vkq.weights.modes import BINARY, TERNARY, mode_named
+from vkq.weights.pack import pack_codes
+from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, block_width, round_up
+from vkq.weights.projection import LowBitMatrix, Projection, converted, has_mode
+from vkq.weights.sq import SqFormat, SqMatrix
+from vkq.weights.transform import InputTransform
+
+_log = logging.getLogger(__name__)
+
+
+class Planner:
+    """Refuses a budget that is too small at once. Low-bit matrices that fit are left alone."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        precision: Precision,
+        sq: SqFormat | None = None,
+        outliers: Outliers | None = None,
+    ) -> None:
+        self._precision, self._sq, self._outliers = precision, sq, outliers
+        self.graph = graph = graph if precision.bits is None else graph.map_projections(_narrowed)
+        every = [readers for stage in split(graph) for readers in stage.readers]
+        all_fit = self._meets(every)
+        self.wanted = [readers for readers in every if not (all_fit or self._meets([readers]))]
+        if precision.bits is not None:
+            kept = _stored_bits([readers for readers in every if readers not in self.wanted])
+            self._budget = precision.bits * _weights(every) - kept
+            permuted = outliers is not None and not outliers.dynamic
+            least = sum(least_bits(_rows(r), r[0].source.width, permuted) for r in self.wanted)
+            if least > self._budget and self.wanted:
+                smallest = math.ceil((least + kept) / _weights(every) * 1000) / 1000
+                raise InputError(
+                    f"a budget of {precision.bits:g} bits is too small: with its scales and "
+                    f"padding this model needs at least {smallest:g} bits per weight"
+                )
+        if any(isinstance(p.matrix, LowBitMatrix) for r in self.wanted for p in projections_of(r)):
+            _log.warning(
+                "this model is already quantized, to %.2f bits, and rounding it again adds error: "
+                "run it as stored, or quantize its float original",
+                describe(graph)[0],
+            )
+
+    def recipes(
+        self, chunks: np.ndarray, seed: int, path: Path, report: Callable[[int, int], None]
+    ) -> dict[Readers, Recipe]:
+        """The forecasts serve any budget, so they are cached, at `path`."""
+        if not self.wanted:
+            return {}
+        act_bits, outliers = self._precision.act_bits or 8, self._outliers
+        if (forecasts := _load(path, self.wanted)) is None:
+            # Half of the text is enough to rank the blocks.
+            found = {
+                seen.readers: forecast(
+                    seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, outliers
+                )
+                for seen in survey(self.graph, chunks[::2], self.wanted, seed, report)
+            }
+            forecasts = [found[readers] for readers in self.wanted]
+            _save(path, forecasts)
+        recipes = {}
+        for readers, each, quantizers in zip(
+            self.wanted, forecasts, self._quantizers(forecasts), strict=True
+        ):
+            transform = each.transform(act_bits, outliers)
+            if self._sq:
+                transform = _for_sq(transform, each.inputs)
+            recipes[readers] = Recipe(transform, each.width, quantizers)
+        return recipes
+
+    def _quantizers(self, forecasts: Sequence[Forecast]) -> Iterator[list[Quantizer]]:
+        if self._sq:
+            for each in forecasts:
+                yield [partial(round_sq, sq=self._sq, width=each.width)] * len(each.rows)
+            return
+        if self._precision.mode is None:
+            layouts = allocate(forecasts, self._budget)
+        else:
+            layouts = [uniform_layouts(f, mode_named(self._precision.mode)) for f in forecasts]
+        for each, chosen in zip(forecasts, layouts, strict=True):
+            columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
+            yield [partial(round_matrix, layout=one, columns=columns) for one in chosen]
+
+    def _meets(self, some: Sequence[Readers]) -> bool:
+        matrices = [p.matrix for readers in some for p in projections_of(readers)]
+        if self._outliers or not all(isinstance(matrix, LowBitMatrix) for matrix in matrices):
+            return False
+        if self._sq:
+            return all(isinstance(m, SqMatrix) and m.sq == self._sq for m in matrices)
+        if self._precision.bits is not None:
+            return _stored_bits(some) <= self._precision.bits * _weights(some)
+        return all(has_mode(matrix, mode_named(str(self._precision.mode))) for matrix in matrices)
+
+
+def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
+    """SQ weights gain from the outliers that a rotation evens out, but narrow activations lose."""
+    smoothing = transform.smoothing
+    if smoothing is None:  # its length is what tells a matrix's columns from its padding
+        smoothing = np.ones(inputs, np.float16)
+    return replace(transform, rotate=transform.is_narrow, smoothing=smoothing)
+
+
+def _rows(readers: Readers) -> list[int]:
+    return [projection.rows for projection in projections_of(readers)]
+
+
+def _weights(some: Sequence[Readers]) -> int:
+    return sum(sum(_rows(readers)) * readers[0].source.width for readers in some)
+
+
+def _stored_bits(some: Sequence[Readers]) -> int:
+    return 8 * stored_bytes(p for readers in some for p in projections_of(readers))
+
+
+def _narrowed(projection: Projection) -> Projection:
+    """The blocks of a ternary matrix that hold no zero become binary."""
+    if not isinstance(projection.matrix, LowBitMatrix) or projection.matrix.modes_used != (
+        TERNARY,
+    ):
+        return projection
+    matrix = converted(projection.matrix)
+    assert isinstance(matrix, PackedMatrix)
+    values, (rows, columns) = matrix.values(), matrix.shape
+    zeros = np.logical_or.reduceat(values == 0, np.arange(0, columns, matrix.width), 1)
+    zeros = np.logical_or.reduceat(zeros, np.arange(0, rows, BLOCK_ROWS))
+    if zeros.all():
+        return projection
+    binary = (~zeros).repeat(BLOCK_ROWS, 0).repeat(matrix.width, 1)[:rows, :columns]
+    modes = np.where(zeros, TERNARY.id, BINARY.id).astype(np.uint8)
+    words = pack_codes(((values + 1) >> binary).astype(np.uint8), modes, matrix.width).words
+    return replace(projection, matrix=replace(matrix, modes=modes, words=words))
+
+
+def _save(path: Path, forecasts: Sequence[Forecast]) -> None:
+    arrays = {}
+    for at, each in enumerate(forecasts):
+        for name, vector in ("smoothing", each.smoothing), ("permutation", each.permutation):
+            if vector is not None:
+                arrays[f"{at}.{name}"] = vector
+        for kind, parts in (
+            {"exact": each.exact} | {str(g): e for g, e in each.errors.items()}
+        ).items():
+            arrays |= {f"{at}.{kind}.{index}": part for index, part in enumerate(parts)}
+    scale_types = [np.dtype(each.scale_type).name for each in forecasts]
+    cache.try_to_write(path, scale_types, arrays, "the model's sensitivities")
+
+
+def _load(path: Path, wanted: Sequence[Readers]) -> list[Forecast] | None:
+    if (found := cache.read(path)) is None:
+        return None
+    scale_types, arrays = found
+
+    def parts(at: int, kind: object) -> list[np.ndarray]:
+        return [arrays[f"{at}.{kind}.{index}"] for index in range(len(wanted[at]))]
+
+    forecasts = []
+    for at, (readers, name) in enumerate(zip(wanted, scale_types, strict=True)):
+        inputs, smoothing = readers[0].source.width, arrays.get(f"{at}.smoothing")
+        errors = {group: parts(at, group) for group in (WHOLE_ROW, block_width(inputs))}
+        exact, scale_type = parts(at, "exact"), np.dtype(name).type
+        rows, order = _rows(readers), arrays.get(f"{at}.permutation")
+        forecasts.append(Forecast(inputs, rows, smoothing, errors, exact, scale_type, order))
+    return forecasts

@@ -1,0 +1,144 @@
+"""Forecasts what each block would add to the model's error, in each number of bit-planes.
+
+That is its rounding error, times what error feedback leaves of it, times the weight of its rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vkq.quantize.basis import in_basis
+from vkq.quantize.gptq import Factor, round_group
+from vkq.quantize.outliers import Outliers, gather_outliers
+from vkq.weights.modes import bipolar
+from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, round_up
+from vkq.weights.transform import InputTransform
+
+PLANES = np.arange(1, 9)
+
+_SAMPLE_ROWS = 16
+_SMOOTHING_LIMIT = 16
+_FEWEST_EXACT_COLUMNS = 16  # a few weights can have one magnitude by chance
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For the matrices that read one input. They share a transform and a group size."""
+
+    inputs: int
+    rows: list[int]
+    smoothing: np.ndarray | None  # float16; with none there is no rotation either
+    errors: dict[int, list[np.ndarray]]  # by group size and matrix: [tiles, blocks, PLANES]
+    exact: list[np.ndarray]  # [tiles, blocks]: 1 for a binary block, 2 for a ternary one, else 0
+    scale_type: type
+    permutation: np.ndarray | None = None  # int32; it gathers the outlier channels
+
+    @property
+    def width(self) -> int:
+        return block_width(self.inputs)
+
+    def transform(self, act_bits: int = 8, outliers: Outliers | None = None) -> InputTransform:
+        return InputTransform(
+            act_bits,
+            rotate=self.smoothing is not None,
+            smoothing=self.smoothing,
+            permutation=self.permutation,
+            counted=True,
+            wide_blocks=outliers.wide_blocks(self.inputs, self.width) if outliers else 0,
+            wide_in_block=outliers.wide_in_block(self.width) if outliers else 0,
+        )
+
+
+def forecast(
+    weights: Sequence[np.ndarray],
+    importances: Sequence[np.ndarray],
+    hessian: np.ndarray,
+    tokens: int,
+    act_bits: int,
+    outliers: Outliers | None = None,
+) -> Forecast:
+    """`importances` is the model's error for a unit of squared error in each output."""
+    inputs, width = len(hessian), block_width(len(hessian))
+    exact, fits_half = zip(*(_exact_blocks(matrix, width) for matrix in weights), strict=True)
+    wide_blocks = outliers.wide_blocks(inputs, width) if outliers else 0
+    if wide_blocks:  # gathering the outliers breaks up the blocks
+        exact, fits_half = tuple(np.zeros_like(blocks) for blocks in exact), (True,)
+    smoothing = permutation = None
+    if not any(blocks.any() for blocks in exact):  # a rotation would spoil them
+        pairs, energy = zip(weights, importances, strict=True), hessian.diagonal()
+        columns = np.sum([each.astype(np.float64) @ np.square(matrix) for matrix, each in pairs], 0)
+        smoothing = _smoothing(columns, energy, act_bits)
+        if wide_blocks:
+            permutation = gather_outliers(columns * energy, wide_blocks, width)
+        hessian = hessian * smoothing.astype(np.float32) * smoothing[:, None]
+    turn = InputTransform(rotate=smoothing is not None, permutation=permutation)
+    factor = Factor.of(in_basis(in_basis(hessian, turn, width).T, turn, width), tokens, width)
+    left = np.empty(len(factor.order), np.float32)
+    left[factor.order] = np.square(factor.lower.diagonal()) / tokens
+
+    transform = replace(turn, smoothing=smoothing)
+    moved = [in_basis(matrix, transform, width) for matrix in weights]
+    errors: dict[int, list[np.ndarray]] = {WHOLE_ROW: [], width: []}
+    shares = {group: _error_shares(moved, importances, left, group) for group in errors}
+    for matrix, importance, planes in zip(moved, importances, exact, strict=True):
+        energy = np.square(matrix).reshape(len(matrix), -1, width).mean(2)
+        harm = _by_tile(np.add, energy * importance[:, None]) * left.reshape(-1, width).sum(1)
+        inexact = (planes[..., None] == 0) | (planes[..., None] > PLANES)
+        errors[WHOLE_ROW].append(harm.sum(1)[:, None, None] * shares[WHOLE_ROW])
+        errors[width].append(harm[..., None] * shares[width] * inexact)
+    rows, scale_type = [len(w) for w in weights], np.float16 if all(fits_half) else np.float32
+    return Forecast(inputs, rows, smoothing, errors, list(exact), scale_type, permutation)
+
+
+def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray:
+    """Ideal feedback is best served by even columns; rounded activations by an even split."""
+    share = 0.3 if bits >= 8 else 0.5
+    ratios = _relative_sizes(columns) ** (1 - share) / _relative_sizes(energy) ** share
+    ratios /= np.median(ratios)
+    return ratios.clip(1 / _SMOOTHING_LIMIT, _SMOOTHING_LIMIT).astype(np.float16)
+
+
+def _relative_sizes(energy: np.ndarray) -> np.ndarray:
+    """A floor keeps a column that this text left idle from being given up."""
+    return np.sqrt(energy / (np.median(energy) or energy.mean() or 1) + 0.02)
+
+
+def _error_shares(
+    weights: Sequence[np.ndarray], importances: Sequence[np.ndarray], left: np.ndarray, group: int
+) -> np.ndarray:
+    """The share of the weights' energy that rounding loses, measured on the rows that matter."""
+    whole = np.concatenate(weights)
+    harm = np.cumsum(np.square(whole).sum(1) * np.concatenate(importances), dtype=np.float64)
+    sample = whole[np.searchsorted(harm, (np.arange(_SAMPLE_ROWS) + 0.5) / _SAMPLE_ROWS * harm[-1])]
+    sample = sample / np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), np.float32(1e-30))
+    groups = np.tile(sample.reshape(-1, group or len(left)).T, len(PLANES))
+    ids = np.repeat(
+        [bipolar(planes).id for planes in PLANES.tolist()], groups.shape[1] // len(PLANES)
+    )
+    unfed = np.eye(len(groups), dtype=np.float32)
+    steps, scales = round_group(groups, np.zeros_like(groups), unfed, ids, np.float32)
+    lost = np.square(groups - 2 * scales * steps).T.reshape(len(PLANES), -1, len(left)).sum(1)
+    shares = (lost @ left / (np.square(sample).sum(0) @ left or 1)).clip(0, 0.9)
+    # What is fed back must be rounded in its turn, and loses the same share again.
+    return (shares / (1 - shares)).astype(np.float32)
+
+
+def _exact_blocks(weights: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
+    """`Forecast.exact` for one matrix, and whether float16 holds those blocks' scales."""
+    sizes, starts = np.abs(weights), np.arange(0, weights.shape[1], width)
+    scales = np.maximum.reduceat(sizes, starts, 1)
+    lesser = sizes != scales.repeat(width, 1)[:, : weights.shape[1]]
+    ternary = _by_tile(np.logical_or, np.logical_or.reduceat(lesser, starts, 1))
+    inexact = _by_tile(np.logical_or, np.logical_or.reduceat(lesser & (sizes > 0), starts, 1))
+    planes = np.where(inexact, 0, 1 + ternary).astype(np.uint8)
+    telling = (_by_tile(np.maximum, scales) > 0) & (len(sizes.T) - starts >= _FEWEST_EXACT_COLUMNS)
+    if not planes[telling].any():
+        return np.zeros_like(planes), True
+    with np.errstate(over="ignore"):
+        changed = _by_tile(np.logical_or, scales.astype(np.float16) != scales)
+    return planes, not (changed & ~inexact).any()
+
+
+def _by_tile(operation: np.ufunc, by_row: np.ndarray) -> np.ndarray:
+    return operation.reduceat(by_row, np.arange(0, round_up(len(by_row), BLOCK_ROWS), BLOCK_ROWS))

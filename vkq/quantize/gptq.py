@@ -1,0 +1,169 @@
+"""Rounding with error feedback (GPTQ): columns not yet rounded make up for those that are.
+
+For inputs with the Hessian H = L L', weights that are off by E put |E L|^2 into the output. L is
+lower triangular, so going from its last column to its first, each column settles one term of that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vkq.quantize.rounding import center_of
+from vkq.weights.modes import MODES
+from vkq.weights.pack import pack_codes
+from vkq.weights.packed import BLOCK_ROWS, PackedMatrix
+
+# The distance between levels, in units of the RMS, that minimizes the squared error of a Gaussian.
+_GAUSSIAN_SPACING = {
+    2: 1.596, 3: 1.224, 4: 0.9957, 8: 0.586, 16: 0.3352, 32: 0.1881, 64: 0.1041, 128: 0.0569,
+    256: 0.0308,
+}  # fmt: skip
+_SPACINGS = np.array([_GAUSSIAN_SPACING[mode.levels] for mode in MODES], np.float32)
+_TOPS = np.array([(mode.levels - 1) / 2 for mode in MODES], np.float32)
+_STEPS = np.array([mode.step for mode in MODES], np.float32)
+_GROUP_TRIALS = np.geomspace(0.86, 1.3, 10, dtype=np.float32)
+_ROW_TRIALS = np.geomspace(0.92, 1.3, 6, dtype=np.float32)
+_LONGEST_GROUP = 128
+_FINE_TOP = 15  # with this many levels a side, a scale that clips nothing is the better guess
+_RUN = 16  # columns that are rounded between two matrix products
+ROWS_AT_ONCE = 512
+
+Snap = Callable[[int, np.ndarray, np.ndarray], None]  # (column, targets, out): rounds to the grid
+
+
+@dataclass(frozen=True)
+class Factor:
+    """The Cholesky factor of a damped Hessian, with the strongest inputs last."""
+
+    order: np.ndarray  # its column c is the matrix's column order[c]; blocks stay whole
+    lower: np.ndarray
+
+    @classmethod
+    def of(cls, hessian: np.ndarray, tokens: int, width: int) -> "Factor":
+        """The fewer tokens there are for each input, the less the Hessian is trusted."""
+        sizes = hessian.diagonal()
+        by_block = sizes.reshape(-1, width).mean(1).repeat(width)
+        order = np.lexsort((sizes, np.arange(len(sizes)) // width, by_block))
+        damped = hessian[order][:, order].astype(np.float64)
+        damping = (0.01 + 0.1 * len(sizes) / tokens) * (float(sizes.mean()) or 1)
+        damped[np.diag_indices_from(damped)] += damping
+        return cls(order, np.linalg.cholesky(damped).astype(np.float32))
+
+    def whiten(self, rows: np.ndarray) -> np.ndarray:
+        """Solves z L' = rows, for rows in the matrix's column order."""
+        out = rows.take(self.order, 1)
+        for start in range(0, len(self.lower), 64):
+            span = slice(start, start + 64)
+            out[:, span] -= out[:, :start] @ self.lower[span, :start].T
+            out[:, span] = out[:, span] @ np.linalg.inv(self.lower[span, span]).T
+        return out
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one matrix is to be stored."""
+
+    width: int
+    group: int  # the width, or WHOLE_ROW: then the blocks of a tile have one mode
+    modes: np.ndarray  # uint8 [tiles, blocks]
+    exact: np.ndarray  # bool [tiles, blocks]: the mode holds this block as it is
+    scale_type: type = np.float16
+
+
+def round_matrix(
+    weights: np.ndarray, factor: Factor, drift: np.ndarray, layout: Layout, columns: int
+) -> PackedMatrix:
+    """The matrix Q whose Q L is nearest to `weights` L + `drift`, cut to `columns`."""
+    rows, size = len(weights), layout.group or weights.shape[1]
+    lower, original = factor.lower, np.ascontiguousarray(weights.T[factor.order])
+    owed = np.ascontiguousarray(drift.T)
+    codes = np.empty(original.shape, np.uint8)
+    scales: np.ndarray = np.empty((rows, len(original) // size), layout.scale_type)
+    for start in reversed(range(0, len(original), size)):
+        span, first = slice(start, start + size), factor.order[start]
+        ids, exact = (
+            by_block[:, first // layout.width].repeat(BLOCK_ROWS)[:rows]
+            for by_block in (layout.modes, layout.exact)
+        )
+        steps, scale = round_group(
+            original[span], owed[span], lower[span, span], ids, layout.scale_type
+        )
+        if exact.any():
+            held = original[span][:, exact]
+            scale[exact] = np.abs(held).max(0)
+            steps[:, exact] = np.where(held == 0, _TOPS[ids[exact]] % 1, np.sign(held))
+            steps[:, exact] = steps[:, exact].clip(-_TOPS[ids[exact]], _TOPS[ids[exact]])
+        codes[factor.order[span]] = steps + _TOPS[ids]
+        scales[:, first // size] = scale
+        errors = original[span] - steps * (scale * _STEPS[ids])
+        owed[:start] += lower[span, :start].T @ errors
+    packed = pack_codes(np.ascontiguousarray(codes[:columns].T), layout.modes, layout.width)
+    center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
+    return replace(packed, group=layout.group, scales=scales, center=center)
+
+
+def round_group(
+    weights: np.ndarray, owed: np.ndarray, lower: np.ndarray, ids: np.ndarray, scale_type: type
+) -> tuple[np.ndarray, np.ndarray]:
+    """[columns, rows] in steps from the middle of each row's mode, and a scale for each row.
+
+    Feedback changes the codes, so each trial scale is judged by running the feedback with it.
+    """
+    sizes = lower.diagonal()
+    feed, owed = lower / sizes, owed / sizes[:, None]
+    trials = (_GROUP_TRIALS if len(weights) <= _LONGEST_GROUP else _ROW_TRIALS)[:, None]
+    steps = np.empty_like(weights)
+    scales: np.ndarray = np.empty(weights.shape[1], scale_type)
+    for start in range(0, weights.shape[1], ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        modes = ids[rows]
+        guess = _guess_spacing(weights[:, rows] + owed[:, rows], modes)
+        tried = (guess * trials / _STEPS[modes]).astype(scale_type)
+        spacing = tried * _STEPS[modes]
+        per_step = 1 / np.maximum(spacing, np.float32(1e-12))
+        found, misses = feed_back(
+            (weights[:, None, rows] * per_step).reshape(len(weights), -1),
+            (owed[:, None, rows] * per_step).reshape(len(weights), -1),
+            feed,
+            _snap_within(np.tile(_TOPS[modes], len(trials))),
+        )
+        losses = (np.square(sizes / sizes.max()) @ np.square(misses)).reshape(tried.shape)
+        best, each = (losses / np.square(per_step)).argmin(0), np.arange(len(modes))
+        steps[:, rows] = found.take(best * len(modes) + each, 1)
+        scales[rows] = tried[best, each]
+    return steps, scales
+
+
+def _guess_spacing(targets: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    covering = np.abs(targets).max(0) / (_TOPS[ids] + np.float32(0.5))
+    gaussian = _SPACINGS[ids] * np.sqrt(np.square(targets).mean(0))
+    return np.where(_TOPS[ids] > _FINE_TOP, covering, gaussian)
+
+
+def _snap_within(tops: np.ndarray) -> Snap:
+    halves, bottoms = tops % 1, -tops  # an even number of levels has none at zero
+
+    def snap(column: int, target: np.ndarray, out: np.ndarray) -> None:
+        np.rint(target - halves, out=out)
+        out += halves
+        np.maximum(np.minimum(out, tops, out=out), bottoms, out=out)
+
+    return snap
+
+
+def feed_back(
+    weights: np.ndarray, owed: np.ndarray, feed: np.ndarray, snap: Snap
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rounded weights, and how far each is from its target, in units of the spacing."""
+    steps, errors, misses = np.empty_like(weights), np.empty_like(weights), weights + owed
+    for stop in range(len(weights), 0, -_RUN):
+        start = max(stop - _RUN, 0)
+        misses[start:stop] += feed[stop:, start:stop].T @ errors[stop:]
+        for column in reversed(range(start, stop)):
+            target, step = misses[column], steps[column]
+            target += feed[column + 1 : stop, column] @ errors[column + 1 : stop]
+            snap(column, target, step)
+            np.subtract(weights[column], step, out=errors[column])
+            target -= step
+    return steps, misses

@@ -1,0 +1,167 @@
+"""The quick method: smooth, rotate and round. It needs no calibration text."""
+
+import hashlib
+import logging
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+
+from vkq.checkpoints.finite import require_finite_weights
+from vkq.errors import InputError
+from vkq.files import cache_dir
+from vkq.graph.ops import Graph, Linear, Value
+from vkq.quantize import cache
+from vkq.quantize.matrices import native_mode, quantize_matrix
+from vkq.quantize.plan import Plan, head_group, plan_for_budget, plan_for_mode, uniform_mode
+from vkq.quantize.smoothing import smoothing_for
+from vkq.quantize.summary import describe
+from vkq.weights.modes import mode_named
+from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode
+from vkq.weights.transform import InputTransform
+
+METHOD_VERSION = 2  # raise it with any change to the results or to the cache's layout
+AS_STORED = 16
+_HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
+_MOST_THREADS = 4  # NumPy's calls here are short, so more would only queue for the interpreter
+
+Report = Callable[[int, int], None]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Projections that read one input. They share a transform, so that they can be fused."""
+
+    projections: Sequence[Projection]
+    plan: Plan
+    may_narrow: bool  # a narrower mode will do, if it is exact
+    smoothing: Callable[[], np.ndarray | None]
+
+
+def quantize_graph(
+    graph: Graph,
+    *,
+    fingerprint: str,
+    bits: float | None = None,
+    mode: str | None = None,
+    head_bits: int | None = None,
+    report: Report | None = None,
+) -> Graph:
+    """The graph within a budget of `bits`, or in one `mode`; with neither, its blocks as they are.
+
+    Low-bit matrices that already meet the request are left alone.
+    `fingerprint` stands for the weights in the cache. `report(done, total)` counts weights, and is
+    not called when the result is cached.
+    """
+    _check_settings(bits, mode, head_bits)
+    asked = bits is not None or mode is not None
+    jobs = list(_block_jobs(graph, bits, mode)) if asked else []
+    if any(isinstance(p.matrix, LowBitMatrix) for job in jobs for p in job.projections):
+        _log.warning(
+            "this model is already quantized, to %.2f bits, and rounding it again adds error: "
+            "run it as stored, or quantize its float original",
+            describe(graph)[0],
+        )
+    jobs += _vocabulary_jobs(graph, head_bits or (_HEAD_BITS if asked else AS_STORED))
+    if not jobs:
+        return graph
+    originals = [projection for job in jobs for projection in job.projections]
+    settings = [(job.plan.mode.name, job.plan.group, job.may_narrow) for job in jobs]
+    key = hashlib.sha256(ascii((METHOD_VERSION, fingerprint, settings)).encode()).hexdigest()
+    path = cache_dir() / "quantized" / f"{key[:32]}.safetensors"
+    results = cache.load(path, originals)
+    if results is None:
+        require_finite_weights(originals)  # now, not minutes into the work
+        results = _run_all(jobs, report or (lambda done, total: None))
+        cache.save(path, results)
+        results = cache.load(path, originals) or results  # mapped, the system can page them out
+    changed = dict(zip(originals, results, strict=True))
+    return graph.map_projections(lambda projection: changed.get(projection, projection))
+
+
+def _check_settings(bits: float | None, mode: str | None, head_bits: int | None) -> None:
+    if bits is not None and mode is not None:
+        raise InputError("give a budget of bits or a mode, not both")
+    if bits is not None and not (isinstance(bits, numbers.Real) and math.isfinite(bits)):
+        raise InputError(f"bits must be a finite number, such as 4.5, not {bits!r}")
+    if head_bits is None:
+        return
+    if not isinstance(head_bits, numbers.Integral) or head_bits not in (*range(1, 9), AS_STORED):
+        raise InputError(f"head bits must be 1 to 8, or 16 for as stored, not {head_bits!r}")
+
+
+def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[_Job]:
+    matrices = [projection.matrix for projection, _ in graph.block_projections()]
+    all_packed = all(isinstance(matrix, LowBitMatrix) for matrix in matrices)
+    if bits is not None and all_packed and describe(graph)[0] <= bits:
+        return
+    budgeted = None if bits is None else plan_for_budget(bits, [m.shape for m in matrices])
+    readers: dict[Value, list[Linear]] = {}
+    for op in graph.body:
+        if isinstance(op, Linear):
+            readers.setdefault(op.source, []).append(op)
+    for source, ops in readers.items():
+        plan = budgeted or plan_for_mode(mode_named(str(mode)), source.width)
+        meets = _fits if budgeted else _has_mode
+        if projections := [p for op in ops for p in op.projections if not meets(p.matrix, plan)]:
+            smoothing = partial(smoothing_for, ops, graph)
+            yield _Job(projections, plan, may_narrow=budgeted is not None, smoothing=smoothing)
+
+
+def _fits(matrix: Matrix, plan: Plan) -> bool:
+    return isinstance(matrix, LowBitMatrix) and 8 * matrix.nbytes <= plan.stored_bits(matrix.shape)
+
+
+def _has_mode(matrix: Matrix, plan: Plan) -> bool:
+    return has_mode(matrix, plan.mode)
+
+
+def _planes(matrix: Matrix) -> int:
+    if isinstance(matrix, LowBitMatrix):
+        return max(mode.planes for mode in matrix.modes_used)
+    return AS_STORED
+
+
+def _vocabulary_jobs(graph: Graph, head_bits: int) -> Iterator[_Job]:
+    for table in graph.vocabulary_projections():
+        if _planes(table.matrix) > head_bits:
+            plan = plan_for_mode(uniform_mode(head_bits), table.columns)
+            plan = replace(plan, group=head_group(head_bits) or plan.group)
+            yield _Job([table], plan, may_narrow=True, smoothing=lambda: None)
+
+
+def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
+    sizes = [sum(p.rows * p.columns for p in job.projections) for job in jobs]
+    results: list[Projection] = []
+    report(0, sum(sizes))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):
+            results += projections
+            report(done, sum(sizes))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def _run(job: _Job) -> list[Projection]:
+    natives = [native_mode(projection) for projection in job.projections]
+    rotated = InputTransform(rotate=True, smoothing=None if all(natives) else job.smoothing())
+    results = []
+    for projection, native in zip(job.projections, natives, strict=True):
+        plan, transform = job.plan, InputTransform() if native else rotated
+        if native and job.may_narrow:
+            exact = native_mode(projection, plan.group or projection.columns)
+            if exact and exact.planes <= plan.mode.planes:
+                plan = replace(plan, mode=exact)
+        matrix = quantize_matrix(projection, plan, transform)
+        results.append(replace(projection, matrix=matrix, transform=transform))
+    return results

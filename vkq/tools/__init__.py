@@ -1,0 +1,1 @@
+"""Tuning, profiling, inspection, plots and benchmarks."""

@@ -1,0 +1,145 @@
+"""The arrangements of a model's prefill and decode."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from vkq.backends.base import Step
+from vkq.backends.spirv.lowering import ROW_BYTES
+from vkq.backends.spirv.steps import Kind
+from vkq.backends.vulkan.backend import VulkanBackend
+from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, Arrangement, default_arrangement
+from vkq.dispatch.waves import Wave, schedule, weave
+from vkq.graph.ops import Graph
+from vkq.graph.state import PAGE, CacheShape
+from vkq.tools.benchmarks.comparison import SERIAL, Contest, Result
+from vkq.tools.speed import SAMPLING
+from vkq.weights.packed import ceil_div
+
+SEQUENCES = 16
+# Least waves between two strands. A layer is five waves in decode, and nine in prefill.
+_STAGGERS = (0, 3, 4, 5, 9)
+_PREFETCH_MIB = (2, 8, 24)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`setting` is the field of `Arrangement` that it decides, and `values` those that it tries."""
+
+    contest: Contest
+    setting: str
+    values: Mapping[str, int]
+    default: int = 0
+
+    def winner(self, results: Sequence[Result]) -> int:
+        """The default, unless another value is ahead of it by more than the noise."""
+        by_value = {self.values[r.arrangement]: r for r in results if r.arrangement != SERIAL}
+        default = self.default
+        best = max(by_value, key=lambda value: by_value[value].overlap)
+        noise = max(by_value[best].spread, by_value[default].spread, 0.01)
+        return best if by_value[best].overlap - by_value[default].overlap > noise else default
+
+
+class ModelBench:
+    """Sequence 0 holds up to `context` positions, and each other one a page."""
+
+    def __init__(self, backend: VulkanBackend, graph: Graph, context: int) -> None:
+        first = ceil_div(context, PAGE)
+        self._table = np.zeros((SEQUENCES, first), np.int32)
+        self._table[0], self._table[1:, 0] = range(first), range(first, first + SEQUENCES - 1)
+        self.runner = backend.load(graph, CacheShape(SEQUENCES, context, first + SEQUENCES - 1))
+        self._rng = np.random.default_rng(0)
+
+    def prefill(self, tokens: int, chunk: int) -> Case:
+        tried = {"no wavefront": ONE_AFTER_ANOTHER}
+        if tokens > chunk:
+            tried |= {f"wavefront, stagger {n}": n for n in _STAGGERS}
+        rows = [0] * tokens, range(tokens)
+        return self._case("body", *rows, Arrangement(chunk=chunk), "prefill_stagger", tried)
+
+    def decode(self, position: int) -> Case:
+        tried = {"no prefetch": 0} | {f"prefetch of {n} MiB": n << 20 for n in _PREFETCH_MIB}
+        self._fill(1, position)
+        return self._case("decode", [0], [position], Arrangement(), "prefetch_bytes", tried)
+
+    def sequences(self, position: int) -> Case:
+        tried = {"no shared waves": ONE_AFTER_ANOTHER}
+        tried |= {f"shared waves, stagger {n}": n for n in _STAGGERS}
+        self._fill(SEQUENCES, position)
+        rows = range(SEQUENCES), [position] * SEQUENCES
+        return self._case("decode", *rows, Arrangement(), "decode_stagger", tried)
+
+    def beside(self, other: "ModelBench", position: int) -> Contest:
+        """One token of each of two models, which share nothing but the device."""
+        alone = [bench.decode(position).contest for bench in (self, other)]
+        strands = [[task for (task,) in one.arrangements[SERIAL]] for one in alone]
+        arrangements = {SERIAL: schedule([*strands[0], *strands[1]], serial=True)}
+        arrangements |= {f"shared waves, stagger {n}": weave(strands, n) for n in (0, 1, 2, 3)}
+
+        def reset() -> None:
+            for one in alone:
+                one.reset()
+
+        def outputs(run: Callable[[], None]) -> np.ndarray:
+            def run_from_the_start() -> None:
+                reset()
+                run()
+
+            return np.concatenate([one.outputs(run_from_the_start) for one in alone])
+
+        return Contest(self.runner.space, arrangements, outputs, reset)
+
+    def _case(
+        self,
+        kind: Kind,
+        sequences: Sequence[int],
+        positions: Sequence[int],
+        base: Arrangement,
+        setting: str,
+        values: Mapping[str, int],
+    ) -> Case:
+        runner, rows = self.runner, len(positions)
+        model, mover = runner.model, runner.space.mover
+
+        def waves(arrangement: Arrangement) -> list[Wave]:
+            runner.arrangement = arrangement
+            return runner.waves(kind, rows, max(positions) + 1, kind == "body")
+
+        arrangements = {SERIAL: waves(replace(base, serial=True))}
+        for name, value in values.items():
+            change: dict[str, Any] = {setting: value}
+            arrangements[name] = waves(replace(base, **change))
+        self._forward(sequences, positions)
+        state = mover.read(model.step)
+        if kind == "decode":  # puts the sampler's settings on the device
+            list(runner.generate(range(rows), [SAMPLING] * rows, 1))
+
+        def reset() -> None:
+            mover.write([(model.step, state)])
+
+        def outputs(run: Callable[[], None]) -> np.ndarray:
+            self._forward(sequences, positions)  # other tokens, so that a stale read shows
+            reset()
+            run()
+            parts = [mover.read(model.hidden.part(0, rows * model.hidden_bytes))]
+            if kind == "decode":
+                parts.append(mover.read(model.logits.part(0, rows * model.logit_bytes)))
+                parts.append(mover.read(model.step)[: ROW_BYTES * (1 + rows)])  # the sampled tokens
+            return np.concatenate(parts).view(np.float32)
+
+        default = getattr(default_arrangement(model.device), setting)
+        return Case(Contest(runner.space, arrangements, outputs, reset), setting, values, default)
+
+    def _fill(self, sequences: int, length: int) -> None:
+        self.runner.arrangement = Arrangement()
+        for sequence in range(sequences):
+            for start in range(0, length, self.runner.max_rows):
+                positions = range(start, min(start + self.runner.max_rows, length))
+                self._forward([sequence] * len(positions), positions)
+
+    def _forward(self, sequences: Sequence[int], positions: Sequence[int]) -> None:
+        tokens = self._rng.integers(0, self.runner.model.graph.vocabulary, len(positions))
+        columns = np.array([tokens, sequences, positions], np.int32)
+        self.runner.forward(Step(columns[0], columns[1], columns[2], self._table))

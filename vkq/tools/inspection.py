@@ -1,0 +1,45 @@
+"""The facts that `vkq inspect` shows."""
+
+import os
+from typing import Any
+
+from vkq.checkpoints import open_checkpoint
+from vkq.graph.ops import Graph
+from vkq.models import build_graph
+from vkq.quantize.precision import Precision, Progress
+from vkq.quantize.summary import describe, describe_formats, describe_matrices
+
+
+def inspect_model(
+    model: str | os.PathLike[str], precision: Precision, progress: Progress | None = None
+) -> tuple[dict[str, Any], Graph]:
+    """The facts, and their graph. Sizes are as vkq holds the matrices, not as the file does."""
+    checkpoint = open_checkpoint(model)
+    graph = precision.apply(build_graph(checkpoint), checkpoint.fingerprint, progress)
+    hidden, layers = graph.head.source.width, graph.cache_layers
+    table, *head = ((projection, hidden) for projection in graph.vocabulary_projections())
+    everything = [table, *graph.block_projections(), *head]
+    matrices = []
+    for projection, inputs in everything:
+        bits, modes = describe_matrices([(projection, inputs)])
+        shape = [projection.rows, inputs]
+        matrices.append(
+            {"name": projection.name, "shape": shape, "bits_per_weight": bits, "modes": modes}
+        )
+    bits, modes = describe(graph)
+    facts = {
+        "architecture": checkpoint.config.text("model_type"),
+        "layers": len(layers),
+        "hidden_size": hidden,
+        "heads": layers[0].heads,
+        "kv_heads": layers[0].kv_heads,
+        "vocabulary": graph.vocabulary,
+        "max_context": graph.max_context,
+        "weights": sum(projection.rows * inputs for projection, inputs in everything),
+        "bytes": sum(projection.matrix.nbytes for projection, _ in everything),
+        "bits_per_weight": bits,
+        "modes": modes,
+        **describe_formats(graph),
+        "matrices": matrices,
+    }
+    return facts, graph

@@ -1,0 +1,1 @@
+"""Plots, which need the `plot` extra."""

@@ -1,0 +1,66 @@
+"""Draws the mode of every block of a model."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from vkq.errors import InputError
+from vkq.files import atomic_write
+from vkq.graph.ops import Graph
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.modes import MODES
+from vkq.weights.packed import BLOCK_ROWS, ceil_div
+from vkq.weights.projection import Matrix
+from vkq.weights.sq import SqMatrix
+
+_NAMES = [*(mode.name for mode in MODES), "float", "SQ-format"]  # by id
+_COLORS = (
+    *("#d7191c", "#c51b8a", "#8c510a", "#d7191c", "#fdae61", "#abd9e9"),
+    *("#2c7bb6", "#1a9850", "#542788", "#003c30", "#000000", "#bbbbbb", "#e6c700"),
+)
+_GAP = len(_NAMES)
+
+
+def mode_maps(graph: Graph) -> dict[str, np.ndarray]:
+    """For each kind of matrix, the mode ids of all layers side by side, with gaps between."""
+    kinds: dict[str, list[np.ndarray]] = {}
+    for projection, _ in graph.block_projections():
+        kind = re.sub(r"^.*\.\d+\.|\.weight", "", projection.name)
+        padded = np.pad(_ids(projection.matrix), ((0, 0), (0, 1)), constant_values=_GAP)
+        kinds.setdefault(kind, []).append(padded)
+    return {kind: np.concatenate(layers, 1) for kind, layers in kinds.items()}
+
+
+def plot_modes(path: Path, graph: Graph, title: str) -> None:
+    from matplotlib.colors import to_rgba_array
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    maps, layers = mode_maps(graph), len(graph.cache_layers)
+    palette = to_rgba_array([*_COLORS, "#ffffff"])
+    figure = Figure(figsize=(12, 1 + 1.1 * len(maps)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = figure.subplots(len(maps), squeeze=False, sharex=True)[:, 0]
+    for axes, (kind, ids) in zip(panels, maps.items(), strict=True):
+        extent = -0.5, layers - 0.5, len(ids) * BLOCK_ROWS, 0
+        axes.imshow(palette[ids], aspect="auto", interpolation="nearest", extent=extent)
+        axes.set_title(kind, loc="left", fontsize=10)
+        axes.set_ylabel("Row")
+    panels[-1].set(xlabel="Layer", xticks=range(0, layers, ceil_div(layers, 32)))
+    used = sorted({int(i) for ids in maps.values() for i in np.unique(ids)} - {_GAP})
+    figure.legend(
+        handles=[Patch(color=_COLORS[i], label=_NAMES[i]) for i in used], loc="outside right upper"
+    )
+    try:
+        with atomic_write(path) as file:
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _ids(matrix: Matrix) -> np.ndarray:
+    if not isinstance(matrix, DenseMatrix | SqMatrix):
+        return matrix.modes
+    grid = ceil_div(matrix.shape[0], BLOCK_ROWS), ceil_div(matrix.shape[1], matrix.width)
+    return np.full(grid, len(MODES) + isinstance(matrix, SqMatrix), np.uint8)

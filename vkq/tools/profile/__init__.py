@@ -1,0 +1,1 @@
+"""Measures where a step's time goes."""

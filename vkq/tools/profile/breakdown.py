@@ -1,0 +1,107 @@
+"""Where a step's time goes: each kernel, the barriers, and the host."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from vkq.backends.spirv.steps import step_shape
+from vkq.backends.vulkan.runner import VulkanRunner
+from vkq.backends.vulkan.workspace import Workspace
+from vkq.dispatch.waves import Wave
+from vkq.engine import Engine
+from vkq.tools.profile.ceilings import Ceilings
+from vkq.tools.speed import SAMPLING, random_prompt
+
+_SECONDS = 0.6  # of runs, for each measurement
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    count: int
+    seconds: float
+    bytes_read: int = 0
+    operations: int = 0
+
+
+@dataclass(frozen=True)
+class Timed:
+    wave: Wave
+    seconds: float
+    live: float  # the share of the recorded rows that hold a token
+    seen: float  # positions that a row attends to, on average
+
+
+def time_decode(engine: Engine, position: int) -> list[Timed]:
+    """The waves of one token at this position."""
+    runner = _vulkan_runner(engine)
+    list(engine.generate(random_prompt(engine, position + 1), SAMPLING, 1))
+    waves = runner.waves("decode", 1, position + 1)
+    times = time_waves(runner.space, waves, partial(runner.restore_rows, [-1]))
+    return [Timed(w, t, 1, position + 1) for w, t in zip(waves, times, strict=True)]
+
+
+def time_prefill(engine: Engine, tokens: int) -> list[Timed]:
+    """The waves of a whole prompt, step by step, and of its first token."""
+    runner, prompt, timed = _vulkan_runner(engine), random_prompt(engine, tokens), []
+    engine.reset()
+    for start in range(0, tokens, runner.max_rows):
+        stop = min(start + runner.max_rows, tokens)
+        list(engine.generate(prompt[:stop], SAMPLING, 1))  # runs just this chunk
+        rows = stop - start
+        steps = [(runner.waves("body", rows, stop, True), range(rows))]
+        if stop == tokens:
+            steps.append((runner.waves("sample", 1), range(rows - 1, rows)))
+        for waves, live in steps:
+            times = time_waves(runner.space, waves, partial(runner.restore_rows, live))
+            seen = (start + stop + 1) / 2
+            share = len(live) / step_shape(runner.model, runner.arrangement, "body", len(live)).rows
+            timed += [Timed(w, t, share, seen) for w, t in zip(waves, times, strict=True)]
+    return timed
+
+
+def _vulkan_runner(engine: Engine) -> VulkanRunner:
+    assert isinstance(engine.runner, VulkanRunner)
+    return engine.runner
+
+
+def time_waves(space: Workspace, waves: list[Wave], reset: Callable[[], None]) -> np.ndarray:
+    """Timestamps take time too. A run without them shows how much, and that is taken off."""
+    medians = []
+    for stamp_every in 1, len(waves):
+        with closing(space.program(waves, stamp_every)) as program:
+            runs: list[np.ndarray] = []
+            deadline = time.perf_counter() + _SECONDS
+            while len(runs) < 3 or time.perf_counter() < deadline:
+                reset()  # sampling moves the rows on
+                runs.append(program.timed_run())
+            medians.append(np.median(runs[len(runs) // 3 :], axis=0))  # the first third warms up
+    stamped, plain = medians
+    times: np.ndarray = np.maximum(stamped - max(stamped.sum() - plain.sum(), 0) / len(waves), 0)
+    return times
+
+
+def summarize(timed: list[Timed], wall: float, ceilings: Ceilings) -> list[Part]:
+    """`wall` is the same work's time by the clock."""
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
+    barriers = 0.0
+    for one in timed:
+        barrier = min(ceilings.barrier_seconds, one.seconds)
+        barriers += barrier
+        read = multiplies = 0.0
+        for task in one.wave:
+            positions = one.seen if task.cost.per_position else 1
+            read += task.cost.bytes_read * positions
+            rows = task.cost.rows * one.live
+            multiplies += task.cost.multiplies_per_row * rows * positions
+        name = " + ".join(dict.fromkeys(task.label for task in one.wave))
+        totals[name] += 1, one.seconds - barrier, read, 2 * multiplies
+    parts = [Part(name, int(n), s, int(b), int(o)) for name, (n, s, b, o) in totals.items()]
+    host = max(wall - sum(one.seconds for one in timed), 0)
+    parts.sort(key=lambda part: -part.seconds)
+    return [*parts, Part("barriers", len(timed), barriers), Part("host", 1, host)]

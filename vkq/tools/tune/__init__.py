@@ -1,0 +1,1 @@
+"""Checks and times single matmuls, to find the fastest kernel for each."""

@@ -1,0 +1,112 @@
+"""Searches tiers, tile sizes and splits for the fastest kernel that is right."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.matmul import can_fuse_input
+from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.tiles import Choice, candidates, default_choices
+from vkq.errors import DeviceError, KernelError
+from vkq.graph.ops import Graph, Linear
+from vkq.graph.passes.fuse import fuse
+from vkq.weights.layout import format_of
+from vkq.weights.projection import Projection, stack
+
+_WORTH_A_MOVE = 0.98  # smaller gains are within the noise
+_WORTH_A_LOOK = 1.25
+_MOST_MOVES = 4
+_WARM_SECONDS = 0.4
+
+
+class Bench(Protocol):
+    product: Any
+
+    def compile(self, choices: Sequence[Choice]) -> None: ...
+
+    def is_right(self, choice: Choice) -> bool: ...
+
+    def seconds(self, choices: Sequence[Choice], warm: float) -> list[float]: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    default: Choice
+    default_seconds: float
+    best: Choice
+    best_seconds: float
+    tried: int
+    wrong: list[Choice]
+
+
+def distinct_linears(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
+    """One fused operation of each shape and format, with its matrices stacked into one."""
+    seen = set()
+    for op in (*fuse(graph).body, graph.head):
+        if isinstance(op, Linear):
+            first = op.projections[0]
+            forms = tuple((p.rows, format_of(p.matrix)) for p in op.projections)
+            if (key := (forms, first.transform.act_bits, can_fuse_input(op))) not in seen:
+                seen.add(key)
+                matrix = stack([p.matrix for p in op.projections])
+                yield op, replace(first, matrix=matrix, bias=None)
+
+
+def search(bench: Bench, device: Capabilities) -> Outcome:
+    """Among the SPIR-V kernels, from each tier's default."""
+    possible = list(candidates(bench.product, device))
+    defaults = default_choices(bench.product, device)
+    return climb(bench, defaults, lambda best: [c for c in possible if _is_near(c, best)])
+
+
+def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choice]]) -> Outcome:
+    """Starts from `fresh`, the default first, and moves to the best neighbour while that pays.
+
+    A close second kernel climbs too. Every round times the default and the leaders again, so
+    clocks that drift favour nobody.
+    """
+    default, best, rival = fresh[0], None, None
+    right: dict[Choice, bool] = {}
+    times: dict[Choice, float] = {}
+    for _ in range(_MOST_MOVES + 1):
+        with suppress(KernelError):  # the checks find out which it was
+            bench.compile(fresh)
+        right |= {choice: _works(bench, choice) for choice in fresh}
+        entered = dict.fromkeys([best or default, default, rival or default, *fresh])
+        if not (racing := [choice for choice in entered if right[choice]]):
+            raise DeviceError(f"no kernel compiles and is right for {bench.product.format}")
+        times = dict(zip(racing, bench.seconds(racing, _WARM_SECONDS), strict=True))
+        before, leader = (best, rival), min(times, key=times.__getitem__)
+        best = leader if times[leader] < _WORTH_A_MOVE * times[racing[0]] else racing[0]
+        rival = _rival(times, best)
+        if best == before[0] and rival in (None, before[1]):
+            break
+        fresh = [c for start in (best, rival) if start for c in near(start) if c not in right]
+    assert best is not None
+    wrong = [choice for choice, good in right.items() if not good]
+    return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
+
+
+def _works(bench: Bench, choice: Choice) -> bool:
+    try:
+        return bench.is_right(choice)
+    except KernelError:
+        return False
+
+
+def _rival(times: dict[Choice, float], best: Choice) -> Choice | None:
+    """The fastest of the other kernels, if other settings might make it win."""
+    limit = _WORTH_A_LOOK * times[best]
+    close = [c for c, seconds in times.items() if c.pipeline != best.pipeline and seconds < limit]
+    return min(close, key=times.__getitem__, default=None)
+
+
+def _is_near(choice: Choice, other: Choice) -> bool:
+    """At most two settings differ, by one step each: tiles often trade one size for another."""
+    if choice.pipeline != other.pipeline:
+        return False
+    tunable, settings = pipeline(choice.pipeline).tunable, dict(other.settings)
+    steps = [abs(tunable[k].index(v) - tunable[k].index(settings[k])) for k, v in choice.settings]
+    return max(steps) <= 1 and sum(steps) <= 2

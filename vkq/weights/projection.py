@@ -1,0 +1,72 @@
+"""A linear layer's weights: a matrix, the transform of its input, and a bias."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vkq.weights.deferred import DeferredMatrix
+from vkq.weights.dense import DenseMatrix, stack_dense
+from vkq.weights.modes import Mode
+from vkq.weights.packed import PackedMatrix, stack_packed
+from vkq.weights.sq import SqMatrix
+from vkq.weights.transform import FLOAT_ACTIVATIONS, InputTransform
+
+LowBitMatrix = PackedMatrix | DeferredMatrix
+Matrix = LowBitMatrix | DenseMatrix
+DensePrecision = Literal["fp32", "tf32", "fp16"]
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """y = transform(x) @ matrix.T + bias.
+
+    A rotated or SQ matrix is whole blocks wide, so it may have more columns than x: the rest read
+    zero. A dense matrix takes float activations.
+    """
+
+    name: str
+    matrix: Matrix
+    transform: InputTransform = InputTransform(FLOAT_ACTIVATIONS)
+    bias: np.ndarray | None = None  # float32 [rows]
+    precision: DensePrecision = "fp16"  # of a dense matrix's product, where there is a choice
+
+    @property
+    def rows(self) -> int:
+        return self.matrix.shape[0]
+
+    @property
+    def columns(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def width(self) -> int:
+        """Columns in a block: the span of a rotation and of an activation scale."""
+        return self.matrix.width
+
+
+def has_mode(matrix: Matrix, mode: Mode) -> bool:
+    """Modes with as many levels, such as quaternary and bipolar2, hold the same weights."""
+    if isinstance(matrix, DenseMatrix | SqMatrix):
+        return False
+    return {each.levels for each in matrix.modes_used} == {mode.levels}
+
+
+def converted(matrix: Matrix) -> PackedMatrix | DenseMatrix:
+    """The same weights, with all their rows at hand and in order."""
+    if isinstance(matrix, DeferredMatrix):
+        return matrix.packed()
+    if isinstance(matrix, DenseMatrix) and matrix.order is not None:
+        return matrix.row_slice(0, matrix.shape[0])
+    return matrix
+
+
+def stack(matrices: Sequence[Matrix]) -> PackedMatrix | DenseMatrix:
+    """One matrix with the rows of all. Their layouts are equal."""
+    parts = [converted(matrix) for matrix in matrices]
+    if len(parts) == 1:
+        return parts[0]
+    packed = [part for part in parts if isinstance(part, PackedMatrix)]
+    dense = [part for part in parts if isinstance(part, DenseMatrix)]
+    return stack_packed(packed) if packed else stack_dense(dense)
