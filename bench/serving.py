@@ -77,7 +77,7 @@ def batch_speed(engine: Engine, sequences: int, tokens: int, repeats: int, clock
         begin = clock()
         requests = [engine.request([1 + n], SAMPLING, tokens) for n in range(sequences)]
         for request in requests:
-            engine.batch.add(request)
+            engine.scheduler.add(request)
         while engine.step():
             pass
         return sum(len(r.tokens) - 1 for r in requests) / (clock() - begin)
@@ -161,7 +161,7 @@ def speculation(
     def speed(runs: list[Run]) -> float:
         return sum(len(run.answer) - 1 for run in runs) / sum(run.seconds for run in runs)
 
-    batch, rounds, same, made = engine.batch, [], 0, 0
+    batch, rounds, same, made = engine.scheduler, [], 0, 0
     drafted, accepted = batch.drafted, batch.accepted
     for repeat in range(repeats):
         runs: dict[bool, list[Run]] = {False: [], True: []}
@@ -186,7 +186,7 @@ def speculation(
 
 
 def soak(engine: Engine, tokenizer: Tokenizer, requests: int) -> dict[str, Any]:
-    settings, clients = Settings("bench"), engine.batch.width + 8  # so that some always wait
+    settings, clients = Settings("bench"), engine.scheduler.width + 8  # so that some always wait
     with serving(engine, tokenizer, settings) as port, client_process() as client:
         limits = tokenizer.has_chat_template, engine.context, settings.max_body
         return client.submit(serving_clients.soak, port, requests, clients, *limits).result()
@@ -259,10 +259,10 @@ def main(
         with opened(model, shape, parallel, settings) as (engine, tokenizer, device):
             result: dict[str, Any] = {"device": device}
             say(f"{model or shape}: {device}")
-            clock = time.process_time if cpu_time else engine.batch.clock
+            clock = time.process_time if cpu_time else engine.scheduler.clock
             if "batch" in parts:
                 speeds = result["batch"] = {}
-                for size in sorted({min(2**n, engine.batch.width) for n in range(7)}):
+                for size in sorted({min(2**n, engine.scheduler.width) for n in range(7)}):
                     speeds[size] = speed = batch_speed(engine, size, tokens, repeats, clock)
                     say(f"Batch of {size}: {speed:,.1f} tokens/s, {speed / speeds[1]:.2f}×")
             if "http" in parts:

@@ -33,12 +33,14 @@ RUNS = {
     "TF32, first MLP layer FP16": ("tf32", "fp16"),
 }
 LOSS_SCALE = 4096  # keeps gradients within FP16's range; Adam divides it out again
-Product = Callable[[Tensor, Tensor, str], Tensor]
+MatmulProblem = Callable[[Tensor, Tensor, str], Tensor]
 
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, w: Tensor, product: Product, precision: str) -> Tensor:
+    def forward(
+        context: Any, x: Tensor, w: Tensor, product: MatmulProblem, precision: str
+    ) -> Tensor:
         if precision == "fp16":
             x, w = x.half(), w.half()
         context.save_for_backward(x, w)
@@ -53,7 +55,7 @@ class Linear(torch.autograd.Function):
         return context.product(slope, w.T), by_w, None, None
 
 
-def plugin_product(device: Any) -> Product:
+def plugin_product(device: Any) -> MatmulProblem:
     from vkq.backends.cuda.blas import Gemm
 
     def product(a: Tensor, b: Tensor, precision: Any) -> Tensor:
@@ -68,7 +70,7 @@ def plugin_product(device: Any) -> Product:
     return product
 
 
-def multiplier(product: Product, precisions: tuple[str, str] | None) -> gpt2.Multiply:
+def multiplier(product: MatmulProblem, precisions: tuple[str, str] | None) -> gpt2.Multiply:
     if precisions is None:
         return lambda name, x, w: x @ w
     return lambda name, x, w: Linear.apply(x, w, product, precisions[name.endswith("mlp.c_fc")])

@@ -6,11 +6,11 @@ void main() {
     uint pair = gl_WorkGroupID.x * PAIRS + THREAD % PAIRS, slice = THREAD / PAIRS;
     request_operands(pair);
     take_input();
-    Fetched fetched;
-    if (slice < TOKENS) fetched = fetch_for_finish(slice, pair);
+    EpilogueInputs operands;
+    if (slice < TOKENS) operands = load_epilogue_inputs(slice, pair);
     multiply_pair(pair);
     for (uint token = slice; token < TOKENS; token += SLICES) {
-        if (TOKENS > SLICES) fetched = fetch_for_finish(token, pair);
-        finish(token, pair, sum_of_slices(token), input_factor(token), fetched);
+        if (TOKENS > SLICES) operands = load_epilogue_inputs(token, pair);
+        apply_epilogue(token, pair, sum_of_slices(token), input_factor(token), operands);
     }
 }

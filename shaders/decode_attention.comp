@@ -13,7 +13,7 @@ layout(binding = 7) readonly buffer Pages { uint data[]; } pages;
 
 const uint HEAD_SIZE = 2 * PAIR_GAP, HEAD_VECTORS = HEAD_SIZE / 8, GROUP_HEADS = QUERY_HEADS / KV_HEADS;
 #define HEADS 1
-#define PIECE_HEADS KV_HEADS
+#define SHARD_HEADS KV_HEADS
 uint first_query_head() { return 0; }
 
 #include "cache.glsl"
@@ -47,17 +47,17 @@ void main() {
     Row row = step.row[0];
     request_operands(pair);
     uint start = oldest_seen(row.position) / 4 * 4, offset = THREAD / HEAD_LANES * 4;
-    Fetched fetched;
-    if (THREAD < PAIRS) fetched = fetch_for_finish(0, pair);
+    EpilogueInputs operands;
+    if (THREAD < PAIRS) operands = load_epilogue_inputs(0, pair);
     uint page = page_of(row.sequence, min(start + offset, row.position));
     take_input();
     load_earlier(row, page, start + offset);
     multiply_pair(pair);
-    if (THREAD < PAIRS && fetched.live) {
-        vec2 y = turned(pair, intBitsToFloat(sum_of_slices(0)) * input_factor(0) + fetched.bias, fetched);
+    if (THREAD < PAIRS && operands.live) {
+        vec2 y = apply_rope(pair, intBitsToFloat(sum_of_slices(0)) * input_factor(0) + operands.bias, operands);
         if (part == 0) new_query[element] = y;
         else new_halves[THREAD - PAIR_GAP] = packHalf2x16(y);
-        if (part > 0 && head % GROUP_HEADS == 0) store_in_cache(pair, y, fetched.slot);
+        if (part > 0 && head % GROUP_HEADS == 0) store_in_cache(pair, y, operands.slot);
     }
     barrier();
 

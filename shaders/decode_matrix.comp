@@ -7,7 +7,7 @@
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"
-#include "finish.glsl"
+#include "epilogue.glsl"
 #include "prepared.glsl"
 #include "matrix_units.glsl"
 
@@ -31,7 +31,7 @@ shared uint token_scales[SLICES * UNIT_M], token_sums[SLICES * GROUPS * UNIT_M];
 uint first_token, first_pair, token_count;
 Strip next_strips[2];
 uvec4 loaded_tokens[8];
-uvec2 loaded_summaries[8];
+uvec2 loaded_act_scales[8];
 Floats float_sums[ROW_UNITS];
 Ints int_sums[ROW_UNITS];
 
@@ -48,7 +48,7 @@ void load_block(uint block) {
     }
     uint token = min(first_token + gl_SubgroupInvocationID % UNIT_M, token_count - 1);
     UNROLLED(g, GROUPS) if (g == 0 || NEEDS_SUMS)
-        loaded_summaries[g] = summaries.data[(token * BLOCKS + block) * GROUPS + g];
+        loaded_act_scales[g] = act_scales.data[(token * BLOCKS + block) * GROUPS + g];
 }
 
 void stage_values(Strip strip, uint row, uint stage, uint field) {
@@ -61,10 +61,10 @@ void stage_values(Strip strip, uint row, uint stage, uint field) {
 // A block past the end of the row counts for nothing.
 void stage_scales(bool live) {
     uint token = gl_SubgroupInvocationID;
-    if (token < UNIT_M) token_scales[gl_SubgroupID * UNIT_M + token] = loaded_summaries[0].x;
+    if (token < UNIT_M) token_scales[gl_SubgroupID * UNIT_M + token] = loaded_act_scales[0].x;
     UNROLLED(g, GROUPS) {
         if (NEEDS_SUMS && token < UNIT_M)
-            token_sums[own_group(g) * UNIT_M + token] = token_sum_of(loaded_summaries[g]);
+            token_sums[own_group(g) * UNIT_M + token] = token_sum_of(loaded_act_scales[g]);
         UNROLLED(i, ROW_LOADS) {
             uvec2 affine = live ? scale_and_offset(next_strips[i], g) : uvec2(0);
             row_scales[own_group(g) * ROWS + own_index(i)] = affine.x;
@@ -140,10 +140,10 @@ void main() {
     for (uint i = THREAD; i < UNIT_M * PAIRS; i += THREADS) {
         uint token = first_token + i % UNIT / UNIT_N, pair = first_pair + i / UNIT * UNIT_N + i % UNIT_N;
         if (token >= token_count) continue;
-        Fetched fetched = fetch_for_finish(token, pair);
+        EpilogueInputs operands = load_epilogue_inputs(token, pair);
         ivec2 total = ivec2(0);
         UNROLLED(s, SLICES) UNROLLED(side, 2)
             total[side] = add_sums(total[side], int(tile[s * AREA + side * UNIT_M * PAIRS + i]));
-        finish(token, pair, without_lift(total), 1.0, fetched);
+        apply_epilogue(token, pair, without_lift(total), 1.0, operands);
     }
 }

@@ -37,7 +37,7 @@ void main() {  // THREADS is 64
     uint block = gl_WorkGroupID.x, token = gl_WorkGroupID.y;
     Row own = step.row[token];
     uint row = own.token - push.first_row;
-    if (token >= step.count || row >= push.rows) return;  // it may be in another piece of the table
+    if (token >= step.count || row >= push.rows) return;  // it may be in another shard of the table
     if (block == 0 && THREAD == 0) history.data[own.slot] = own.token;
 
     vec4 x = vec4(0);

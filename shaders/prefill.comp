@@ -7,7 +7,7 @@
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"
-#include "finish.glsl"
+#include "epilogue.glsl"
 #include "prepared.glsl"
 
 layout(constant_id = 2) const uint TOKENS = 8;
@@ -15,17 +15,17 @@ layout(constant_id = 3) const uint PAIRS = 32;  // in the workgroup's tile
 layout(constant_id = 4) const uint PAIR_UNITS = 1;  // pairs that a thread has
 
 const uint SIDES = 2 * PAIR_UNITS, ACROSS = PAIRS / PAIR_UNITS;
-#include "product.glsl"
+#include "matmul.glsl"
 
 const uint TILE_TOKENS = THREADS / ACROSS * TOKENS;
 
 shared uvec4 tile[TILE_TOKENS * VECTORS];
-shared uvec2 tile_summaries[TILE_TOKENS * GROUPS];
+shared uvec2 tile_act_scales[TILE_TOKENS * GROUPS];
 
 uint in_tile(uint token) { return THREAD / ACROSS * TOKENS + token; }
 uvec4 activation(uint token, uint block, uint index) { return tile[in_tile(token) * VECTORS + index]; }
 uint activation_word(uint token, uint block, uint index) { return tile[in_tile(token) * VECTORS + index / 4][index % 4]; }
-uvec2 summary(uint token, uint block, uint group) { return tile_summaries[in_tile(token) * GROUPS + group]; }
+uvec2 act_scale(uint token, uint block, uint group) { return tile_act_scales[in_tile(token) * GROUPS + group]; }
 
 void main() {
     uint first = gl_WorkGroupID.y * TILE_TOKENS, count = step.count;
@@ -44,7 +44,7 @@ void main() {
 #ifndef FLOATS
         for (uint i = THREAD; i < TILE_TOKENS * GROUPS; i += THREADS) {
             uint token = min(first + i / GROUPS, count - 1);
-            tile_summaries[i] = summaries.data[(token * BLOCKS + block) * GROUPS + i % GROUPS];
+            tile_act_scales[i] = act_scales.data[(token * BLOCKS + block) * GROUPS + i % GROUPS];
         }
 #endif
         barrier();
@@ -54,13 +54,13 @@ void main() {
         }
     }
 
-    // One copy of `finish` keeps the code small. The sums are picked by comparison, since indexing
+    // One copy of `apply_epilogue` keeps the code small. The sums are picked by comparison, since indexing
     // would move them out of registers.
     [[dont_unroll]] for (uint i = 0; i < TOKENS * PAIR_UNITS; ++i) {
         ivec2 both = ivec2(0);
         UNROLLED(t, TOKENS) UNROLLED(u, PAIR_UNITS)
             both = t * PAIR_UNITS + u == i ? ivec2(sums[t][2 * u], sums[t][2 * u + 1]) : both;
         uint token = first + in_tile(i / PAIR_UNITS), own = pair + i % PAIR_UNITS * ACROSS;
-        if (token < count) finish(token, own, both, 1.0, fetch_for_finish(token, own));
+        if (token < count) apply_epilogue(token, own, both, 1.0, load_epilogue_inputs(token, own));
     }
 }

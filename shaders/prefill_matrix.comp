@@ -10,7 +10,7 @@
 #include "shape.glsl"
 #include "weights.glsl"
 #include "sq.glsl"
-#include "finish.glsl"
+#include "epilogue.glsl"
 #include "prepared.glsl"
 #include "matrix_units.glsl"
 
@@ -29,7 +29,7 @@ const uint TOKEN_LOADS = CEIL_DIV(TOKENS * VECTORS, THREADS);
 const uint SUMMARY_LOADS = CEIL_DIV(TOKENS * GROUPS, THREADS);
 const uint OPERANDS = (ROWS + TOKENS) * LINE, RESULTS = THREADS / SUBGROUP * 2 * UNIT;
 
-// Rows, then tokens. Afterwards it carries the results from the matrix units to `finish`.
+// Rows, then tokens. Afterwards it carries the results from the matrix units to `apply_epilogue`.
 shared uint tile[OPERANDS > RESULTS ? OPERANDS : RESULTS];
 shared uint row_scales[GROUPS * ROWS], row_offsets[GROUPS * ROWS];
 shared uint token_scales[TOKENS], token_sums[GROUPS * TOKENS];
@@ -37,7 +37,7 @@ shared uint token_scales[TOKENS], token_sums[GROUPS * TOKENS];
 uint first_token, first_pair, token_count;
 Strip strips[2];
 uvec4 loaded_tokens[16];
-uvec2 loaded_summaries[8];
+uvec2 loaded_act_scales[8];
 
 uint own_row(uint i) { return (i * THREADS + THREAD) % ROWS; }
 
@@ -54,7 +54,7 @@ void load_block(uint block) {
     UNROLLED(i, SUMMARY_LOADS) {
         uint index = i * THREADS + THREAD;
         uint token = min(first_token + index % TOKENS, token_count - 1);
-        loaded_summaries[i] = summaries.data[(token * BLOCKS + block) * GROUPS + index / TOKENS % GROUPS];
+        loaded_act_scales[i] = act_scales.data[(token * BLOCKS + block) * GROUPS + index / TOKENS % GROUPS];
     }
 }
 
@@ -94,8 +94,8 @@ void stage_block() {
     }
     UNROLLED(i, SUMMARY_LOADS) {
         uint index = i * THREADS + THREAD;
-        if (index < TOKENS) token_scales[index] = loaded_summaries[i].x;
-        if (NEEDS_SUMS && index < TOKENS * GROUPS) token_sums[index] = token_sum_of(loaded_summaries[i]);
+        if (index < TOKENS) token_scales[index] = loaded_act_scales[i].x;
+        if (NEEDS_SUMS && index < TOKENS * GROUPS) token_sums[index] = token_sum_of(loaded_act_scales[i]);
     }
 }
 
@@ -133,18 +133,18 @@ void multiply_block() {
     }
 }
 
-// The sums go through shared memory, so that `finish` gets them by token and pair.
-void finish_tile() {
+// The sums go through shared memory, so that `apply_epilogue` gets them by token and pair.
+void tile_epilogue() {
     const uint each = UNIT / SUBGROUP;
     uint own = gl_SubgroupID * 2 * UNIT;
     [[dont_unroll]] for (uint unit = 0; unit < TOKEN_UNITS * PAIR_UNITS; ++unit) {
         uint top = first_token + token_at(unit / PAIR_UNITS);
         uint left = first_pair + row_at(unit % PAIR_UNITS * 2);
-        Fetched fetched[each];
+        EpilogueInputs operands[each];
         UNROLLED(j, each) {
             uint i = j * SUBGROUP + gl_SubgroupInvocationID, token = top + i / UNIT_N;
-            fetched[j] = fetch_for_finish(min(token, token_count - 1), left + i % UNIT_N);
-            fetched[j].live = token < token_count;
+            operands[j] = load_epilogue_inputs(min(token, token_count - 1), left + i % UNIT_N);
+            operands[j].live = token < token_count;
         }
         subgroupBarrier();
         UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) if (m * PAIR_UNITS + n / 2 == unit) {
@@ -155,7 +155,7 @@ void finish_tile() {
         UNROLLED(j, each) {
             uint i = j * SUBGROUP + gl_SubgroupInvocationID;
             ivec2 sums = without_lift(ivec2(tile[own + i], tile[own + UNIT + i]));
-            finish(top + i / UNIT_N, left + i % UNIT_N, sums, 1.0, fetched[j]);
+            apply_epilogue(top + i / UNIT_N, left + i % UNIT_N, sums, 1.0, operands[j]);
         }
     }
 }
@@ -181,5 +181,5 @@ void main() {
     // Times a 1 that the compiler cannot see. Otherwise NVIDIA's copies every sum, in every round,
     // to where the stores want it.
     UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) float_sums[m][n] = float_sums[m][n] * float(min(push.rows, 1));
-    finish_tile();
+    tile_epilogue();
 }

@@ -11,7 +11,7 @@ layout(constant_id = 4) const bool INTEGERS = false;  // the input is on the gri
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
 layout(binding = 3) writeonly buffer Prepared { uint data[]; } prepared;
-layout(binding = 4) writeonly buffer Summaries { uvec2 data[]; } summaries;
+layout(binding = 4) writeonly buffer ActScales { uvec2 data[]; } act_scales;
 
 layout(push_constant) uniform Push { float eps; } push;
 
@@ -29,8 +29,8 @@ void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live) {
         prepared.data[((token * BLOCKS + block) * POPCOUNT_VECTORS + PLANE_VECTORS) * 4 + quad] = pack_bytes(values);
 }
 
-void store_summary(uint token, uint block, uint group, uvec2 summary) {
-    summaries.data[(token * BLOCKS + block) * GROUPS + group] = summary;
+void store_act_scale(uint token, uint block, uint group, uvec2 act_scale) {
+    act_scales.data[(token * BLOCKS + block) * GROUPS + group] = act_scale;
 }
 
 void store_planes(uint token, uint block) {

@@ -3,7 +3,7 @@ layout(constant_id = 10) const uint HEAD_SIZE = 128;
 layout(constant_id = 11) const uint QUERY_HEADS = 1;
 layout(constant_id = 12) const uint KV_HEADS = 1;
 layout(constant_id = 13) const uint WINDOW = 0;  // positions that a row sees; 0 is all
-layout(constant_id = 14) const uint PIECE_HEADS = 1;
+layout(constant_id = 14) const uint SHARD_HEADS = 1;
 layout(constant_id = 15) const bool BYTES = false;
 
 const uint HEAD_VECTORS = HEAD_SIZE / 8;
@@ -20,12 +20,12 @@ layout(binding = 4) writeonly buffer Result { float data[]; } result;
 layout(push_constant) uniform Push {
     uint pages_per_sequence;
     float scale;  // includes log2(e), since the softmax uses exp2
-    uint first_head;  // of this piece, among the KV heads
+    uint first_head;  // of this shard, among the KV heads
     uint scales_at;
 } push;
 
 // The first query head that this dispatch serves.
-uint first_query_head() { return PIECE_HEADS == KV_HEADS ? 0 : push.first_head * (QUERY_HEADS / KV_HEADS); }
+uint first_query_head() { return SHARD_HEADS == KV_HEADS ? 0 : push.first_head * (QUERY_HEADS / KV_HEADS); }
 
 uvec4 narrow(vec4 a, vec4 b) {
     return uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));

@@ -7,14 +7,14 @@
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"
-#include "finish.glsl"
+#include "epilogue.glsl"
 
 layout(constant_id = 2) const uint TOKENS = 1;
 layout(constant_id = 3) const uint PAIRS = 16;
 layout(constant_id = 4) const uint AHEAD = 1;  // blocks that a thread has in flight
 
 #define SIDES 2
-#include "product.glsl"
+#include "matmul.glsl"
 
 const uint SLICES = THREADS / PAIRS;
 const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES);
@@ -32,8 +32,8 @@ uvec4 activation(uint token, uint block, uint index) {
 uint activation_word(uint token, uint block, uint index) {
     return prepared.data[(token * BLOCKS + block) * VECTORS + index / 4][index % 4];
 }
-uvec2 summary(uint token, uint block, uint group) {
-    return summaries.data[(token * BLOCKS + block) * GROUPS + group];
+uvec2 act_scale(uint token, uint block, uint group) {
+    return act_scales.data[(token * BLOCKS + block) * GROUPS + group];
 }
 void request_input(uint token, uint pass) {}
 void take_input() {}

@@ -59,7 +59,7 @@ uvec2 scale_and_offset(Strip strip, uint group) {
 // Exact sums keep their lift to the end. They still fit: no byte is larger than an eight-bit weight.
 ivec2 without_lift(ivec2 sums) { return AT_TOP && EXACT ? sums >> lift_of(MODE) : sums; }
 
-uint token_sum_of(uvec2 summary) { return EXACT ? summary.y : floatBitsToUint(float(sum_of(summary))); }
+uint token_sum_of(uvec2 act_scale) { return EXACT ? act_scale.y : floatBitsToUint(float(sum_of(act_scale))); }
 
 // That sum, from the kernel's shared `row_scales`, `row_offsets` and `token_sums`. A stride of 0
 // repeats one line of them, so nothing here depends on which lane holds what.

@@ -6,7 +6,7 @@ const uint BLOCKS_AT_ONCE = THREADS / LANES;
 const uint PASSES = CEIL_DIV(BLOCKS, BLOCKS_AT_ONCE);
 
 shared uvec4 input_bytes[TOKENS * BLOCKS * VECTORS];
-shared uvec2 input_summaries[TOKENS * BLOCKS * GROUPS];
+shared uvec2 input_act_scales[TOKENS * BLOCKS * GROUPS];
 shared float input_squares[TOKENS * SUBGROUP_COUNT], input_largest[TOKENS * SUBGROUP_COUNT];
 
 uvec4 activation(uint token, uint block, uint index) {
@@ -15,14 +15,14 @@ uvec4 activation(uint token, uint block, uint index) {
 uint activation_word(uint token, uint block, uint index) {
     return input_bytes[(token * BLOCKS + block) * VECTORS + index / 4][index % 4];
 }
-uvec2 summary(uint token, uint block, uint group) {
-    return input_summaries[(token * BLOCKS + block) * GROUPS + group];
+uvec2 act_scale(uint token, uint block, uint group) {
+    return input_act_scales[(token * BLOCKS + block) * GROUPS + group];
 }
 void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live) {
     if (live) input_bytes[(token * BLOCKS + block) * VECTORS + quad / 4][quad % 4] = pack_bytes(values);
 }
-void store_summary(uint token, uint block, uint group, uvec2 summary) {
-    input_summaries[(token * BLOCKS + block) * GROUPS + group] = summary;
+void store_act_scale(uint token, uint block, uint group, uvec2 act_scale) {
+    input_act_scales[(token * BLOCKS + block) * GROUPS + group] = act_scale;
 }
 
 // Whole subgroups sit out a pass, so the shuffles of the others still see every lane.

@@ -31,5 +31,5 @@ const uint POPCOUNT_VECTORS = PLANE_VECTORS + (SQ ? WIDTH / 16 : 0);
 
 // For each weight group, quantized activations come with a uvec2: the bits of their float scale,
 // and their integer sum.
-float scale_of(uvec2 summary) { return uintBitsToFloat(summary.x); }
-int sum_of(uvec2 summary) { return int(summary.y); }
+float scale_of(uvec2 act_scale) { return uintBitsToFloat(act_scale.x); }
+int sum_of(uvec2 act_scale) { return int(act_scale.y); }

@@ -124,7 +124,7 @@ uint pack_bytes(ivec4 values) {
 }
 
 void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live);
-void store_summary(uint token, uint block, uint group, uvec2 summary);
+void store_act_scale(uint token, uint block, uint group, uvec2 act_scale);
 
 // Rounds a block, and hands it to the two functions above. `factor` multiplies the stored scale.
 void quantize_block(uint token, uint block, vec4 x[4], float scale, float factor, bool live) {
@@ -136,8 +136,8 @@ void quantize_block(uint token, uint block, vec4 x[4], float scale, float factor
         total += values.x + values.y + values.z + values.w;
         if ((i + 1) * LANES % group_quads == 0) {
             uint lanes = min(LANES, group_quads);
-            uvec2 summary = uvec2(floatBitsToUint(scale * factor), int(sum_lanes(float(total), lanes)));
-            if (live && THREAD % lanes == 0) store_summary(token, block, quad_index(i) / group_quads, summary);
+            uvec2 act_scale = uvec2(floatBitsToUint(scale * factor), int(sum_lanes(float(total), lanes)));
+            if (live && THREAD % lanes == 0) store_act_scale(token, block, quad_index(i) / group_quads, act_scale);
             total = 0;
         }
     }

@@ -21,7 +21,7 @@ layout(binding = 0) STREAMED buffer Weights2 { uvec2 data[]; } weights2;
 layout(binding = 0) STREAMED buffer Weights4 { uvec4 data[]; } weights4;
 
 layout(push_constant) uniform Push {
-    uint rows;        // of this piece of the matrix
+    uint rows;        // of this shard of the matrix
     uint first_row;   // of this piece, in the whole
     uint scales_at;   // these four count words from the start of `weights`
     uint offsets_at;

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import vkq
-from vkq.api import matmul
+from vkq.api import matmul as matmul_module
 from vkq.backends.numpy import weights
 from vkq.errors import DeviceError
 
@@ -84,7 +84,7 @@ def test_a_backend_is_reused_until_its_device_fails(monkeypatch):
         raise DeviceError("lost")
 
     matmul(X, W)
-    monkeypatch.setattr(matmul._opened["numpy", None, None], "multiply", lose_device)
+    monkeypatch.setattr(matmul_module._opened["numpy", None, None], "multiply", lose_device)
     with pytest.raises(DeviceError):
         matmul(X, W)
     assert np.array_equal(matmul(X, W), X @ VALUES.T)

@@ -135,8 +135,8 @@ def test_detection_needs_every_weight_to_fit(dtype):
 
 
 def test_detection_reads_only_a_few_rows_of_an_ordinary_matrix(monkeypatch):
-    rows, survey = [], unpacked._survey
-    monkeypatch.setattr(unpacked, "_survey", lambda a, size: rows.append(len(a)) or survey(a, size))
+    rows, survey = [], unpacked._scan
+    monkeypatch.setattr(unpacked, "_scan", lambda a, size: rows.append(len(a)) or survey(a, size))
     ordinary = np.random.default_rng(0).random((999, 64), np.float32)
     assert unpacked.as_low_bit(DenseMatrix(ordinary)) is None
     assert sum(rows) <= 4

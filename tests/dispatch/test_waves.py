@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from devices import LARGE
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import Product, default_choice
+from vkq.backends.spirv.tiles import MatmulProblem, default_config
 from vkq.dispatch.arena import plan_scratch
 from vkq.dispatch.tasks import Buffer, Range, Task, scratch
 from vkq.dispatch.waves import schedule
@@ -85,7 +85,7 @@ def test_taller_matrices_leave_the_small_batch_kernel_sooner():
     form = format_of(random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named("bipolar4")))
 
     def kernel(rows, tokens):
-        return default_choice(Product(rows, form, tokens, 8, False), h100).pipeline
+        return default_config(MatmulProblem(rows, form, tokens, 8, False), h100).pipeline
 
     assert kernel(4096, 128) == kernel(6144, 64) == kernel(128256, 16) == "decode_matrix"
     assert kernel(4096, 512) == kernel(6144, 128) == kernel(28672, 32) == "prefill_matrix"

@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 def add(engine, prompt, count, sampling=Sampling(), **options):  # noqa: B008
     request = engine.request(prompt, sampling, count, **options)
-    engine.batch.add(request)
+    engine.scheduler.add(request)
     return request
 
 

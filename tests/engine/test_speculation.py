@@ -13,7 +13,7 @@ from vkq.backends import open_backend
 from vkq.backends.base import Sampling
 from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine
-from vkq.engine.speculation import Costs, Lookup
+from vkq.engine.speculation import DraftPolicy, Lookup
 from vkq.models import build_graph
 
 PROMPT = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()
@@ -47,7 +47,7 @@ def speed_up(rule, cost, count=1000, engine=None):
 def test_copying_is_faster_where_rows_are_cheap():
     gain, engine = speed_up(copies(40), COSTS["bound by memory"])
     assert gain > 2
-    assert engine.batch.drafted > engine.batch.accepted > 700
+    assert engine.scheduler.drafted > engine.scheduler.accepted > 700
 
 
 @pytest.mark.parametrize("cost", COSTS)
@@ -59,7 +59,7 @@ def test_little_is_lost_on_any_device_with_any_text(cost, one_miss_in):
 
 def test_time_spent_compiling_is_not_a_cost(monkeypatch):
     engine, seen = toy_engine(1, copies(40), context=2000), set()
-    del engine.batch.clock
+    del engine.scheduler.clock
     monkeypatch.setattr(
         "vkq.engine.scheduler.time", SimpleNamespace(perf_counter=lambda: runner.now)
     )
@@ -72,9 +72,9 @@ def test_time_spent_compiling_is_not_a_cost(monkeypatch):
         return 1 + compiling
 
     runner.cost = cost
-    start = engine.batch.clock()
+    start = engine.scheduler.clock()
     list(engine.stream(engine.request(PROMPT, Sampling(), 300, speculate=True)))
-    assert 16 in seen and engine.batch.clock() - start < 150
+    assert 16 in seen and engine.scheduler.clock() - start < 150
 
 
 def test_checks_are_tried_again_after_a_slow_spell():
@@ -89,7 +89,7 @@ def test_an_end_token_inside_a_draft_ends_the_answer():
     last = next(token for token in PROMPT[40:] if token not in PROMPT[:40])
     request = engine.request(PROMPT, Sampling(), 150, stop_ids={last}, speculate=True)
     assert list(engine.stream(request)) == PROMPT[: PROMPT.index(last) + 1]
-    assert engine.batch.accepted > 20
+    assert engine.scheduler.accepted > 20
 
 
 def test_a_draft_continues_the_latest_match_and_repeats_a_loop():
@@ -121,9 +121,9 @@ def test_a_devices_own_sampler_checks_drafts(name, folder, open_vulkan, monkeypa
                 return flawed[len(tokens) :][:7] if len(tokens) > 54 and room >= 8 else []
 
             monkeypatch.setattr(Lookup, "follow", lambda lookup: True)
-            monkeypatch.setattr(Costs, "best_draft", draft)
+            monkeypatch.setattr(DraftPolicy, "best_draft", draft)
             assert list(engine.stream(request)) == wanted
-        assert engine.batch.drafted > engine.batch.accepted > 40
+        assert engine.scheduler.drafted > engine.scheduler.accepted > 40
 
 
 def test_a_seed_turns_speculation_off(folder, monkeypatch):

@@ -11,9 +11,10 @@ from vkq.checkpoints import open_checkpoint
 from vkq.models import build_graph
 from vkq.quantize.allocation import allocate, least_bits
 from vkq.quantize.basis import float_weights, in_basis, out_of_basis
-from vkq.quantize.calibrate import blocks, gradients
+from vkq.quantize.calibrate import blocks as stages
+from vkq.quantize.calibrate import gradients
 from vkq.quantize.calibrate.fitting import _agreed
-from vkq.quantize.error_estimate import forecast
+from vkq.quantize.error_estimate import estimate_error
 from vkq.quantize.gptq import Factor, Layout, round_matrix
 from vkq.weights.modes import MODES, PLANES_BY_ID, bipolar
 from vkq.weights.packed import WHOLE_ROW
@@ -89,15 +90,15 @@ def test_a_basis_keeps_the_product_and_can_be_undone(random):
 def test_bits_go_to_the_rows_and_layers_that_matter(random):
     hessian, even = TOKENS * np.eye(256, dtype="f4"), np.ones(128, "f4")
     uneven = np.repeat(np.float32([1, 1, 1, 300]), 32)
-    forecasts = [
-        forecast([normal(random, 128, 256)], [importance], hessian, TOKENS, 8)
+    estimates = [
+        estimate_error([normal(random, 128, 256)], [importance], hessian, TOKENS, 8)
         for importance in (uneven, 20 * even)
     ]
-    (first,), (second,) = allocate(forecasts, 4 * 2 * 128 * 256)
+    (first,), (second,) = allocate(estimates, 4 * 2 * 128 * 256)
     planes = PLANES_BY_ID[first.modes]
     assert planes[:3].max() < PLANES_BY_ID[second.modes].min()
     assert PLANES_BY_ID[second.modes].max() < planes[3].min()
-    for (layout,) in allocate(forecasts, 2 * least_bits([128], 256)):
+    for (layout,) in allocate(estimates, 2 * least_bits([128], 256)):
         assert (layout.group, layout.modes.max()) == (WHOLE_ROW, 0)
 
 
@@ -107,9 +108,9 @@ def test_stages_and_their_gradients_match_transformers(tmp_path, random, monkeyp
         monkeypatch.setattr(module, "QUERIES_AT_ONCE", 32)
     folder = write_model(tmp_path, model_type, tokenizer=False)
     graph, ids = build_graph(open_checkpoint(folder)), random.integers(VOCABULARY, size=70)
-    x, lives = blocks.embed(graph, ids[None])[0], []
-    for stage in blocks.split(graph):
-        lives.append((stage, blocks.run(stage, x, blocks.stage_weights())))
+    x, lives = stages.embed(graph, ids[None])[0], []
+    for stage in stages.split(graph):
+        lives.append((stage, stages.run(stage, x, stages.stage_weights())))
         x = lives[-1][1][stage.out]
     head = float_weights(graph.head.projections[0], 128)
     logits = normalize(x, graph.head.norm) @ head.T

@@ -15,7 +15,7 @@ from serving import serving
 from tiny_models import oracle_logits, write_llama
 from toy_backend import toy_engine
 from vkq.checkpoints import Tokenizer, open_checkpoint
-from vkq.server.spelling import Spelling
+from vkq.server.spelling import TokenBytes
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "the sky"}]
@@ -112,7 +112,7 @@ def test_parts_and_an_answer_sent_back_continue_from_the_cache(served, model):
 def test_logprobs_are_those_of_transformers(served, model, folder):
     options = {"max_tokens": 12, "seed": 3, "temperature": 1.5}
     choice = chat(served, logprobs=True, top_logprobs=4, **options).choices[0]
-    spell, ids = Spelling(model._loader.tokenizer), model.encode(HELLO)
+    spell, ids = TokenBytes(model._loader.tokenizer), model.encode(HELLO)
     token_of = {spell(token): token for token in range(300)}
     entries = choice.logprobs.content
     tokens = [token_of[bytes(entry.bytes)] for entry in entries]
@@ -271,5 +271,5 @@ def test_sentencepiece_tokens_keep_their_space_and_their_bytes():
     core.decoder = steps.Sequence(
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
     )
-    spell = Spelling(Tokenizer(core, None, frozenset(), None))
+    spell = TokenBytes(Tokenizer(core, None, frozenset(), None))
     assert [spell(token) for token in range(4)] == [b"a", b" sky", b"\xe6", b""]

@@ -9,7 +9,7 @@ import numpy as np
 from environment import DATA
 from vkq.backends.base import Sampling
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.vulkan import open_backend
+from vkq.backends.vulkan import logical, open_backend
 from vkq.backends.vulkan.loader import NULL, ffi, lib
 from vkq.engine import Engine
 from vkq.tools.random_weights import Recipe, Shape, head_recipe, random_model
@@ -30,7 +30,7 @@ def tiny_tokens(backend=None):
 
 def finish_closing():
     """A device that was closed while it was busy is destroyed later. This waits for that."""
-    for one in device._closing.copy():
+    for one in logical._closing.copy():
         one.tidy(600)
 
 

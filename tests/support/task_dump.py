@@ -24,7 +24,7 @@ from vkq.backends.cuda.launch import Pointer
 from vkq.backends.spirv.capabilities import TIER_FEATURES, Capabilities
 from vkq.backends.spirv.limits import specialization
 from vkq.backends.spirv.profiles import PROFILES, held_to
-from vkq.backends.spirv.tiles import default_choice
+from vkq.backends.spirv.tiles import default_config
 from vkq.backends.vulkan.runner import VulkanRunner
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
@@ -199,7 +199,7 @@ class _Workspace:
         self._notes, self._caps = notes, caps
         physical = SimpleNamespace(identity="notes")
         self.device = SimpleNamespace(lock=threading.RLock(), capabilities=caps, physical=physical)
-        self.heap = self.mover = self
+        self.heap = self.transfers = self
 
     def __getattr__(self, name):
         return lambda *_, **__: True
@@ -248,7 +248,7 @@ def _runner(case, notes):
     if device == "cuda":
         return CudaBackend(_Gpu(notes)).load(graph, shape, order)
     caps = H100 if device == "vulkan" else held_to(H100, device)
-    return VulkanRunner(_Workspace(notes, caps), graph, shape, order, default_choice)
+    return VulkanRunner(_Workspace(notes, caps), graph, shape, order, default_config)
 
 
 def dump(case):

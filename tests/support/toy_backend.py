@@ -87,5 +87,5 @@ def toy_engine(sequences, rule=scramble, cost=lambda rows: 1, context=400, max_r
         load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads)
     )
     engine = Engine(backend, SimpleNamespace(vocabulary=VOCABULARY), context, sequences=sequences)
-    engine.batch.clock = lambda: engine.runner.now
+    engine.scheduler.clock = lambda: engine.runner.now
     return engine

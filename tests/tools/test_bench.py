@@ -13,10 +13,16 @@ from devices import LARGE
 from tiny_models import write_llama
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.lowering import ROW_BUCKETS
-from vkq.backends.spirv.tiles import Choice, Product, candidates, default_choice, default_choices
-from vkq.backends.spirv.tuned import TunedChoices
+from vkq.backends.spirv.tiles import (
+    KernelConfig,
+    MatmulProblem,
+    candidates,
+    default_config,
+    default_configs,
+)
+from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import find_device
-from vkq.dispatch.overlap import Arrangement, stored_arrangement
+from vkq.dispatch.overlap import OverlapConfig, stored_overlap
 from vkq.errors import KernelError
 from vkq.tools import random_weights, speed
 from vkq.tools.benchmarks.ablation import Ablation
@@ -29,9 +35,9 @@ from vkq.tools.tune import vulkan as products
 from vkq.weights.layout import Format, format_of
 from vkq.weights.projection import Projection
 
-PRODUCT = Product(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
+PROBLEM = MatmulProblem(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
 DESKTOP = Capabilities(frozenset({"integer_dot", "subgroups"}), 1024, 48 << 10, subgroup=32)
-WINNER = Choice.of("decode_dot", PAIRS=4, SLICES=64, AHEAD=4)
+WINNER = KernelConfig.of("decode_dot", PAIRS=4, SLICES=64, AHEAD=4)
 
 
 @pytest.fixture(autouse=True)
@@ -114,8 +120,8 @@ def test_overlap_of_a_model_saves_its_winners(tmp_path, monkeypatch):
     assert "needs -r 7" in vkq("bench overlap --quick --save", folder).output
     result = result_of("bench overlap -p 40 -r 7 --quick --save", folder)
     assert len({one["work"] for one in result["results"]}) == 4
-    saved = stored_arrangement(find_device().identity, find_device().capabilities)
-    assert saved == Arrangement(decode_stagger=9, prefetch_bytes=24 << 20)
+    saved = stored_overlap(find_device().identity, find_device().capabilities)
+    assert saved == OverlapConfig(decode_stagger=9, prefetch_bytes=24 << 20)
 
 
 @pytest.mark.parametrize(
@@ -160,8 +166,8 @@ def test_a_real_model_is_timed_on_any_backend(tmp_path):
 def test_products_are_timed_and_drawn(tmp_path):
     plot = tmp_path / "times.png"
     result = result_of("bench matmul --size 70x100 --mode mixed --batch 3 --plot", plot)
-    (product,) = result["products"]
-    assert product["tops"] == pytest.approx(2 * 3 * 70 * 100 / product["microseconds"] / 1e6)
+    (problem,) = result["products"]
+    assert problem["tops"] == pytest.approx(2 * 3 * 70 * 100 / problem["microseconds"] / 1e6)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -176,12 +182,12 @@ def test_suites_set_each_time_against_the_right_ones(monkeypatch):
             result_of("bench matmul --size 2048x2048 --batch 1 --suite", suite)["products"]
             for suite in ("sq", "mixed")
         )
-    ratios = {product["mode"]: product["time_over"] for product in sq + mixed}
+    ratios = {problem["mode"]: problem["time_over"] for problem in sq + mixed}
     assert ratios["sq:0.75"] == {"W8A8": 6.1875 / 8.125, "W4A8": 6.1875 / 4.125}
     for name in "mixed", "calibrated:2", "calibrated:4":
         assert ratios[name]["uniform"] == pytest.approx(1, abs=0.03)
-    (product,) = result_of("bench matmul --size 300x100 --mode sq:0.9375 --batch 1")["products"]
-    assert product["microseconds"] > 0
+    (problem,) = result_of("bench matmul --size 300x100 --mode sq:0.9375 --batch 1")["products"]
+    assert problem["microseconds"] > 0
 
 
 @pytest.mark.parametrize(
@@ -206,12 +212,12 @@ def test_mistakes_are_named(arguments, complaint):
 
 
 def test_tune_saves_what_later_runs_use(monkeypatch):
-    monkeypatch.setattr(tuning, "_MOST_MOVES", 0)
+    monkeypatch.setattr(tuning, "_MAX_MOVES", 0)
 
-    def popcount_wins(self, choices, warm=0):
-        return [1e-6 if "popcount" in choice.pipeline else 1.0 for choice in choices]
+    def popcount_wins(self, configs, warm=0):
+        return [1e-6 if "popcount" in config.pipeline else 1.0 for config in configs]
 
-    monkeypatch.setattr(products.ProductBench, "seconds", popcount_wins)
+    monkeypatch.setattr(products.MatmulBench, "seconds", popcount_wins)
     tuned = result_of("tune --shape smollm2-135m --mode binary --batch 1")["products"]
     assert [p["kernel"].split()[0] for p in tuned] == ["decode_popcount"] * 3
     (used,) = result_of("bench matmul --size 300x128 --mode binary --batch 1")["products"]
@@ -221,17 +227,17 @@ def test_tune_saves_what_later_runs_use(monkeypatch):
 def test_the_search_climbs_and_never_times_a_wrong_kernel():
     class Pretend:
         # Its default lies within reach of the best, as the search makes only a few moves.
-        product = replace(PRODUCT, format=Format(4096, 128, 128, 1, 2, 2))
+        problem = replace(PROBLEM, format=Format(4096, 128, 128, 1, 2, 2))
 
-        def compile(self, choices):
+        def compile(self, configs):
             pass
 
-        def is_right(self, choice):
-            return dict(choice.settings)["AHEAD"] < 4
+        def is_right(self, config):
+            return dict(config.settings)["AHEAD"] < 4
 
-        def seconds(self, choices, warm):
-            assert all(map(self.is_right, choices))
-            return [1 / dict(c.settings)["AHEAD"] + dict(c.settings)["PAIRS"] for c in choices]
+        def seconds(self, configs, warm):
+            assert all(map(self.is_right, configs))
+            return [1 / dict(c.settings)["AHEAD"] + dict(c.settings)["PAIRS"] for c in configs]
 
     outcome = tuning.search(Pretend(), DESKTOP)
     assert {("AHEAD", 2), ("PAIRS", 4)} <= set(outcome.best.settings)
@@ -239,15 +245,18 @@ def test_the_search_climbs_and_never_times_a_wrong_kernel():
 
 
 def test_the_search_also_climbs_from_a_close_second_kernel():
-    first, (second, step, hidden) = Choice.of("a", N=1), (Choice.of("b", N=n) for n in (1, 2, 3))
+    first, (second, step, hidden) = (
+        KernelConfig.of("a", N=1),
+        (KernelConfig.of("b", N=n) for n in (1, 2, 3)),
+    )
     near = {first: [], second: [step], step: [hidden], hidden: []}.__getitem__
 
     def winner(second_seconds):
         times = {first: 1.0, second: second_seconds, step: 1.0, hidden: 0.5}
         bench = SimpleNamespace(
-            compile=lambda choices: None,
-            is_right=lambda choice: True,
-            seconds=lambda choices, warm: [times[choice] for choice in choices],
+            compile=lambda configs: None,
+            is_right=lambda config: True,
+            seconds=lambda configs, warm: [times[config] for config in configs],
         )
         return tuning.climb(bench, [first, second], near).best
 
@@ -255,19 +264,19 @@ def test_the_search_also_climbs_from_a_close_second_kernel():
 
 
 def test_the_search_skips_a_kernel_that_does_not_compile():
-    default, refused, fast = (Choice.of("a", N=n) for n in (1, 2, 3))
+    default, refused, fast = (KernelConfig.of("a", N=n) for n in (1, 2, 3))
 
-    def build(choices):
-        if refused in choices:
+    def build(configs):
+        if refused in configs:
             raise KernelError("a", "this driver", "does not compile")
         return True
 
     bench = SimpleNamespace(
         compile=build,
-        is_right=lambda choice: build([choice]),
-        seconds=lambda choices, warm: [1 / dict(choice.settings)["N"] for choice in choices],
+        is_right=lambda config: build([config]),
+        seconds=lambda configs, warm: [1 / dict(config.settings)["N"] for config in configs],
     )
-    outcome = tuning.climb(bench, [default], lambda choice: [refused, fast])
+    outcome = tuning.climb(bench, [default], lambda config: [refused, fast])
     assert (outcome.best, outcome.wrong) == (fast, [refused])
 
 
@@ -277,9 +286,9 @@ def test_the_search_can_start_from_every_default(mode, subgroup):
     device = replace(LARGE, subgroup=subgroup, units=60, shared_bytes=64 << 10)
     for columns, rows, tokens in itertools.product((128, 4096), (64, 4096, 28672), ROW_BUCKETS):
         form = format_of(random_matrix(np.random.default_rng(0), 32, columns, Recipe.named(mode)))
-        product = Product(rows, form, tokens, 8, True)
-        defaults = default_choices(product, device)
-        assert defaults and set(defaults) <= set(candidates(product, device))
+        problem = MatmulProblem(rows, form, tokens, 8, True)
+        defaults = default_configs(problem, device)
+        assert defaults and set(defaults) <= set(candidates(problem, device))
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -287,14 +296,14 @@ def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
     backend, rng = open_vulkan("matrix"), np.random.default_rng(tokens)
     matrix = random_matrix(rng, 150, 640, Recipe.named("quaternary"))
     with backend.workspace() as space:
-        bench = products.ProductBench(
+        bench = products.MatmulBench(
             space, Projection("w", matrix, random_transform(rng, 640)), 640, tokens
         )
         sizes = lambda c: [n for key, n in c.settings if key.endswith("UNITS")] + [1]  # noqa: E731
         small = [
-            c for c in candidates(bench.product, backend.capabilities) if np.prod(sizes(c)) <= 2
+            c for c in candidates(bench.problem, backend.capabilities) if np.prod(sizes(c)) <= 2
         ]
-        for default in default_choices(bench.product, backend.capabilities):
+        for default in default_configs(bench.problem, backend.capabilities):
             same = [c for c in small if c.pipeline == default.pipeline]
             for index in rng.choice(len(same), 2, replace=False):
                 assert bench.is_right(same[index]), same[index]
@@ -303,23 +312,23 @@ def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
 
 
 def test_an_unseen_shape_takes_the_nearest_entry():
-    tuned, other = TunedChoices("card"), Choice.of("decode_dot", PAIRS=8, SLICES=8, AHEAD=4)
-    tuned.remember(PRODUCT, WINNER)
-    tuned.remember(replace(PRODUCT, rows=16384), other)
-    choose = TunedChoices("card").choose
-    assert [choose(replace(PRODUCT, rows=n), DESKTOP) for n in (3000, 7000, 9000)] == [
+    tuned, other = TunedConfigs("card"), KernelConfig.of("decode_dot", PAIRS=8, SLICES=8, AHEAD=4)
+    tuned.remember(PROBLEM, WINNER)
+    tuned.remember(replace(PROBLEM, rows=16384), other)
+    choose = TunedConfigs("card").choose
+    assert [choose(replace(PROBLEM, rows=n), DESKTOP) for n in (3000, 7000, 9000)] == [
         WINNER,
         WINNER,
         other,
     ]
-    for product, device in (replace(PRODUCT, rows=64), DESKTOP), (PRODUCT, Capabilities()):
-        assert choose(product, device) == default_choice(product, device)
-    assert TunedChoices("another card").choose(PRODUCT, DESKTOP) != WINNER
+    for problem, device in (replace(PROBLEM, rows=64), DESKTOP), (PROBLEM, Capabilities()):
+        assert choose(problem, device) == default_config(problem, device)
+    assert TunedConfigs("another card").choose(PROBLEM, DESKTOP) != WINNER
 
 
 def test_an_entry_for_another_batch_does_not_change_the_kernel():
-    tuned, small = TunedChoices("batches"), Choice.of("decode_matrix", PAIRS=16, SLICES=4)
-    tall = replace(PRODUCT, rows=1 << 17, tokens=32)
+    tuned, small = TunedConfigs("batches"), KernelConfig.of("decode_matrix", PAIRS=16, SLICES=4)
+    tall = replace(PROBLEM, rows=1 << 17, tokens=32)
     tuned.remember(replace(tall, tokens=8), small)
     tuned.remember(replace(tall, rows=1024), small)
     assert tuned.choose(tall, LARGE).pipeline == "prefill_matrix"
@@ -337,9 +346,9 @@ def test_an_entry_for_another_batch_does_not_change_the_kernel():
     ],
 )
 def test_a_stale_or_damaged_tuning_cache_is_rebuilt(old, new):
-    tuned = TunedChoices("card")
-    tuned.remember(PRODUCT, WINNER)
+    tuned = TunedConfigs("card")
+    tuned.remember(PROBLEM, WINNER)
     tuned.path.write_text(tuned.path.read_text().replace(old, new))
-    assert TunedChoices("card").choose(PRODUCT, DESKTOP) == default_choice(PRODUCT, DESKTOP)
-    TunedChoices("card").remember(PRODUCT, WINNER)
-    assert TunedChoices("card").choose(PRODUCT, DESKTOP) == WINNER
+    assert TunedConfigs("card").choose(PROBLEM, DESKTOP) == default_config(PROBLEM, DESKTOP)
+    TunedConfigs("card").remember(PROBLEM, WINNER)
+    assert TunedConfigs("card").choose(PROBLEM, DESKTOP) == WINNER

@@ -79,7 +79,7 @@ def test_runs_of_rows_land_where_the_whole_matrix_would(
     def uploaded(*arguments, **options):
         with backend.workspace() as space:
             weights = layout.upload_weights(*arguments, space.heap, device, **options)
-            return [(p.push, space.mover.read(p.at).tobytes()) for p in weights.pieces]
+            return [(p.push, space.transfers.read(p.at).tobytes()) for p in weights.shards]
 
     wanted = uploaded([whole])
     assert len(wanted) == 2

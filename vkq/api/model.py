@@ -143,7 +143,7 @@ class Model:
 
     def _stream(self, request: Request, answer: Answer, count: int) -> Generator[str, None, None]:
         prompt, reason, rest = len(request.tokens), "cancelled", ""
-        clock = self._engine.batch.clock
+        clock = self._engine.scheduler.clock
         start = first = last = clock()
         try:
             with closing(self._engine.stream(request)) as tokens:

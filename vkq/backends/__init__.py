@@ -62,9 +62,9 @@ def check_device(info: "DeviceInfo", profile: str | None = None) -> tuple[list[s
     try:
         module = _module(info.backend)
         if not hasattr(module, "check"):
-            from vkq.backends.check import wrong_product
+            from vkq.backends.check import wrong_matmul
 
-            return [], wrong_product(module.open_backend(info.index))
+            return [], wrong_matmul(module.open_backend(info.index))
         lines, fault = module.check(info.index, *arguments)
     except DeviceError as error:
         return [], str(error)

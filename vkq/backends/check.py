@@ -10,7 +10,7 @@ from vkq.weights.pack import pack
 from vkq.weights.transform import INT8
 
 
-def wrong_product(backend: Backend) -> str | None:
+def wrong_matmul(backend: Backend) -> str | None:
     """Compares packed products with plain integer ones, and closes the backend."""
     random = np.random.default_rng(0)
     with closing(backend):

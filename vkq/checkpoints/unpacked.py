@@ -17,10 +17,10 @@ _SAMPLE_ROWS = 4
 
 def as_low_bit(matrix: DenseMatrix) -> DeferredMatrix | None:
     """The same weights exactly, with the fewest scales. Other matrices cost a few rows to tell."""
-    if not _survey(matrix.data[:: ceil_div(matrix.shape[0], _SAMPLE_ROWS)], _GROUPS[-1]):
+    if not _scan(matrix.data[:: ceil_div(matrix.shape[0], _SAMPLE_ROWS)], _GROUPS[-1]):
         return None
     for group in _GROUPS:
-        if found := _survey(matrix.data, group):
+        if found := _scan(matrix.data, group):
             break
     else:
         return None
@@ -34,7 +34,7 @@ def fits_halves(floats: np.ndarray) -> bool:
         return np.array_equal(floats.astype(np.float16), floats)
 
 
-def _survey(array: np.ndarray, group: int) -> tuple[Mode, type] | None:
+def _scan(array: np.ndarray, group: int) -> tuple[Mode, type] | None:
     """The mode and the type of the scales, if each group has one magnitude besides zero."""
     mode, narrow, columns = BINARY, True, array.shape[1]
     for run in row_runs(*array.shape):

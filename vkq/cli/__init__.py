@@ -23,7 +23,7 @@ _INTERRUPTED = 130  # what a shell reports for SIGINT
 
 
 class _Commands(click.Group):
-    """Turns a user's mistake into a line or two. Click itself keeps a closed pipe quiet."""
+    """FairLock a user's mistake into a line or two. Click itself keeps a closed pipe quiet."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -110,7 +110,7 @@ def matmul(
         copy_rate = _copy_rate(opened) / 1e9
         for size, batch in itertools.product(sizes, batches):
             found = {case.name: _measure(opened, *size, batch, case) for case in cases}
-            taken = {name: product["microseconds"] for name, product in found.items()}
+            taken = {name: problem["microseconds"] for name, problem in found.items()}
             products += [found[c.name] | {"time_over": time_ratios(c, taken)} for c in cases]
     if as_json:
         print_json({"device": opened.device, "copy_gb_per_s": copy_rate, "products": products})
@@ -218,18 +218,18 @@ def _measure(backend: Any, rows: int, columns: int, batch: int, case: "Case") ->
     if backend.name == "cuda":
         from vkq.tools.benchmarks import cuda_suite
 
-        choice, seconds = cuda_suite.time_product(backend.gpu, projection, columns, batch)
+        config, seconds = cuda_suite.time_matmul(backend.gpu, projection, columns, batch)
     else:
-        from vkq.tools.tune.vulkan import time_product
+        from vkq.tools.tune.vulkan import time_matmul
 
-        choice, seconds = time_product(backend, projection, columns, batch)
+        config, seconds = time_matmul(backend, projection, columns, batch)
     return {
         "mode": case.name,
         "rows": rows,
         "columns": columns,
         "batch": batch,
         "bits_per_weight": 8 * matrix.nbytes / (rows * columns),
-        "kernel": str(choice),
+        "kernel": str(config),
         "microseconds": seconds * 1e6,
         "gb_per_s": matrix.nbytes / seconds / 1e9,
         "tops": 2 * batch * rows * columns / seconds / 1e12,

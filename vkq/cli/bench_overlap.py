@@ -20,7 +20,7 @@ from vkq.errors import Error, InputError
 if TYPE_CHECKING:
     from vkq.backends.vulkan import VulkanBackend
     from vkq.graph.ops import Graph
-    from vkq.tools.benchmarks.comparison import Contest, Result
+    from vkq.tools.benchmarks.comparison import Comparison, Result
     from vkq.tools.benchmarks.overlap_model import Case
 
 _SIZES, _DEPTHS, _HEADLINE_SIZE = (1024, 2048, 4096, 8192, 16384), (2, 4, 8, 16, 32), 4096
@@ -36,15 +36,15 @@ class _Report:
         self.results: dict[str, list[Result]] = {}
         self.runs: dict[str, Any] = {}
 
-    def measure(self, work: str, contest: "Contest", shown: bool = True) -> list["Result"]:
+    def measure(self, work: str, comparison: "Comparison", shown: bool = True) -> list["Result"]:
         from vkq.tools.benchmarks.comparison import SERIAL
         from vkq.tools.profile.breakdown import time_waves
 
-        results = self.results[work] = contest.measure(self._rounds)
+        results = self.results[work] = comparison.measure(self._rounds)
         if self._traced and shown:
             for name in dict.fromkeys([SERIAL, _fastest(results).arrangement]):
-                waves = contest.arrangements[name]
-                times = time_waves(contest.space, waves, contest.reset)
+                waves = comparison.arrangements[name]
+                times = time_waves(comparison.space, waves, comparison.reset)
                 self.runs[f"{work}: {name}"] = list(zip(waves, times.tolist(), strict=True))
         if shown:
             rows = [
@@ -204,8 +204,8 @@ def _layers(
         pools = {name: make_layers(backend, space, name, main, count) for name in FOUR_PIPELINES}
         for first, second in itertools.product(pools, repeat=2):
             pairs = zip(pools[first][::2], pools[second][1::2], strict=True)
-            contest = in_groups(space, [layer for pair in pairs for layer in pair], [2])
-            _, paired = report.measure(f"{first} + {second}", contest, shown=False)
+            comparison = in_groups(space, [layer for pair in pairs for layer in pair], [2])
+            _, paired = report.measure(f"{first} + {second}", comparison, shown=False)
             cells[first, second] = "{} ({}), {}".format(*_gain(paired))
     rows = [[first, *(cells[first, second] for second in pools)] for first in pools]
     report.table([f"pairs, N = {main:,}: overlap (spread), speed-up", *pools], rows)
@@ -221,10 +221,10 @@ def _model(
     quick: bool,
     save: bool,
 ) -> "Result":
-    from vkq.dispatch.overlap import Arrangement
+    from vkq.dispatch.overlap import OverlapConfig
     from vkq.tools.benchmarks.overlap_model import SEQUENCES, ModelBench
 
-    context, whole = min(graph.max_context, 1024), Arrangement().chunk
+    context, whole = min(graph.max_context, 1024), OverlapConfig().chunk
     position = min(prompt // 8, 60)  # within the one page that each of several sequences has
     bench = ModelBench(backend, graph, context)
     most = min(context, bench.runner.max_rows)
@@ -245,7 +245,7 @@ def _model(
 
     winners = {}
     for work, case, decides in cases():
-        results = report.measure(work, case.contest)
+        results = report.measure(work, case.comparison)
         if decides:
             winners[case.setting] = case.winner(results)
     if not quick:
@@ -257,12 +257,12 @@ def _model(
 
 
 def _save(backend: "VulkanBackend", winners: dict[str, Any]) -> None:
-    from vkq.dispatch.overlap import store_arrangement, stored_arrangement
+    from vkq.dispatch.overlap import store_overlap, stored_overlap
 
     identity = backend.physical.identity
-    stored = stored_arrangement(identity, backend.capabilities)
+    stored = stored_overlap(identity, backend.capabilities)
     try:
-        store_arrangement(identity, replace(stored, **winners))
+        store_overlap(identity, replace(stored, **winners))
     except OSError as error:
         raise Error(f"cannot save the results: {error}; set VKQ_CACHE") from None
     note(f"Saved for this device: {', '.join(f'{name} {n}' for name, n in winners.items())}")

@@ -76,8 +76,8 @@ def serve(
             if not tokenizer.has_chat_template:
                 note("This model has no chat template, so it answers only /v1/completions")
             engine = start(loader)
-            if engine.batch.width < loading["parallel"]:
-                note(f"This device's buffers hold a batch of {engine.batch.width}, not more")
+            if engine.scheduler.width < loading["parallel"]:
+                note(f"This device's buffers hold a batch of {engine.scheduler.width}, not more")
             server = Server(engine, tokenizer, settings)
             previous = signal.signal(signal.SIGTERM, lambda *_: server.drain())
             try:

@@ -40,28 +40,28 @@ def tune(
     if model and shape:
         raise InputError("give either a MODEL or --shape")
     with closing(open_timed(backend, device, profile)) as opened:
-        from vkq.backends.spirv.lowering import MOST_HEAD_ROWS
+        from vkq.backends.spirv.lowering import MAX_HEAD_ROWS
         from vkq.quantize import describe
-        from vkq.tools.tune.search import distinct_linears
+        from vkq.tools.tune.search import distinct_matmuls
 
         tuner, results = _tuner(opened), []
         for graph in _graphs(model, shape, precision):
             modes = "+".join(describe(graph)[1])
-            for op, projection in distinct_linears(graph):
+            for op, projection in distinct_matmuls(graph):
                 is_head = op is graph.head
-                most = MOST_HEAD_ROWS if is_head else max(batches)
+                most = MAX_HEAD_ROWS if is_head else max(batches)
                 for batch in dict.fromkeys(min(batch, most) for batch in batches):
                     if not (found := tuner.search(op, projection, batch)):
                         continue
-                    product, outcome = found
+                    problem, outcome = found
                     try:
-                        tuner.winners.remember(product, outcome.best)
+                        tuner.winners.remember(problem, outcome.best)
                     except OSError as error:
                         raise Error(f"cannot save the results: {error}; set VKQ_CACHE") from None
                     name = f"{'head' if is_head else modes} {projection.rows}x{projection.columns}"
-                    for choice in outcome.wrong:
-                        note(f"Skipped {choice}: it does not compile, or is wrong, for {name}")
-                    results.append(_report(name, product.tokens, outcome, as_json))
+                    for config in outcome.wrong:
+                        note(f"Skipped {config}: it does not compile, or is wrong, for {name}")
+                    results.append(_report(name, problem.tokens, outcome, as_json))
     if not results:
         raise InputError("this model has no low-bit matrix to tune: give --bits or --mode")
     note(f"Saved to {tuner.winners.path}")

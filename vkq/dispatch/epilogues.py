@@ -6,20 +6,20 @@ _STORE, _ADD, _GATE, _GATE_PAIRS, _HEADS, _ACTIVATE = range(6)
 _ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2}
 
 
-def finish_constants(finish: Finish) -> dict[str, int]:
+def epilogue_constants(finish: Finish) -> dict[str, int]:
     match finish:
         case Add():
-            return {"FINISH": _ADD}
+            return {"EPILOGUE": _ADD}
         case Activate(activation):
-            return {"FINISH": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[activation]}
+            return {"EPILOGUE": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[activation]}
         case Gate(activation, gate):
             return {
-                "FINISH": _GATE if gate else _GATE_PAIRS,
+                "EPILOGUE": _GATE if gate else _GATE_PAIRS,
                 "ACTIVATION": _ACTIVATIONS[activation],
             }
         case Heads(layer):
-            return {"FINISH": _HEADS, "QUERY_HEADS": layer.heads, "KV_HEADS": layer.kv_heads}
-    return {"FINISH": _STORE}
+            return {"EPILOGUE": _HEADS, "QUERY_HEADS": layer.heads, "KV_HEADS": layer.kv_heads}
+    return {"EPILOGUE": _STORE}
 
 
 def operand_of(finish: Finish) -> Value | None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vkq.backends.spirv.lowering import MOST_HEAD_ROWS, MOST_ROWS
+from vkq.backends.spirv.lowering import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.errors import DeviceMemoryError
 from vkq.graph.ops import Graph, Merge
 from vkq.graph.state import PAGE, CacheShape
@@ -11,7 +11,7 @@ from vkq.quantize.summary import stored_bytes
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
 
-_FEWEST_BITS = 1.25  # one plane, and a scale for each 64 weights
+_MIN_BITS = 1.25  # one plane, and a scale for each 64 weights
 _QUANTIZED_HEAD_BITS = 8.25
 
 
@@ -36,12 +36,12 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     # The widest activation, as floats and as bytes, and a few as wide as the residual. The gaps
     # between allocations add about half of that, and layers side by side nearly as much again.
     paired = any(isinstance(op, Merge) for op in graph.body)
-    scratch = (2.2 if paired else 1.5) * min(slots, MOST_ROWS) * (5 * widest + 12 * hidden)
+    scratch = (2.2 if paired else 1.5) * min(slots, MAX_ROWS) * (5 * widest + 12 * hidden)
     return Footprint(
         blocks=sum(_device_bytes(projection) for projection, _ in layers),
         vocabulary=sum(map(_device_bytes, graph.vocabulary_projections())),
         cache=slots * per_slot + sum(angles.values()),
-        working=int(scratch) + 4 * (MOST_ROWS * hidden + MOST_HEAD_ROWS * graph.vocabulary),
+        working=int(scratch) + 4 * (MAX_ROWS * hidden + MAX_HEAD_ROWS * graph.vocabulary),
     )
 
 
@@ -108,4 +108,4 @@ def _most_bits(graph: Graph, shape: CacheShape, free: int) -> float:
     )
     room = free - need.cache - need.working - vocabulary
     bits = min(math.floor(4 * 8 * room / max(weights, 1)) / 4, 8.5)
-    return bits if bits >= _FEWEST_BITS else 0
+    return bits if bits >= _MIN_BITS else 0

@@ -12,19 +12,19 @@ T = TypeVar("T", bound=Access)
 
 def schedule(tasks: Sequence[T], serial: bool = False) -> list[list[T]]:
     """Each task goes in the first wave after every earlier task that it conflicts with."""
-    return [[task] for task in tasks] if serial else weave([tasks])
+    return [[task] for task in tasks] if serial else interleave([tasks])
 
 
-def weave(strands: Sequence[Sequence[T]], stagger: int = 0) -> list[list[T]]:
-    """Schedules strands of tasks into shared waves, with the result of running them in order.
+def interleave(microbatches: Sequence[Sequence[T]], stagger: int = 0) -> list[list[T]]:
+    """Schedules microbatches of tasks into shared waves, with the result of running them in order.
 
-    Strand i starts no earlier than wave i * stagger.
+    Microbatch i starts no earlier than wave i * stagger.
     """
     waves: dict[int, list[T]] = defaultdict(list)
     # The last wave to read and to write each range.
     read: dict[Buffer, dict[Range, int]] = defaultdict(dict)
     written: dict[Buffer, dict[Range, int]] = defaultdict(dict)
-    for number, tasks in enumerate(strands):
+    for number, tasks in enumerate(microbatches):
         for task in tasks:
             reads, writes = task.reads, task.writes
             index = number * stagger

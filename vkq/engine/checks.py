@@ -10,7 +10,7 @@ import numpy as np
 from vkq.backends.base import Sampling
 from vkq.errors import InputError
 
-MOST_SEQUENCES = 64  # that a runner samples in one step
+MAX_SEQUENCES = 64  # that a runner samples in one step
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -22,8 +22,8 @@ def whole_number(value: object, name: str, least: int) -> int:
 
 def parallel(value: object) -> int:
     sequences = whole_number(value, "parallel", 1)
-    if sequences > MOST_SEQUENCES:
-        raise InputError(f"parallel must be {MOST_SEQUENCES} or less, not {sequences}")
+    if sequences > MAX_SEQUENCES:
+        raise InputError(f"parallel must be {MAX_SEQUENCES} or less, not {sequences}")
     return sequences
 
 

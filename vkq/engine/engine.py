@@ -7,9 +7,9 @@ import numpy as np
 
 from vkq.backends.base import PAGE, Backend, CacheShape, DispatchOrder, Sampling
 from vkq.engine import checks
-from vkq.engine.fair_lock import Turns
+from vkq.engine.fair_lock import FairLock
 from vkq.engine.request import Request
-from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Batch
+from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
 from vkq.errors import InputError, ModelError
 from vkq.graph.ops import Graph
@@ -33,8 +33,8 @@ class Engine:
         self.vocabulary = graph.vocabulary
         shape = CacheShape(sequences, context, sequences * ceil_div(context, PAGE))
         self.runner = backend.load(graph, shape, order)
-        self.batch = Batch(self.runner, shape)
-        self._turns = Turns()
+        self.scheduler = Scheduler(self.runner, shape)
+        self._lock = FairLock()
         self._closed = False
 
     def logits(self, ids: Sequence[int], first: int = 0) -> np.ndarray:
@@ -42,7 +42,7 @@ class Engine:
         tokens = self._prompt(ids)
         if not 0 <= first < len(tokens):
             raise InputError(f"first must be from 0 to {len(tokens) - 1}, not {first}")
-        return self._turns.alone(lambda: self._logits(tokens, first))
+        return self._lock.alone(lambda: self._logits(tokens, first))
 
     def generate(
         self, ids: Sequence[int], sampling: Sampling, count: int
@@ -75,10 +75,10 @@ class Engine:
 
         request.pause_at = at + _AHEAD
         try:
-            self.batch.add(request)
+            self.scheduler.add(request)
             while True:
                 while not served():
-                    self._turns.share(self.batch.step, served)
+                    self._lock.share(self.scheduler.step, served)
                 self.require_open()
                 if at == len(tokens):
                     break
@@ -94,17 +94,17 @@ class Engine:
 
     def step(self) -> bool:
         """One step, for a caller that reads requests itself. Returns whether there was work."""
-        return self._turns.alone(self._step)
+        return self._lock.alone(self._step)
 
     def reset(self) -> None:
         """Forget what every sequence has cached."""
-        self._turns.alone(self.batch.reset)
+        self._lock.alone(self.scheduler.reset)
 
     def close(self) -> None:
         """Free the weights and the cache. The backend stays open."""
         if not self._closed:
             self._closed = True
-            self._turns.alone(self._close)
+            self._lock.alone(self._close)
 
     def require_open(self) -> None:
         if self._closed:
@@ -120,15 +120,15 @@ class Engine:
 
     def _step(self) -> bool:
         self.require_open()
-        return self.batch.step()
+        return self.scheduler.step()
 
     def _logits(self, tokens: list[int], first: int) -> np.ndarray:
         self.require_open()
-        slot = self.batch.borrow(tokens)
+        slot = self.scheduler.borrow(tokens)
         out = np.empty((len(tokens) - first, self.vocabulary), np.float32)
         while (start := slot.length) < len(tokens):
             self.require_open()
-            self.batch.fill(slot, self.runner.max_rows)
+            self.scheduler.fill(slot, self.runner.max_rows)
             if slot.length > first:
                 begin = max(start, first)
                 logits = self.runner.logits(range(begin - start, slot.length - start))
@@ -140,6 +140,6 @@ class Engine:
 
     def _close(self) -> None:
         try:
-            self.batch.stop()
+            self.scheduler.stop()
         finally:
             self.runner.close()

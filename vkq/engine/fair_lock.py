@@ -9,14 +9,14 @@ from vkq.errors import InputError
 Result = TypeVar("Result")
 
 
-class _Turn:
+class _Ticket:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.gate = threading.Lock()  # later turns wait here, and pass through
         self.live = threading.Lock()  # only its own thread ever holds this
 
 
-class Turns:
+class FairLock:
     """First come, first served. One lock would not do: the thread that steps would take it straight
     back, while those whose tokens it had just made were still waiting for it.
 
@@ -24,22 +24,22 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._queue: dict[_Turn, None] = {}  # in order; it is added to and copied atomically
+        self._queue: dict[_Ticket, None] = {}  # in order; it is added to and copied atomically
 
     def share(self, step: Callable[[], object], served: Callable[[], bool]) -> None:
         """Run `step`, unless another thread's step serves this one first."""
-        mine = _Turn()
+        mine = _Ticket()
         with mine.gate, mine.live:
             if self._wait(mine, served):
                 step()
 
     def alone(self, work: Callable[[], Result]) -> Result:
-        mine = _Turn()
+        mine = _Ticket()
         with mine.gate, mine.live:
             self._wait(mine, lambda: False)
             return work()
 
-    def _wait(self, mine: _Turn, served: Callable[[], bool]) -> bool:
+    def _wait(self, mine: _Ticket, served: Callable[[], bool]) -> bool:
         """Returns whether the turn is still needed."""
         self._queue[mine] = None
         for turn in self._queue.copy():

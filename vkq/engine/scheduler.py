@@ -14,13 +14,13 @@ import numpy as np
 from vkq.backends.base import NOT_FINITE, CacheShape, Runner, Step
 from vkq.engine.request import Request, Score
 from vkq.engine.slots import Slot, Slots
-from vkq.engine.speculation import Costs
+from vkq.engine.speculation import DraftPolicy
 from vkq.errors import Error, ModelError
 
 NOT_FINITE_MESSAGE = (
     "the logits hold NaN or infinity: the weights are damaged, or an activation overflowed"
 )
-_LEAST_CHUNK = 32  # a shorter prefill takes about as long as one of this many rows
+_MIN_CHUNK = 32  # a shorter prefill takes about as long as one of this many rows
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Stream:
     left: int
 
 
-class Batch:
+class Scheduler:
     """Any thread may `add`. Everything else is for one thread at a time."""
 
     def __init__(self, runner: Runner, shape: CacheShape) -> None:
@@ -45,8 +45,8 @@ class Batch:
         self._waiting: list[Request] = []
         self._stream: _Stream | None = None
         self._prefilled = 0  # rows since the last decode step
-        self._costs = Costs()
-        self._checked = False  # whether the last decode step checked a draft
+        self._drafts = DraftPolicy()
+        self._verified = False  # whether the last decode step checked a draft
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -107,7 +107,7 @@ class Batch:
             self._prefill(filling, chunk, alone=not decoding and not self._waiting)
         elif decoding:
             self._prefilled = 0
-            self._decode(decoding, lasting=filling is None)
+            self._decode(decoding, run_ahead=filling is None)
         else:
             self.stop()
             return False
@@ -152,22 +152,22 @@ class Batch:
         """Each chunk is a step of its own: fast attention needs one run of one sequence."""
         slot = self.running[request]
         rest = len(request.tokens) - slot.length
-        self._prefilled += max(min(rest, most), _LEAST_CHUNK)
+        self._prefilled += max(min(rest, most), _MIN_CHUNK)
         if rest > most:
             self.fill(slot, most)
         else:
             self._run(slot, request.tokens[slot.length :])
-            self._sample([request], [rest - 1], lasting=alone)
+            self._sample([request], [rest - 1], run_ahead=alone)
 
-    def _decode(self, requests: list[Request], lasting: bool) -> None:
-        """`lasting` says that the next step is likely to be the same, so is worth queuing."""
+    def _decode(self, requests: list[Request], run_ahead: bool) -> None:
+        """`run_ahead` says that the next step is likely to be the same, so is worth queuing."""
         steady = self._stream is not None and self._stream.requests == requests
         # In a batch the weights are read for several rows already, and drafts would delay the rest.
-        lookup = requests[0].lookup if lasting and len(requests) == 1 else None
+        lookup = requests[0].lookup if run_ahead and len(requests) == 1 else None
         if lookup is not None and lookup.follow():
             room = min(requests[0].end - len(requests[0].tokens), self._sampled)
-            if draft := self._costs.best_draft(lookup, room, steady):
-                self._check(requests[0], draft, steady)
+            if draft := self._drafts.best_draft(lookup, room, steady):
+                self._verify(requests[0], draft, steady)
                 return
         start = self.clock()
         if steady:
@@ -176,25 +176,25 @@ class Batch:
             slots = [self.running[request] for request in requests]
             tokens = [request.tokens[-1] for request in requests]
             self._forward(tokens, [s.sequence for s in slots], [s.length for s in slots])
-            self._sample(requests, range(len(requests)), lasting)
+            self._sample(requests, range(len(requests)), run_ahead)
         if lookup is not None and steady:
-            self._costs.stepped(self.clock() - start)
-        elif lookup is not None and self._checked:
-            self._costs.resumed(self.clock() - start)
-        self._checked = False
+            self._drafts.stepped(self.clock() - start)
+        elif lookup is not None and self._verified:
+            self._drafts.resumed(self.clock() - start)
+        self._verified = False
 
-    def _check(self, request: Request, draft: list[int], steady: bool) -> None:
+    def _verify(self, request: Request, draft: list[int], steady: bool) -> None:
         """Sample after each token of the draft. Draws depend only on the seed and the position, so
         they are the tokens that plain steps would give, up to the first that the draft missed."""
         start = self.clock()
         self.stop()
         if steady:
-            self._costs.left(self.clock() - start)
+            self._drafts.left(self.clock() - start)
         start, rows = self.clock(), len(draft) + 1
         self._run(self.running[request], [request.tokens[-1], *draft])
         (drawn,) = self._runner.generate(range(rows), [request.sampling] * rows, 1)
-        self._costs.checked(rows, self.clock() - start)
-        self._checked = True
+        self._drafts.verified(rows, self.clock() - start)
+        self._verified = True
         self.drafted += len(draft)
         for token, guess in zip(drawn, [*draft, None], strict=True):
             self._append(request, token)
@@ -211,14 +211,14 @@ class Batch:
         tokens, sequences, positions = (np.array(column, np.int32) for column in columns)
         self._runner.forward(Step(tokens, sequences, positions, self._slots.pages.table))
 
-    def _sample(self, requests: list[Request], rows: Sequence[int], lasting: bool) -> None:
+    def _sample(self, requests: list[Request], rows: Sequence[int], run_ahead: bool) -> None:
         """Open a stream on these rows of the last forward, and take its first tokens."""
         scored = {r: row for r, row in zip(requests, rows, strict=True) if r.logprobs is not None}
         logits = {}
         if scored:  # a stream does not give logits, so these go a step at a time
             logits = dict(zip(scored, self._runner.logits(list(scored.values())), strict=True))
         count = 1
-        if lasting and not scored:
+        if run_ahead and not scored:
             count = max(min(request.end - len(request.tokens) for request in requests), 1)
         steps = self._runner.generate(rows, [request.sampling for request in requests], count)
         self._stream = _Stream(requests, steps, count)

@@ -8,15 +8,18 @@ _LONG_MATCH = 12
 # A longer match is likelier to go on. Matches are pooled by length, and each pool starts here.
 _POOL_OF_LENGTH = (0, 0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 3, 4)
 _FIRST_ODDS = (0.4, 0.5, 0.6, 0.7, 0.8)
-_FIRST_WEIGHT, _MOST_WEIGHT = 4, 32  # in observations
+_FIRST_WEIGHT, _MAX_WEIGHT = 4, 32  # in observations
 
-_CHECK_ROWS = (4, 8, 16)  # a check fills a recorded step: the last token, then the draft
-_FIRST_HOPE, _NEXT_HOPE = 2.0, 1.3  # an untimed check's cost: in steps, and over the size before
+_VERIFY_ROWS = (4, 8, 16)  # a check fills a recorded step: the last token, then the draft
+_ASSUMED_VERIFY_COST, _ASSUMED_COST_GROWTH = (
+    2.0,
+    1.3,
+)  # an untimed check's cost: in steps, and over the size before
 _MARGIN = 1.15  # for the noise in timings
-_LEAST_STEPS = 3  # timed before any other cost can be put in their terms
+_MIN_STEPS = 3  # timed before any other cost can be put in their terms
 # A timing may have been bad luck. Each plain step takes this much off the cost of each size of
 # check, until that is timed again. So trying again costs under 1% of the time, all sizes together.
-_DOUBT = 0.003
+_COST_DECAY = 0.003
 
 
 class Lookup:
@@ -62,7 +65,7 @@ class Lookup:
 
     def _score(self, right: bool) -> None:
         pool = _POOL_OF_LENGTH[min(self._matched, _LONG_MATCH)]
-        self._weights[pool] = min(self._weights[pool] + 1, _MOST_WEIGHT)
+        self._weights[pool] = min(self._weights[pool] + 1, _MAX_WEIGHT)
         self._odds[pool] += (right - self._odds[pool]) / self._weights[pool]
         self._source = self._source + 1 if right else 0
         self._matched += 1
@@ -74,17 +77,17 @@ class Lookup:
         self._source, self._matched = source, matched
 
 
-class Costs:
+class DraftPolicy:
     """What checks cost on this device, in plain decode steps. It starts hopeful, and measures."""
 
     def __init__(self) -> None:
         self._steps: deque[float] = deque(maxlen=15)  # seconds
-        self._checks = {rows: deque[float](maxlen=2) for rows in _CHECK_ROWS}
+        self._verifies = {rows: deque[float](maxlen=2) for rows in _VERIFY_ROWS}
         # A device that works ahead wastes a step when steady decoding stops.
         self._leaving = deque([0.5], maxlen=3)
         self._resuming = deque([0.0], maxlen=3)
         self._count = 0
-        self._timed_at = dict.fromkeys(_CHECK_ROWS, 0)
+        self._timed_at = dict.fromkeys(_VERIFY_ROWS, 0)
 
     def stepped(self, seconds: float) -> None:
         self._steps.append(seconds)
@@ -97,27 +100,27 @@ class Costs:
     def left(self, seconds: float) -> None:
         self._leaving.append(seconds / self._step())
 
-    def checked(self, rows: int, seconds: float) -> None:
-        self._checks[rows].append(seconds / self._step())
+    def verified(self, rows: int, seconds: float) -> None:
+        self._verifies[rows].append(seconds / self._step())
         self._timed_at[rows] = self._count
 
     def best_draft(self, lookup: Lookup, room: int, steady: bool) -> list[int]:
         """The draft that gives most tokens for its time; none if plain steps would give more."""
-        if self._count < _LEAST_STEPS:
+        if self._count < _MIN_STEPS:
             return []
-        expected = lookup.expected(_CHECK_ROWS[-1] - 1)
+        expected = lookup.expected(_VERIFY_ROWS[-1] - 1)
         detour = median_low(self._leaving) + median_low(self._resuming) if steady else 0.0
-        best, best_rate, hope = 0, _MARGIN, _FIRST_HOPE
-        for rows, timed in self._checks.items():
+        best, best_rate, assumed = 0, _MARGIN, _ASSUMED_VERIFY_COST
+        for rows, timed in self._verifies.items():
             # One slow timing is not believed, as a step's first run is often slow.
-            cost = min(timed if len(timed) > 1 else [hope, *timed])
-            total, doubt = cost + detour, _DOUBT * (self._count - self._timed_at[rows])
-            rate = expected[rows - 1] / max(total - doubt, min(total, _FIRST_HOPE))
+            cost = min(timed if len(timed) > 1 else [assumed, *timed])
+            total, decay = cost + detour, _COST_DECAY * (self._count - self._timed_at[rows])
+            rate = expected[rows - 1] / max(total - decay, min(total, _ASSUMED_VERIFY_COST))
             if rows <= room and rate > best_rate:
                 best, best_rate = rows, rate
             if len(timed) < 2:  # small checks find out first whether rows are dear
                 break
-            hope = cost * _NEXT_HOPE
+            assumed = cost * _ASSUMED_COST_GROWTH
         return lookup.draft(best - 1) if best else []
 
     def _step(self) -> float:

@@ -29,7 +29,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns elements i and i + head_size / 2 by the angle position * frequencies[i]."""
+    """FairLock elements i and i + head_size / 2 by the angle position * frequencies[i]."""
 
     frequencies: np.ndarray
     magnitude: float = 1.0

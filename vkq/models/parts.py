@@ -8,7 +8,7 @@ from vkq.errors import ModelError
 from vkq.graph.ops import Activation
 from vkq.weights.projection import Projection
 
-_LARGEST_HEAD = 512  # the attention kernels give a head at most 64 threads, of 8 elements each
+_MAX_HEAD = 512  # the attention kernels give a head at most 64 threads, of 8 elements each
 _ROWS_AT_ONCE = 256
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -38,9 +38,9 @@ def read_heads(config: Config) -> tuple[int, int, int]:
             f"num_attention_heads ({heads}) must be a multiple of "
             f"num_key_value_heads ({kv_heads}): correct {config.source}"
         )
-    if size % 8 or size > _LARGEST_HEAD:
+    if size % 8 or size > _MAX_HEAD:
         raise ModelError(
-            f"head size {size} is not supported: it must be a multiple of 8, up to {_LARGEST_HEAD}"
+            f"head size {size} is not supported: it must be a multiple of 8, up to {_MAX_HEAD}"
         )
     return heads, kv_heads, size
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkq.quantize.error_estimate import PLANES, Forecast
+from vkq.quantize.error_estimate import PLANES, ErrorEstimate
 from vkq.quantize.gptq import Layout
 from vkq.weights.modes import BINARY, TERNARY, Mode, bipolar
 from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
@@ -37,28 +37,28 @@ def least_bits(rows: Sequence[int], inputs: int, permuted: bool = False) -> int:
     return vectors + sum(round_up(n, BLOCK_ROWS) * padded + 16 * n for n in rows)
 
 
-def allocate(forecasts: Sequence[Forecast], bits: float) -> list[list[Layout]]:
+def allocate(estimates: Sequence[ErrorEstimate], bits: float) -> list[list[Layout]]:
     """A layout for each matrix. With their scales, maps and smoothing they take at most `bits`."""
 
     def with_any_group(price: float) -> list[_Choice]:
-        options = ([_choose(f, group, price) for group in f.errors] for f in forecasts)
+        options = ([_choose(f, group, price) for group in f.errors] for f in estimates)
         return [min(each, key=lambda c: c.error + price * c.bits) for each in options]
 
     # A change of group is a big step, which can leave bits over. The modes then take those.
     groups = [choice.group for choice in _cheapest_fit(with_any_group, bits)]
     choices = _cheapest_fit(
-        lambda price: [_choose(f, g, price) for f, g in zip(forecasts, groups, strict=True)], bits
+        lambda price: [_choose(f, g, price) for f, g in zip(estimates, groups, strict=True)], bits
     )
-    return [_layouts(f, choice) for f, choice in zip(forecasts, choices, strict=True)]
+    return [_layouts(f, choice) for f, choice in zip(estimates, choices, strict=True)]
 
 
-def uniform_layouts(forecast: Forecast, mode: Mode) -> list[Layout]:
+def uniform_layouts(estimate: ErrorEstimate, mode: Mode) -> list[Layout]:
     """One mode throughout, with a scale for each row of a block."""
     layouts = []
-    for planes in forecast.exact:
+    for planes in estimate.exact:
         held = (planes == 1) if mode.levels == 2 else (planes > 0) & (mode is TERNARY)
         modes = np.full(planes.shape, mode.id, np.uint8)
-        layouts.append(Layout(forecast.width, forecast.width, modes, held, forecast.scale_type))
+        layouts.append(Layout(estimate.width, estimate.width, modes, held, estimate.scale_type))
     return layouts
 
 
@@ -71,19 +71,19 @@ def _cheapest_fit(choose: Callable[[float], list[_Choice]], bits: float) -> list
     return choose(10**high)
 
 
-def _choose(forecast: Forecast, group: int, price: float) -> _Choice:
-    blocks = ceil_div(forecast.inputs, forecast.width)
-    bits = sum(8 * vector.nbytes for vector in forecast.transform().counted_vectors)
-    scale_bits = 8 * np.dtype(_scale_type(forecast, group)).itemsize
+def _choose(estimate: ErrorEstimate, group: int, price: float) -> _Choice:
+    blocks = ceil_div(estimate.inputs, estimate.width)
+    bits = sum(8 * vector.nbytes for vector in estimate.transform().counted_vectors)
+    scale_bits = 8 * np.dtype(_scale_type(estimate, group)).itemsize
     chosen, error = [], 0.0
     for rows, errors, exact in zip(
-        forecast.rows, forecast.errors[group], forecast.exact, strict=True
+        estimate.rows, estimate.errors[group], estimate.exact, strict=True
     ):
-        plane_bits = BLOCK_ROWS * forecast.width * blocks // errors.shape[1]
+        plane_bits = BLOCK_ROWS * estimate.width * blocks // errors.shape[1]
         best = (errors + price * plane_bits * PLANES).argmin(2)
         error += float(np.take_along_axis(errors, best[..., None], 2).sum())
         planes = np.broadcast_to(PLANES[best], exact.shape)
-        bits += int(planes.sum()) * BLOCK_ROWS * forecast.width
+        bits += int(planes.sum()) * BLOCK_ROWS * estimate.width
         bits += rows * errors.shape[1] * scale_bits
         if np.ptp(_modes(planes, exact, group)[0]):
             bits += _MAP_BITS * planes.size
@@ -97,13 +97,13 @@ def _modes(planes: np.ndarray, exact: np.ndarray, group: int) -> tuple[np.ndarra
     return np.where(held & (planes == 2), np.uint8(TERNARY.id), _IDS[planes]), held
 
 
-def _scale_type(forecast: Forecast, group: int) -> type:
-    return np.float16 if group == WHOLE_ROW else forecast.scale_type
+def _scale_type(estimate: ErrorEstimate, group: int) -> type:
+    return np.float16 if group == WHOLE_ROW else estimate.scale_type
 
 
-def _layouts(forecast: Forecast, choice: _Choice) -> list[Layout]:
-    scale_type = _scale_type(forecast, choice.group)
+def _layouts(estimate: ErrorEstimate, choice: _Choice) -> list[Layout]:
+    scale_type = _scale_type(estimate, choice.group)
     return [
-        Layout(forecast.width, choice.group, *_modes(planes, exact, choice.group), scale_type)
-        for planes, exact in zip(choice.planes, forecast.exact, strict=True)
+        Layout(estimate.width, choice.group, *_modes(planes, exact, choice.group), scale_type)
+        for planes, exact in zip(choice.planes, estimate.exact, strict=True)
     ]

@@ -19,11 +19,11 @@ PLANES = np.arange(1, 9)
 
 _SAMPLE_ROWS = 16
 _SMOOTHING_LIMIT = 16
-_FEWEST_EXACT_COLUMNS = 16  # a few weights can have one magnitude by chance
+_MIN_EXACT_COLUMNS = 16  # a few weights can have one magnitude by chance
 
 
 @dataclass(frozen=True)
-class Forecast:
+class ErrorEstimate:
     """For the matrices that read one input. They share a transform and a group size."""
 
     inputs: int
@@ -50,14 +50,14 @@ class Forecast:
         )
 
 
-def forecast(
+def estimate_error(
     weights: Sequence[np.ndarray],
     importances: Sequence[np.ndarray],
     hessian: np.ndarray,
     tokens: int,
     act_bits: int,
     outliers: Outliers | None = None,
-) -> Forecast:
+) -> ErrorEstimate:
     """`importances` is the model's error for a unit of squared error in each output."""
     inputs, width = len(hessian), block_width(len(hessian))
     exact, fits_half = zip(*(_exact_blocks(matrix, width) for matrix in weights), strict=True)
@@ -88,7 +88,7 @@ def forecast(
         errors[WHOLE_ROW].append(harm.sum(1)[:, None, None] * shares[WHOLE_ROW])
         errors[width].append(harm[..., None] * shares[width] * inexact)
     rows, scale_type = [len(w) for w in weights], np.float16 if all(fits_half) else np.float32
-    return Forecast(inputs, rows, smoothing, errors, list(exact), scale_type, permutation)
+    return ErrorEstimate(inputs, rows, smoothing, errors, list(exact), scale_type, permutation)
 
 
 def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray:
@@ -125,14 +125,14 @@ def _error_shares(
 
 
 def _exact_blocks(weights: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
-    """`Forecast.exact` for one matrix, and whether float16 holds those blocks' scales."""
+    """`ErrorEstimate.exact` for one matrix, and whether float16 holds those blocks' scales."""
     sizes, starts = np.abs(weights), np.arange(0, weights.shape[1], width)
     scales = np.maximum.reduceat(sizes, starts, 1)
     lesser = sizes != scales.repeat(width, 1)[:, : weights.shape[1]]
     ternary = _by_tile(np.logical_or, np.logical_or.reduceat(lesser, starts, 1))
     inexact = _by_tile(np.logical_or, np.logical_or.reduceat(lesser & (sizes > 0), starts, 1))
     planes = np.where(inexact, 0, 1 + ternary).astype(np.uint8)
-    telling = (_by_tile(np.maximum, scales) > 0) & (len(sizes.T) - starts >= _FEWEST_EXACT_COLUMNS)
+    telling = (_by_tile(np.maximum, scales) > 0) & (len(sizes.T) - starts >= _MIN_EXACT_COLUMNS)
     if not planes[telling].any():
         return np.zeros_like(planes), True
     with np.errstate(over="ignore"):

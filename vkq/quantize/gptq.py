@@ -77,7 +77,7 @@ def round_matrix(
     """The matrix Q whose Q L is nearest to `weights` L + `drift`, cut to `columns`."""
     rows, size = len(weights), layout.group or weights.shape[1]
     lower, original = factor.lower, np.ascontiguousarray(weights.T[factor.order])
-    owed = np.ascontiguousarray(drift.T)
+    residual = np.ascontiguousarray(drift.T)
     codes = np.empty(original.shape, np.uint8)
     scales: np.ndarray = np.empty((rows, len(original) // size), layout.scale_type)
     for start in reversed(range(0, len(original), size)):
@@ -87,7 +87,7 @@ def round_matrix(
             for by_block in (layout.modes, layout.exact)
         )
         steps, scale = round_group(
-            original[span], owed[span], lower[span, span], ids, layout.scale_type
+            original[span], residual[span], lower[span, span], ids, layout.scale_type
         )
         if exact.any():
             held = original[span][:, exact]
@@ -97,34 +97,34 @@ def round_matrix(
         codes[factor.order[span]] = steps + _TOPS[ids]
         scales[:, first // size] = scale
         errors = original[span] - steps * (scale * _STEPS[ids])
-        owed[:start] += lower[span, :start].T @ errors
+        residual[:start] += lower[span, :start].T @ errors
     packed = pack_codes(np.ascontiguousarray(codes[:columns].T), layout.modes, layout.width)
     center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
     return replace(packed, group=layout.group, scales=scales, center=center)
 
 
 def round_group(
-    weights: np.ndarray, owed: np.ndarray, lower: np.ndarray, ids: np.ndarray, scale_type: type
+    weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, ids: np.ndarray, scale_type: type
 ) -> tuple[np.ndarray, np.ndarray]:
     """[columns, rows] in steps from the middle of each row's mode, and a scale for each row.
 
     Feedback changes the codes, so each trial scale is judged by running the feedback with it.
     """
     sizes = lower.diagonal()
-    feed, owed = lower / sizes, owed / sizes[:, None]
+    feed, residual = lower / sizes, residual / sizes[:, None]
     trials = (_GROUP_TRIALS if len(weights) <= _LONGEST_GROUP else _ROW_TRIALS)[:, None]
     steps = np.empty_like(weights)
     scales: np.ndarray = np.empty(weights.shape[1], scale_type)
     for start in range(0, weights.shape[1], ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
         modes = ids[rows]
-        guess = _guess_spacing(weights[:, rows] + owed[:, rows], modes)
+        guess = _guess_spacing(weights[:, rows] + residual[:, rows], modes)
         tried = (guess * trials / _STEPS[modes]).astype(scale_type)
         spacing = tried * _STEPS[modes]
         per_step = 1 / np.maximum(spacing, np.float32(1e-12))
         found, misses = feed_back(
             (weights[:, None, rows] * per_step).reshape(len(weights), -1),
-            (owed[:, None, rows] * per_step).reshape(len(weights), -1),
+            (residual[:, None, rows] * per_step).reshape(len(weights), -1),
             feed,
             _snap_within(np.tile(_TOPS[modes], len(trials))),
         )
@@ -153,10 +153,10 @@ def _snap_within(tops: np.ndarray) -> Snap:
 
 
 def feed_back(
-    weights: np.ndarray, owed: np.ndarray, feed: np.ndarray, snap: Snap
+    weights: np.ndarray, residual: np.ndarray, feed: np.ndarray, snap: Snap
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rounded weights, and how far each is from its target, in units of the spacing."""
-    steps, errors, misses = np.empty_like(weights), np.empty_like(weights), weights + owed
+    steps, errors, misses = np.empty_like(weights), np.empty_like(weights), weights + residual
     for stop in range(len(weights), 0, -_RUN):
         start = max(stop - _RUN, 0)
         misses[start:stop] += feed[stop:, start:stop].T @ errors[stop:]

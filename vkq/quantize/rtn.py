@@ -29,7 +29,7 @@ from vkq.weights.transform import InputTransform
 METHOD_VERSION = 2  # raise it with any change to the results or to the cache's layout
 AS_STORED = 16
 _HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
-_MOST_THREADS = 4  # NumPy's calls here are short, so more would only queue for the interpreter
+_MAX_THREADS = 4  # NumPy's calls here are short, so more would only queue for the interpreter
 
 Report = Callable[[int, int], None]
 
@@ -142,7 +142,7 @@ def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
     sizes = [sum(p.rows * p.columns for p in job.projections) for job in jobs]
     results: list[Projection] = []
     report(0, sum(sizes))
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):
             results += projections

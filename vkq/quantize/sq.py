@@ -7,7 +7,7 @@ from vkq.weights.sq import SqFormat, SqMatrix, pack_sq
 
 # Steps of the low grid to try, in units of one that just reaches the low weights of a typical bank.
 _TRIALS = np.geomspace(0.9, 1.6, 6, dtype=np.float32)[:, None]
-_SMALLEST_SCALE = np.float32(np.finfo(np.float16).smallest_subnormal)
+_MIN_SCALE = np.float32(np.finfo(np.float16).smallest_subnormal)
 
 
 def round_sq(
@@ -15,7 +15,7 @@ def round_sq(
 ) -> SqMatrix:
     """The matrix Q whose Q L is nearest to `weights` L + `drift`."""
     lower, original = factor.lower, np.ascontiguousarray(weights.T[factor.order])
-    owed = np.ascontiguousarray(drift.T)
+    residual = np.ascontiguousarray(drift.T)
     levels, is_high = np.empty(original.shape, np.int8), np.empty(original.shape, bool)
     scales = np.empty((len(weights), len(original) // width), np.float16)
     ratios = np.empty(scales.shape, np.uint8)
@@ -27,23 +27,23 @@ def round_sq(
         for top in range(0, len(weights), ROWS_AT_ONCE):
             rows = slice(top, top + ROWS_AT_ONCE)
             values, high, ratio, scale = _round_block(
-                original[span, rows], owed[span, rows], lower[span, span], columns % width, sq
+                original[span, rows], residual[span, rows], lower[span, span], columns % width, sq
             )
             levels[columns, rows] = np.where(high, values, values / ratio)
             is_high[columns, rows], ratios[rows, block], scales[rows, block] = high, ratio, scale
             errors[:, rows] = original[span, rows] - values * scale
-        owed[:start] += lower[span, :start].T @ errors
+        residual[:start] += lower[span, :start].T @ errors
     return pack_sq(levels.T, is_high.T, ratios, scales, sq)
 
 
 def _round_block(
-    weights: np.ndarray, owed: np.ndarray, lower: np.ndarray, columns: np.ndarray, sq: SqFormat
+    weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, columns: np.ndarray, sq: SqFormat
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """[columns, rows] in steps of the high grid, which are high, and each row's ratio and scale."""
     sizes, rows = lower.diagonal(), weights.shape[1]
-    owed, sensitivity = owed / sizes[:, None], np.square(sizes / sizes.max())
+    residual, sensitivity = residual / sizes[:, None], np.square(sizes / sizes.max())
     in_order = np.argsort(columns)  # banks are adjacent columns of the matrix, not of the factor
-    banks = np.abs(weights + owed)[in_order].T.reshape(rows, -1, sq.bank)
+    banks = np.abs(weights + residual)[in_order].T.reshape(rows, -1, sq.bank)
     ratios, scales = _trial_grids(banks, sq)
     high = _choose_high(banks, sensitivity[in_order].reshape(-1, sq.bank), ratios * scales, sq)
     high = high.reshape(scales.size, -1).T[columns]
@@ -56,7 +56,7 @@ def _round_block(
         np.maximum(np.minimum(out, tops[column], out=out), -tops[column], out=out)
         out *= spacing[column]
 
-    scaled = ((each[:, None] / scales).reshape(len(each), -1) for each in (weights, owed))
+    scaled = ((each[:, None] / scales).reshape(len(each), -1) for each in (weights, residual))
     values, misses = feed_back(next(scaled), next(scaled), lower / sizes, snap)
     losses = (sensitivity @ np.square(misses)).reshape(scales.shape) * np.square(scales)
     best = losses.argmin(0) * rows + np.arange(rows)
@@ -68,10 +68,10 @@ def _trial_grids(banks: np.ndarray, sq: SqFormat) -> tuple[np.ndarray, np.ndarra
     ranked = np.sort(banks, 2)
     largest_low = np.sqrt(np.square(ranked[..., -sq.kept - 1]).mean(1))
     steps = largest_low / np.float32(sq.low_top + 0.5) * _TRIALS
-    finest = np.maximum(ranked[..., -1].max(1) / np.float32(sq.high_top + 0.5), _SMALLEST_SCALE)
+    finest = np.maximum(ranked[..., -1].max(1) / np.float32(sq.high_top + 0.5), _MIN_SCALE)
     ratios = np.floor(steps / finest).clip(1, sq.most_ratio)
     # Tiny scales have few digits, and would clip the high weights if they were rounded down.
-    scales = np.maximum(steps / ratios, finest) + _SMALLEST_SCALE / 2
+    scales = np.maximum(steps / ratios, finest) + _MIN_SCALE / 2
     return ratios, scales.astype(np.float16).astype(np.float32)
 
 

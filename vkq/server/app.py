@@ -24,7 +24,7 @@ from vkq.server.worker import Worker
 def build_app(
     engine: Engine, tokenizer: Tokenizer, worker: Worker, settings: Settings
 ) -> Starlette:
-    metrics = Metrics(worker, engine.batch)
+    metrics = Metrics(worker, engine.scheduler)
     completions = Completions(engine, tokenizer, worker, metrics, settings)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "vkq"}
     card["max_model_len"] = engine.context

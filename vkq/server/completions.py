@@ -17,9 +17,9 @@ from vkq.server.access import authorize, read_body
 from vkq.server.errors import ApiError, json_response
 from vkq.server.metrics import Metrics
 from vkq.server.parameters import Parameters, parse
-from vkq.server.replies import Json, Piece, Reply
+from vkq.server.replies import Json, Reply, Shard
 from vkq.server.settings import Settings
-from vkq.server.spelling import Spelling
+from vkq.server.spelling import TokenBytes
 from vkq.server.worker import Worker
 from vkq.text.streaming import Answer, Detokenizer
 
@@ -44,7 +44,7 @@ class Completions:
     ) -> None:
         self._engine, self._tokenizer, self._worker = engine, tokenizer, worker
         self._metrics, self._settings = metrics, settings
-        self._spell = Spelling(tokenizer)
+        self._spell = TokenBytes(tokenizer)
         self._admitted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,7 +72,7 @@ class Completions:
     def _require_room(self) -> None:
         if self._worker.failure is not None:
             raise self._worker.failure
-        if self._admitted >= self._engine.batch.width + self._settings.max_queue:
+        if self._admitted >= self._engine.scheduler.width + self._settings.max_queue:
             message = f"the queue is full ({self._settings.max_queue} requests): try again later"
             raise ApiError(429, message, None, "queue_full", {"Retry-After": "1"})
 
@@ -134,7 +134,7 @@ class Completions:
 
     async def _generate(
         self, reply: Reply, receive: Receive, start: float
-    ) -> AsyncGenerator[list[Piece], None]:
+    ) -> AsyncGenerator[list[Shard], None]:
         with self._worker.running(reply.request) as news:
             leaving = asyncio.create_task(_cancel_when_gone(receive, reply, news))
             try:

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from vkq.engine.scheduler import Batch
+from vkq.engine.scheduler import Scheduler
 from vkq.server.replies import Reply
 from vkq.server.worker import Worker
 
@@ -14,7 +14,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 
 
 class Metrics(Collector):
-    def __init__(self, worker: Worker, batch: Batch) -> None:
+    def __init__(self, worker: Worker, batch: Scheduler) -> None:
         self._worker, self._batch = worker, batch
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(

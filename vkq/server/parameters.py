@@ -17,8 +17,8 @@ _SAMPLING = {
     for name in inspect.signature(checks.sampling).parameters
 }
 _COMPLETION_TOKENS = 16  # OpenAI's default; raw text seldom ends by itself
-_MOST_STOPS = 16
-_MOST_LOGPROBS = 20
+_MAX_STOPS = 16
+_MAX_LOGPROBS = 20
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _WITHOUT_EFFECT = {
     "metadata",
@@ -144,8 +144,8 @@ def _count(value: Any, name: str) -> int:
 
 def _alternatives(value: Any, name: str) -> int:
     count = checks.whole_number(value, name, 0)
-    if count > _MOST_LOGPROBS:
-        raise InputError(f"{name} must be {_MOST_LOGPROBS} or less, not {count}")
+    if count > _MAX_LOGPROBS:
+        raise InputError(f"{name} must be {_MAX_LOGPROBS} or less, not {count}")
     return count
 
 
@@ -157,8 +157,8 @@ def _sampling_value(value: Any, name: str) -> object:
 
 
 def _stops(value: Any, name: str) -> list[str]:
-    if not isinstance(value, str | list) or (isinstance(value, list) and len(value) > _MOST_STOPS):
-        raise InputError(f"{name} must be a string, or a list of up to {_MOST_STOPS}")
+    if not isinstance(value, str | list) or (isinstance(value, list) and len(value) > _MAX_STOPS):
+        raise InputError(f"{name} must be a string, or a list of up to {_MAX_STOPS}")
     return checks.stop_strings(value)
 
 

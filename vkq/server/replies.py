@@ -9,7 +9,7 @@ from typing import Any
 
 from vkq.engine.request import Request, Score
 from vkq.server.parameters import Parameters
-from vkq.server.spelling import Spelling
+from vkq.server.spelling import TokenBytes
 from vkq.text.streaming import Answer
 
 Json = dict[str, Any]
@@ -23,14 +23,14 @@ class _Scored:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     text: str
     scored: list[_Scored]
 
 
 class Reply:
     def __init__(
-        self, asked: Parameters, request: Request, answer: Answer, spell: Spelling, model: str
+        self, asked: Parameters, request: Request, answer: Answer, spell: TokenBytes, model: str
     ) -> None:
         self.request, self.answer, self.asked = request, answer, asked
         self.prompt_tokens = len(request.tokens)
@@ -44,7 +44,7 @@ class Reply:
             "model": model,
         }
 
-    def read(self) -> Iterator[Piece]:
+    def read(self) -> Iterator[Shard]:
         """The pieces that are new. It sets `finish_reason` at the end, or raises the error."""
         request, answer = self.request, self.answer
         done = request.done  # first: more tokens may come while these are read
@@ -63,8 +63,8 @@ class Reply:
             yield from self._piece(answer.finish(), last=True)
             self.finish_reason = "length"
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        piece = Piece("".join(p.text for p in pieces), [s for p in pieces for s in p.scored])
+    def whole(self, pieces: list[Shard]) -> Json:
+        piece = Shard("".join(p.text for p in pieces), [s for p in pieces for s in p.scored])
         message = {"role": "assistant", "content": piece.text, "refusal": None}
         content = {"message": message} if self.asked.chat else {"text": piece.text}
         choice = _choice(content, self._logprobs(piece), self.finish_reason)
@@ -74,7 +74,7 @@ class Reply:
         delta = {"role": "assistant", "content": ""}
         return [self._chunk([_choice({"delta": delta})])] if self.asked.chat else []
 
-    def chunk(self, piece: Piece) -> Json:
+    def chunk(self, piece: Shard) -> Json:
         content: Json = {"text": piece.text}
         if self.asked.chat:
             content = {"delta": {"content": piece.text}}
@@ -86,13 +86,13 @@ class Reply:
         usage = self._chunk([]) | {"usage": self._usage()}
         return [last, usage] if self.asked.stream_usage else [last]
 
-    def _piece(self, text: str, last: bool) -> Iterator[Piece]:
+    def _piece(self, text: str, last: bool) -> Iterator[Shard]:
         self._given += len(text)
         scored = []
         while self._held and (last or self._held[0].offset < self._given):
             scored.append(self._held.popleft())
         if text or scored:
-            yield Piece(text, scored)
+            yield Shard(text, scored)
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk = self._object("chat.completion.chunk", choices)
@@ -110,7 +110,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self.request.cached or 0},
         }
 
-    def _logprobs(self, piece: Piece) -> Json | None:
+    def _logprobs(self, piece: Shard) -> Json | None:
         if self.asked.logprobs is None:
             return None
         if self.asked.chat:

@@ -14,7 +14,7 @@ from vkq.server.errors import ApiError
 from vkq.server.settings import Settings
 from vkq.server.worker import Worker
 
-_LAST_WORDS_SECONDS = 0.5  # for errors to reach the clients whose answers are cut short
+_SHUTDOWN_GRACE_SECONDS = 0.5  # for errors to reach the clients whose answers are cut short
 _IDLE_CONNECTION_SECONDS = 75  # longer than balancers keep theirs, so that they close first
 
 
@@ -44,7 +44,7 @@ class Server:
         finally:
             self._worker.abort(ApiError(503, "the server is stopping", code="shutting_down"))
             self._http.should_exit = True
-            thread.join(_LAST_WORDS_SECONDS)
+            thread.join(_SHUTDOWN_GRACE_SECONDS)
             self._http.force_exit = True
 
     def drain(self) -> None:

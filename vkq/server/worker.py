@@ -44,7 +44,7 @@ class Worker:
         try:
             if self.failure is not None:
                 raise self.failure
-            self._engine.batch.add(request)
+            self._engine.scheduler.add(request)
             self._work.set()
             yield job.news
         finally:
@@ -54,7 +54,7 @@ class Worker:
     def counts(self) -> tuple[int, int]:
         """The requests that have a slot, and those that wait for one."""
         live = [job.request for job in self._jobs if not job.request.done]
-        running = sum(request in self._engine.batch.running for request in live)
+        running = sum(request in self._engine.scheduler.running for request in live)
         return running, len(live) - running
 
     def turn(self) -> None:

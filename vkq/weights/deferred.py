@@ -19,16 +19,16 @@ _WEIGHTS_AT_ONCE = 1 << 19  # keeps a conversion's temporaries in the CPU's cach
 class DeferredMatrix:
     """Stands for a PackedMatrix of one mode, and holds none of its rows.
 
-    `survey` is called once, when more than the shape is first wanted. It refuses damaged weights,
+    `scan` is called once, when more than the shape is first wanted. It refuses damaged weights,
     and settles whatever part of the layout depends on them.
     """
 
     shape: tuple[int, int]
-    survey: Callable[[], Convert]
+    scan: Callable[[], Convert]
 
     @cached_property
     def _convert(self) -> Convert:
-        return self.survey()
+        return self.scan()
 
     def first_row(self) -> PackedMatrix:
         """It shows the layout of all."""

@@ -1,4 +1,4 @@
-"""Lays a matrix out as shaders/include/weights.glsl reads it, in pieces that fit a binding."""
+"""Lays a matrix out as shaders/include/weights.glsl reads it, in shards that fit a binding."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,9 @@ from vkq.weights.projection import Matrix, Projection, converted, stack
 from vkq.weights.sq import SqMatrix
 
 MIXED, FLOAT16, BFLOAT16 = 11, 12, 13
-_MOST_BYTES = 512 << 20  # in a piece, which is one allocation
+_MAX_BYTES = 512 << 20  # in a shard, which is one allocation
 _WEIGHTS_AT_ONCE = 1 << 23  # this bounds the copies made on the host
-_FEWEST_ROWS_IN_A_GROUP = 8
+_MIN_ROWS_IN_A_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Format:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     at: Range
     push: dict[str, int]  # its rows, and where its parts lie
 
@@ -69,7 +69,7 @@ class Piece:
 @dataclass(frozen=True)
 class Weights:
     format: Format
-    pieces: list[Piece]
+    shards: list[Shard]
     has_bias: bool
 
 
@@ -80,18 +80,18 @@ def upload_weights(
     pair_gap: int = BLOCK_ROWS,
     interleave: bool = False,
 ) -> Weights:
-    """Stacks the projections, tile by tile in turn if `interleave`. No piece parts a pair."""
+    """Stacks the projections, tile by tile in turn if `interleave`. No shard parts a pair."""
     whole = _Stack(projections, interleave)
     granule = math.lcm(2 * BLOCK_ROWS, 2 * pair_gap)
     ranges = _row_ranges(whole.rows, whole.form, granule, device)
-    pieces = [_upload_piece(whole, start, stop, store) for start, stop in ranges]
-    return Weights(whole.form, pieces, whole.bias is not None)
+    shards = [_upload_shard(whole, start, stop, store) for start, stop in ranges]
+    return Weights(whole.form, shards, whole.bias is not None)
 
 
 def upload_whole(projections: Sequence[Projection], store: Store, interleave: bool) -> Weights:
-    """In one piece, for a device that has no limit on bindings."""
+    """In one shard, for a device that has no limit on bindings."""
     whole = _Stack(projections, interleave)
-    return Weights(whole.form, [_upload_piece(whole, 0, whole.rows, store)], whole.bias is not None)
+    return Weights(whole.form, [_upload_shard(whole, 0, whole.rows, store)], whole.bias is not None)
 
 
 class _Stack:
@@ -133,8 +133,8 @@ class _Stack:
         return np.concatenate(vectors)
 
 
-def _upload_piece(whole: _Stack, start: int, stop: int, store: Store) -> Piece:
-    """Each run of rows goes to its place in each of the piece's parts, and is then dropped."""
+def _upload_shard(whole: _Stack, start: int, stop: int, store: Store) -> Shard:
+    """Each run of rows goes to its place in each of the shard's parts, and is then dropped."""
     form, tiles = whole.form, whole.tile_planes[start // BLOCK_ROWS : ceil_div(stop, BLOCK_ROWS)]
     plane_bytes = BLOCK_ROWS * _strip_bytes(form)
     sizes = {"planes": int(tiles.sum()) * plane_bytes}
@@ -148,13 +148,13 @@ def _upload_piece(whole: _Stack, start: int, stop: int, store: Store) -> Piece:
     for top in range(start, stop, at_once):
         bottom = min(top + at_once, stop)
         arrays = whole.arrays(top, bottom)
-        if form.mode == MIXED:  # the map counts planes from the start of the piece
+        if form.mode == MIXED:  # the map counts planes from the start of the shard
             arrays["map"] += np.uint32(filled["planes"] // plane_bytes << 4)
         if whole.bias is not None:
             arrays["bias"] = whole.bias[top:bottom]
         store.write([(at.part(filled[name], a.nbytes), a) for name, a in arrays.items()])
         filled = {name: filled[name] + array.nbytes for name, array in arrays.items()}
-    return Piece(at, push | {"rows": stop - start, "first_row": start})
+    return Shard(at, push | {"rows": stop - start, "first_row": start})
 
 
 def format_of(first: Matrix, *others: Matrix) -> Format:
@@ -218,8 +218,8 @@ def _row_ranges(
     table_bytes = 2 * form.scales * form.groups * (1 + form.offsets) + 4 * form.high_words
     row_bytes = form.blocks * (form.max_planes * _strip_bytes(form) + table_bytes + 1) + 4
     most = min(
-        min(device.binding_bytes, _MOST_BYTES) // row_bytes,
-        device.groups * _FEWEST_ROWS_IN_A_GROUP,
+        min(device.binding_bytes, _MAX_BYTES) // row_bytes,
+        device.groups * _MIN_ROWS_IN_A_GROUP,
     )
     if most < granule:
         raise DeviceError(

@@ -41,7 +41,7 @@ def on_gpu(array):
 
 
 def test_integers_give_exact_int32_on_the_same_device(monkeypatch):
-    monkeypatch.setattr("vkq.backends.cuda.resident._MOST_TOKENS", 4)
+    monkeypatch.setattr("vkq.backends.cuda.resident._MAX_TOKENS", 4)
     for x in X, X[0], X[:0]:
         y = vkq.matmul(on_gpu(x), W)
         assert (y.dtype, y.device.type) == (torch.int32, GPU)

@@ -38,10 +38,10 @@ def use(cuda, plan, drawn=False):
             pytest.skip("warpgroup instructions are Hopper's")
         cuda.gpu.architecture = 90
 
-    def choose(product, device):
+    def choose(problem, device):
         if drawn:
-            assume(plan.fits(product, device))
-        assert plan.fits(product, device)
+            assume(plan.fits(problem, device))
+        assert plan.fits(problem, device)
         return plan
 
     cuda.choose = choose
@@ -137,8 +137,8 @@ def test_a_model_runs_with_every_ending(cuda, plan, by_token):
     model, rows, logits = graph.finish(x, head, norm, 64), np.arange(11, dtype=np.int32), []
     use(cuda, plan)
 
-    def on_bytes(product, device):
-        return (prefill_tiles if product.tokens > 8 else decode_tiles)(product, device)
+    def on_bytes(problem, device):
+        return (prefill_tiles if problem.tokens > 8 else decode_tiles)(problem, device)
 
     for choose in cuda.choose, on_bytes:
         cuda.choose = choose

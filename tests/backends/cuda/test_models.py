@@ -62,7 +62,7 @@ def test_integer_products_are_exact_with_any_tiles(cuda):
         x, w = rng.integers(-128, 128, (tokens, columns)), random_values(rng, mode, (rows, columns))
         if isinstance(plan, PrefillTiles) and ON_GPU and cuda.gpu.architecture != 90:
             plan = replace(plan, warpgroups=False)
-        cuda.choose = lambda product, device: plan
+        cuda.choose = lambda problem, device: plan
         got = cuda.multiply(x.astype(np.int8), INT8, vkq.pack(w, mode))
         np.testing.assert_array_equal(got, x @ w.T)
 
@@ -76,7 +76,7 @@ def test_warpgroups_give_what_warps_give(cuda, form):
     rng, make, got = np.random.default_rng(0), FORMATS[form], []
     layer, x = make(rng, 150), rng.normal(size=(140, make.keywords["inputs"])).astype(np.float32)
     for plan in PrefillTiles(32, 1, 1), PrefillTiles(128, 4, 1, warpgroups=True):
-        cuda.choose = lambda product, device, plan=plan: plan
+        cuda.choose = lambda problem, device, plan=plan: plan
         got.append(cuda.project(x, layer))
     assert relative_error(*got) < 1e-6
 

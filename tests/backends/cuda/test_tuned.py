@@ -11,9 +11,9 @@ from vkq.backends.cuda import compiler
 from vkq.backends.cuda.launch import SOURCES, Pointer
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import F16
-from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tasks import Program
-from vkq.backends.cuda.tuned import TunedPlans, default_choices, neighbours, plan_of
+from vkq.backends.cuda.tuned import TunedPlans, default_configs, neighbours, plan_of
 from vkq.tools import random_weights
 from vkq.tools.benchmarks import cuda_suite
 from vkq.tools.random_weights import Recipe, Shape, random_matrix
@@ -28,7 +28,7 @@ def _quick(monkeypatch, tmp_path):
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "_WARM_SECONDS", 0)
     monkeypatch.setattr(cuda_suite, "_WARM_SECONDS", 0)
-    for name, value in {"_MOST_COPIES": 2, "_FEWEST_PRODUCTS": 2, "_ROUNDS": 1}.items():
+    for name, value in {"_MAX_COPIES": 2, "_MIN_PRODUCTS": 2, "_ROUNDS": 1}.items():
         monkeypatch.setattr(cuda_products, name, value)
 
 
@@ -44,22 +44,24 @@ class Idle(EmulatedDevice):
         self.launches.append(work)
 
 
-def product_of(device, tokens, mode="bipolar2", act_bits=2, by_row=True, group=None):
+def problem_of(device, tokens, mode="bipolar2", act_bits=2, by_row=True, group=None):
     matrix = random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named(mode, group))
     if by_row:
         matrix = replace(matrix, group=0, scales=matrix.scales[:, :1])
     transform = InputTransform(act_bits, token_scale=by_row)
-    lone = LoneProduct(Heap(device), Projection("w", matrix, transform), 4096, integers=False)
-    frame = lone.frame(Pointer(0), Pointer(0), tokens, F16, F16)
-    return replace(lone.linear.product(frame), rows=4096)
+    standalone = StandaloneMatmul(
+        Heap(device), Projection("w", matrix, transform), 4096, integers=False
+    )
+    frame = standalone.frame(Pointer(0), Pointer(0), tokens, F16, F16)
+    return replace(standalone.loaded.problem(frame), rows=4096)
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_the_default_1_bit_kernels_compile(architecture):
     device = Idle(architecture)
     for tokens, by_row in (2, True), (4, False), (64, True), (64, False), (1024, True):
-        product = product_of(device, tokens, "ternary", by_row=by_row)
-        tasks = TunedPlans(device).choose(product, device).tasks(product)
+        problem = problem_of(device, tokens, "ternary", by_row=by_row)
+        tasks = TunedPlans(device).choose(problem, device).tasks(problem)
         device.launches += Program([[task] for task in tasks]).works(Pointer(0))
     kernels = {launch.kernel for launch in device.launches}
     assert {kernel.name for kernel in kernels} == {path.stem for path in SOURCES.glob("bits*.cu")}
@@ -77,64 +79,64 @@ def test_the_default_1_bit_kernels_compile(architecture):
 )
 def test_what_the_1_bit_kernels_cannot_do_goes_to_the_others(settings):
     for tokens in 1, 40, 600:
-        choices = default_choices(product_of(Idle(), tokens, **settings), Idle())
-        assert choices and not any(choice.pipeline.startswith("bits") for choice in choices)
+        configs = default_configs(problem_of(Idle(), tokens, **settings), Idle())
+        assert configs and not any(config.pipeline.startswith("bits") for config in configs)
 
 
 def test_gpus_after_hopper_get_the_1_bit_kernels_only_from_tuning():
-    product, later = product_of(Idle(), 64), Idle()
+    problem, later = problem_of(Idle(), 64), Idle()
     later.architecture = 120
-    assert default_choices(product, Idle())[0].pipeline == "bits_many"
-    first, *others = (choice.pipeline for choice in default_choices(product, later))
+    assert default_configs(problem, Idle())[0].pipeline == "bits_many"
+    first, *others = (config.pipeline for config in default_configs(problem, later))
     assert first == "prefill" and "bits_many" in others
 
 
 def test_a_winner_serves_only_its_own_batch():
     device = Idle()
-    one, two = product_of(device, 1), product_of(device, 2)
-    TunedPlans(device).remember(one, winner := default_choices(one, device)[-1])
-    assert TunedPlans(device).choice(replace(one, rows=5000), device) == winner
-    assert TunedPlans(device).choice(two, device) == default_choices(two, device)[0] != winner
+    one, two = problem_of(device, 1), problem_of(device, 2)
+    TunedPlans(device).remember(one, winner := default_configs(one, device)[-1])
+    assert TunedPlans(device).config(replace(one, rows=5000), device) == winner
+    assert TunedPlans(device).config(two, device) == default_configs(two, device)[0] != winner
 
 
 def test_any_default_or_neighbour_can_be_remembered():
     device = Idle()
     for tokens in 1, 9, 600:
-        product = product_of(device, tokens)
-        for default in default_choices(product, device):
-            for choice in default, *neighbours(default, product, device)[::5]:
-                TunedPlans(device).remember(product, choice)
-                assert TunedPlans(device).choice(product, device) == choice
+        problem = problem_of(device, tokens)
+        for default in default_configs(problem, device):
+            for config in default, *neighbours(default, problem, device)[::5]:
+                TunedPlans(device).remember(problem, config)
+                assert TunedPlans(device).config(problem, device) == config
 
 
 @pytest.mark.parametrize(
     ("old", "new"), [("{", ""), ('"shaders": "', '"shaders": "0'), ('"tiles": ', '"tiles": 9')]
 )
 def test_a_damaged_or_stale_file_of_winners_is_rebuilt(old, new):
-    product = product_of(device := Idle(), 64)
-    default, other, *_ = default_choices(product, device)
-    (tuned := TunedPlans(device)).remember(product, other)
+    problem = problem_of(device := Idle(), 64)
+    default, other, *_ = default_configs(problem, device)
+    (tuned := TunedPlans(device)).remember(problem, other)
     tuned.path.write_text(tuned.path.read_text().replace(old, new))
-    assert TunedPlans(device).choice(product, device) == default
-    TunedPlans(device).remember(product, other)
-    assert TunedPlans(device).choose(product, device) == plan_of(other, product, device)
+    assert TunedPlans(device).config(problem, device) == default
+    TunedPlans(device).remember(problem, other)
+    assert TunedPlans(device).choose(problem, device) == plan_of(other, problem, device)
     device.identity = "another driver"
-    assert TunedPlans(device).choice(product, device) == default
+    assert TunedPlans(device).config(problem, device) == default
 
 
 def test_tune_saves_what_later_runs_use(cuda_by_name, monkeypatch):
     monkeypatch.setitem(random_weights.SHAPES, "smollm2-135m", Shape(1, 128, 128, 4, 2, 256))
-    monkeypatch.setattr(tuning, "_MOST_MOVES", 0)
+    monkeypatch.setattr(tuning, "_MAX_MOVES", 0)
     timing = "bench matmul --backend cuda --size 256x128 --mode binary --batch 1"
     assert result_of(timing)["products"][0]["kernel"].startswith("decode")
 
-    def bits_win(self, choices, warm):
-        return [1e-6 if "bits" in choice.pipeline else 1.0 for choice in choices]
+    def bits_win(self, configs, warm):
+        return [1e-6 if "bits" in config.pipeline else 1.0 for config in configs]
 
     with monkeypatch.context() as patch:
         patch.setattr(cuda_products.CudaBench, "seconds", bits_win)
         tuned = result_of("tune --backend cuda --shape smollm2-135m --mode binary --batch 1")
-    assert {product["kernel"].split()[0] for product in tuned["products"]} == {"bits_few"}
+    assert {problem["kernel"].split()[0] for problem in tuned["products"]} == {"bits_few"}
     assert result_of(timing)["products"][0]["kernel"].startswith("bits_few")
 
 

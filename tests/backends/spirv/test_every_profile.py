@@ -16,7 +16,7 @@ from matrices import VALUES, mean_kl, random_values
 from vkq.backends import open_backend, vulkan
 from vkq.backends.base import Sampling
 from vkq.backends.spirv.profiles import DEVICE_CLASSES
-from vkq.backends.vulkan.standalone import LoadedProduct
+from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.dispatch.waves import schedule
 from vkq.engine import Engine
 from vkq.tools.random_weights import Recipe, Shape, head_recipe, random_model
@@ -41,14 +41,14 @@ def assert_products_are_exact(backend):
         with backend.workspace() as space:
             slab = space.heap.upload([poison]).buffer.place.slab
             slab.used = 768  # so that what follows is placed inside the poison
-            product = LoadedProduct(space, projection, 45, tokens, INT8)
-            assert product.linear.weights.pieces[0].at.buffer.place.offset == 768
-            product.write(x)
-            program = space.record(schedule(product.tasks(backend.choose)))
+            matmul = VulkanMatmul(space, projection, 45, tokens, INT8)
+            assert matmul.loaded.weights.shards[0].at.buffer.place.offset == 768
+            matmul.write(x)
+            program = space.record(schedule(matmul.tasks(backend.choose)))
             for _ in range(20):
-                product.poison()
+                matmul.poison()
                 program.run()
-                np.testing.assert_array_equal(product.read(tokens).view(np.int32), x @ values.T)
+                np.testing.assert_array_equal(matmul.read(tokens).view(np.int32), x @ values.T)
 
 
 def logits_and_tokens(backend):

@@ -17,11 +17,11 @@ from vkq.backends.spirv.lowering import DeviceModel
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.profiles import DEVICE_CLASSES, PROFILES, held_to
 from vkq.backends.spirv.steps import step_shape, step_waves
-from vkq.backends.spirv.tiles import default_choice
+from vkq.backends.spirv.tiles import default_config
 from vkq.backends.vulkan.fallback import model_on
 from vkq.backends.vulkan.loader import ffi
 from vkq.backends.vulkan.quirks import Driver, quirks_of
-from vkq.dispatch.overlap import Arrangement
+from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.tasks import Task, scratch
 from vkq.errors import DeviceLimitError, InputError
 from vkq.graph.state import CacheShape
@@ -99,16 +99,16 @@ def test_real_shapes_are_planned_within_every_profile_at_any_subgroup_size(name,
     nowhere = SimpleNamespace(allocate=scratch, zeros=scratch, write=len)
     nowhere.upload = lambda arrays: scratch(sum(array.nbytes for array in arrays))
     graph, cache = graph.with_cache_bits(kv_bits), CacheShape(1, 4096, 64)
-    loaded = DeviceModel(graph, cache, nowhere, Capabilities(), default_choice)
+    loaded = DeviceModel(graph, cache, nowhere, Capabilities(), default_config)
     steps = [("decode", rows, far) for rows in (1, 2, 8, 32) for far in (1, 4096)]
     steps += [("body", rows, 1024, True) for rows in (16, 64, 1024)]
     for profile, size in itertools.product([*DEVICE_CLASSES, "matrix"], (4, 8, 16, 32, 64, 128)):
-        able = held_to(replace(LARGE, subgroup=size), profile)
-        model = model_on(loaded, able)
+        caps = held_to(replace(LARGE, subgroup=size), profile)
+        model = model_on(loaded, caps)
         for step in steps:
-            waves = step_waves(model, step_shape(model, Arrangement(), *step), scratch(4096))
+            waves = step_waves(model, step_shape(model, OverlapConfig(), *step), scratch(4096))
             for task in itertools.chain(*waves):
-                require_within(task, specialization(task, able), able)
+                require_within(task, specialization(task, caps), caps)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from matrices import random_values, relative_error
 from sq_matrices import random_sq
 from vkq import pack
 from vkq.backends import open_backend
-from vkq.backends.spirv.tiles import Choice
+from vkq.backends.spirv.tiles import KernelConfig
 from vkq.backends.vulkan import VulkanBackend, find_device
 from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine
@@ -107,16 +107,16 @@ def test_dynamic_masks_are_refused_by_name(open_vulkan):
 @pytest.mark.parametrize(
     "tokens, choice",
     [
-        (2, Choice.of("decode_fused", PAIRS=8, SLICES=4, AHEAD=2, LANES=8)),
-        (3, Choice.of("decode_dot", PAIRS=8, SLICES=4, AHEAD=1)),
+        (2, KernelConfig.of("decode_fused", PAIRS=8, SLICES=4, AHEAD=2, LANES=8)),
+        (3, KernelConfig.of("decode_dot", PAIRS=8, SLICES=4, AHEAD=1)),
         # A thread for each row, where the default tile has two share one.
-        (32, Choice.of("prefill_matrix", PAIRS=16, TOKENS=32, PAIR_UNITS=1, TOKEN_UNITS=2)),
+        (32, KernelConfig.of("prefill_matrix", PAIRS=16, TOKENS=32, PAIR_UNITS=1, TOKEN_UNITS=2)),
     ],
     ids=str,
 )
-def test_tiles_such_as_a_gpu_takes(open_vulkan, monkeypatch, tokens, choice):
+def test_tiles_such_as_a_gpu_takes(open_vulkan, monkeypatch, tokens, config):
     backend, rng = open_vulkan("matrix"), np.random.default_rng(5)
-    monkeypatch.setattr(backend, "choose", lambda *_: choice)
+    monkeypatch.setattr(backend, "choose", lambda *_: config)
     matrix, weights = random_sq(rng, SqFormat(64, 3, 8, 4), 70, 320, 64)
     x = rng.integers(-127, 128, (tokens, 320))
     x[:, ::64] = 127

@@ -166,8 +166,8 @@ class TestOnUnifiedMemory:
         data = np.arange(1, 251, dtype=np.uint32)
         with closing(backend_as(is_discrete=is_discrete)) as backend, backend.workspace() as space:
             at = space.heap.zeros(2000)
-            space.mover.write([(at.part(100, 1000), data)])
-            got = space.mover.read(at).view(np.uint32)
+            space.transfers.write([(at.part(100, 1000), data)])
+            got = space.transfers.read(at).view(np.uint32)
         np.testing.assert_array_equal(got, np.pad(data, (25, 225)))
 
 

@@ -194,10 +194,10 @@ def test_attention_joined_to_its_product_agrees_with_numpy(tmp_path, architectur
     """In small workgroups, so that a long context takes several rounds."""
     graph = graph_of(write_model(tmp_path, architecture), mode="bipolar8")
     physical, ids, sizes = find_device(), IDS[:200], [1] * 6 + [56] + [1] * 4 + [130] + [1] * 4
-    able = physical.capabilities.up_to("dot")
-    if able.subgroup > 16:
+    caps = physical.capabilities.up_to("dot")
+    if caps.subgroup > 16:
         graph = graph_of(write_model(tmp_path / "wide", architecture, head_dim=64), mode="bipolar8")
-    with closing(VulkanBackend(physical, replace(able, is_gpu=True, threads=128))) as backend:
+    with closing(VulkanBackend(physical, replace(caps, is_gpu=True, threads=128))) as backend:
         got = logits_in_steps(backend, graph, ids, sizes)
         assert "decode_attention" in {kernel.name for kernel in backend.kernels.asked_for}
     assert max(map(relative_error, got, logits_of(NUMPY, graph, ids))) < 4e-2

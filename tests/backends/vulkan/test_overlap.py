@@ -19,13 +19,13 @@ from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.checkpoints import open_checkpoint
 from vkq.dispatch.overlap import (
-    Arrangement,
-    default_arrangement,
-    store_arrangement,
-    stored_arrangement,
+    OverlapConfig,
+    default_overlap,
+    store_overlap,
+    stored_overlap,
 )
 from vkq.dispatch.tasks import Buffer, Range, Task
-from vkq.dispatch.waves import weave
+from vkq.dispatch.waves import interleave
 from vkq.engine import Engine
 from vkq.errors import DeviceError
 from vkq.models import build_graph
@@ -55,7 +55,7 @@ def bench(open_vulkan, graph):
 
 
 @given(st.lists(st.lists(st.tuples(SPAN, SPAN))), st.integers(0, 4), st.randoms())
-def test_woven_strands_hold_no_hazard_and_give_the_serial_result(spans, stagger, random):
+def test_woven_microbatches_hold_no_hazard_and_give_the_serial_result(spans, stagger, random):
     buffers = [Buffer(10, place=index) for index in range(3)]
 
     def copy(source, result):
@@ -73,30 +73,30 @@ def test_woven_strands_hold_no_hazard_and_give_the_serial_result(spans, stagger,
             memory |= dict.fromkeys(cells(task.writes[0]), hash((id(task), *seen)))
         return memory
 
-    strands = [list(itertools.starmap(copy, strand)) for strand in spans]
-    waves = weave(strands, stagger)
+    microbatches = [list(itertools.starmap(copy, microbatch)) for microbatch in spans]
+    waves = interleave(microbatches, stagger)
     for a, b in (pair for wave in waves for pair in itertools.permutations(wave, 2)):
         assert not cells(a.writes[0]) & (cells(b.reads[0]) | cells(b.writes[0]))
     shuffled = [task for wave in waves for task in random.sample(wave, len(wave))]
-    assert len(shuffled) == sum(map(len, strands))
-    assert run(shuffled) == run(itertools.chain(*strands))
+    assert len(shuffled) == sum(map(len, microbatches))
+    assert run(shuffled) == run(itertools.chain(*microbatches))
 
 
 def test_every_arrangement_is_bit_identical_to_the_serial_order(bench):
     """On a GPU, 1,000 passes of each. Each pass follows one on other tokens."""
     for case in bench.prefill(100, 32), bench.decode(9), bench.sequences(2):
-        contest, results = case.contest, []
-        for waves in contest.arrangements.values():
-            with closing(contest.space.program(waves)) as program:
+        comparison, results = case.comparison, []
+        for waves in comparison.arrangements.values():
+            with closing(comparison.space.program(waves)) as program:
                 passes = 1000 if ON_GPU and results else 1
-                results.append({contest.outputs(program.run).tobytes() for _ in range(passes)})
+                results.append({comparison.outputs(program.run).tobytes() for _ in range(passes)})
         assert len(results) > 3
         assert len(set.union(*results)) == 1
         assert np.isfinite(np.frombuffer(*results[0], np.float32)).all()
 
 
 def test_a_wavefront_puts_different_layers_in_one_wave(bench):
-    arrangements = bench.prefill(100, 32).contest.arrangements
+    arrangements = bench.prefill(100, 32).comparison.arrangements
     assert all(len(wave) == 1 for wave in arrangements[SERIAL])
     assert len(arrangements["wavefront, stagger 0"]) < len(arrangements["no wavefront"]) / 3
     caches = [
@@ -109,7 +109,7 @@ def test_a_wavefront_puts_different_layers_in_one_wave(bench):
 def test_prefetch_keeps_to_its_budget_and_adds_no_wave(bench):
     runner = bench.runner
     plain = runner.waves("decode", 1, 10)
-    runner.arrangement = Arrangement(prefetch_bytes=40_000)
+    runner.arrangement = OverlapConfig(prefetch_bytes=40_000)
     waves = runner.waves("decode", 1, 10)
     assert len(waves) == len(plain)
     fetching = [index for index, wave in enumerate(waves) if wave[-1].label == "prefetch"]
@@ -123,9 +123,9 @@ def test_prefetch_keeps_to_its_budget_and_adds_no_wave(bench):
 
 
 def test_an_arrangement_with_other_results_is_not_timed(bench):
-    contest = bench.decode(9).contest
-    serial = contest.arrangements[SERIAL]
-    broken = replace(contest, arrangements={SERIAL: serial, "no embedding": serial[1:]})
+    comparison = bench.decode(9).comparison
+    serial = comparison.arrangements[SERIAL]
+    broken = replace(comparison, arrangements={SERIAL: serial, "no embedding": serial[1:]})
     with pytest.raises(DeviceError, match="'no embedding' differ"):
         broken.measure(1)
 
@@ -137,7 +137,7 @@ def test_a_prompt_of_two_chunks_matches_transformers(open_vulkan, folder, graph)
     assert max(map(relative_error, got, oracle_logits(folder, IDS)[500:])) < 2e-2
 
 
-@pytest.mark.parametrize("tier", ["dot", "matrix"])  # in two strands, and in one
+@pytest.mark.parametrize("tier", ["dot", "matrix"])  # in two microbatches, and in one
 def test_many_sequences_decode_as_they_do_alone(open_vulkan, graph, tier):
     table, count = np.arange(11, dtype=np.int32)[:, None], 11
 
@@ -157,16 +157,16 @@ def test_a_saved_arrangement_is_used_unless_it_is_damaged(
     open_vulkan, graph, tmp_path, monkeypatch, damage
 ):
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path))
-    backend, saved = open_vulkan("dot"), Arrangement(prefill_stagger=5, prefetch_bytes=4096)
-    store_arrangement(backend.physical.identity, saved)
+    backend, saved = open_vulkan("dot"), OverlapConfig(prefill_stagger=5, prefetch_bytes=4096)
+    store_overlap(backend.physical.identity, saved)
     with closing(Engine(backend, graph, 8, "serial")) as engine:
         assert engine.runner.arrangement == replace(saved, serial=True)
     (path,) = tmp_path.glob("tuned/*.overlap.json")
     wrong = json.loads(path.read_bytes()) | {"decode_stagger": "3"}
     for contents in damage, json.dumps(wrong).encode():
         path.write_bytes(contents)
-        able = backend.capabilities
-        assert stored_arrangement(backend.physical.identity, able) == default_arrangement(able)
+        caps = backend.capabilities
+        assert stored_overlap(backend.physical.identity, caps) == default_overlap(caps)
 
 
 def side_by_side_logits(folder, ids, firsts):

@@ -16,7 +16,7 @@ from vkq.backends.spirv import limits
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.pipelines import MODULES, pipeline, pipeline_names
 from vkq.backends.vulkan import find_device, open_backend
-from vkq.backends.vulkan.standalone import LoadedProduct
+from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.dispatch.waves import schedule
 from vkq.engine import Engine
 from vkq.files import cache_dir
@@ -32,7 +32,7 @@ ONES = vkq.pack(np.ones((3, 64), int), "binary")
 def test_the_validation_layer_objects_to_a_missing_barrier(open_vulkan, validation_log):
     backend = open_vulkan("portable")
     with backend.workspace() as space:
-        tasks = LoadedProduct(space, Projection("w", ONES, InputTransform()), 64, 1).tasks(
+        tasks = VulkanMatmul(space, Projection("w", ONES, InputTransform()), 64, 1).tasks(
             backend.choose
         )
         waves = schedule(tasks)
@@ -95,8 +95,8 @@ def test_a_large_model_keeps_to_the_floor_in_the_portable_tier(open_vulkan, tmp_
     with closing(Engine(backend, graph, 4096)) as engine:
         model = engine.runner.model
         model.device = Capabilities(is_gpu=is_gpu)
-        for linear in model.linears.values():
-            linear.device = model.device
+        for loaded in model.matmuls.values():
+            loaded.device = model.device
         steps = [
             ("decode", 1),
             ("decode", 8, 4096),

@@ -114,8 +114,8 @@ def test_a_driver_that_ignores_the_base_of_a_dispatch_gets_whole_ones(first_use,
         return real(commands, 0, 0, 0, *box[3:])
 
     driver.replaced["vkCmdDispatchBase"] = from_zero
-    able = trusted()
-    assert able.features == DOT and not able.dispatch_base
+    caps = trusted()
+    assert caps.features == DOT and not caps.dispatch_base
 
 
 def test_a_kernel_that_loses_the_device_gives_way(first_use, driver, caplog):

@@ -68,9 +68,9 @@ def test_a_dispatch_is_not_cut_finer_than_the_device_is_wide():
 
 
 def llama_8b(rows):
-    product, attention = pipeline("prefill_dot"), pipeline("attention")
+    matmul, attention = pipeline("prefill_dot"), pipeline("attention")
     layer = [
-        Task(product, {}, {}, (n // 64, rows, 1), cost=Cost(rows, n * 4096))
+        Task(matmul, {}, {}, (n // 64, rows, 1), cost=Cost(rows, n * 4096))
         for n in (6144, 4096, 28672, 14336)
     ]
     layer.append(Task(attention, {}, {}, (1, 32, rows), cost=Cost(rows, 8192, 0, True)))
@@ -79,7 +79,7 @@ def llama_8b(rows):
 
 def simulate(pace, parts, positions, rate):
     """The seconds of each submission, on a device where attention is dearer than is assumed."""
-    cutter, times = Cutter(parts, positions, program.FEWEST_GROUPS), []
+    cutter, times = Cutter(parts, positions, program.MIN_GROUPS), []
     while not cutter.done:
         segment, work = cutter.take(pace.budget)
         true_work = sum(
@@ -120,7 +120,7 @@ def impatient(monkeypatch):
 
     def start():
         monkeypatch.setattr(segments, "TARGET_SECONDS", 1e-9)
-        monkeypatch.setattr(segments, "LEAST_WORK", 1e5)
+        monkeypatch.setattr(segments, "MIN_WORK", 1e5)
 
     return start
 

@@ -76,7 +76,7 @@ def _array(at, dtype, *shape):
 
 
 class EmulatedDevice:
-    """Has the methods of `vkq.backends.cuda.device.Device`. Work is done as it is queued."""
+    """Has the methods of `vkq.backends.cuda.gpu.Gpu`. Work is done as it is queued."""
 
     index, name, identity, stream = 0, "emulator", "emulator", 1
     architecture, shared_bytes, cache_bytes = 89, 99 << 10, 1 << 20

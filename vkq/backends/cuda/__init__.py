@@ -8,7 +8,7 @@ from vkq.errors import DeviceError
 
 if TYPE_CHECKING:
     from vkq.backends.cuda.backend import CudaBackend
-    from vkq.backends.cuda.gpu import Device
+    from vkq.backends.cuda.gpu import Gpu
 
 INSTALL = 'in a clone of vkq, pip install ".[cuda]"'
 
@@ -31,7 +31,7 @@ def open_backend(device: int | str | None = None) -> "CudaBackend":
     return CudaBackend(opened)
 
 
-def open_device(device: int | str | None = None) -> "Device":
+def open_device(device: int | str | None = None) -> "Gpu":
     """`device` is an index or part of a name."""
     from vkq.backends import is_named
 
@@ -41,6 +41,6 @@ def open_device(device: int | str | None = None) -> "Device":
     best = max(named, key=lambda info: info.usable)
     if not best.usable:
         raise DeviceError(f"{best.name} {best.notes[0]}")
-    from vkq.backends.cuda.gpu import Device
+    from vkq.backends.cuda.gpu import Gpu
 
-    return Device(best.index)
+    return Gpu(best.index)

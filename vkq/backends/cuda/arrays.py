@@ -112,5 +112,5 @@ class Library:
         if self._is_torch:
             kind = getattr(self._module, dtype)
             return self._module.empty(shape, dtype=kind, device=f"cuda:{self._gpu}")
-        with self._module.cuda.Device(self._gpu):
+        with self._module.cuda.Gpu(self._gpu):
             return self._module.empty(shape, dtype)

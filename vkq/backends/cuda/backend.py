@@ -9,12 +9,12 @@ import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.cuda.arrays import View
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap
-from vkq.backends.cuda.resident import ResidentProducts
+from vkq.backends.cuda.resident import ResidentMatmuls
 from vkq.backends.cuda.runner import CudaRunner
-from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tuned import TunedPlans
 from vkq.dispatch.footprint import require_room
 from vkq.errors import DeviceError
@@ -28,12 +28,12 @@ from vkq.weights.transform import INT8
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, gpu: Device) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.device = gpu, gpu.name
         self.choose: Chooser = TunedPlans(gpu).choose
         self._lock = threading.RLock()  # the stream takes one thread's work at a time
         self._runners: list[CudaRunner] = []
-        self._resident = ResidentProducts(gpu)
+        self._resident = ResidentMatmuls(gpu)
         self._closed = False
 
     def load(self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap") -> CudaRunner:
@@ -74,6 +74,8 @@ class CudaBackend:
 
     def _product(self, x: np.ndarray, projection: Projection, grid: Mode | None) -> np.ndarray:
         with self._using(), closing(Heap(self.gpu)) as heap:
-            lone = LoneProduct(heap, projection, x.shape[1], integers=grid is not None)
+            standalone = StandaloneMatmul(heap, projection, x.shape[1], integers=grid is not None)
             # bipolar8 is wider than int8, so only some of its values come here.
-            return lone.apply(x, self.choose, grid if grid and grid.zero < INT8.zero else INT8)
+            return standalone.apply(
+                x, self.choose, grid if grid and grid.zero < INT8.zero else INT8
+            )

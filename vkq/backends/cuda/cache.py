@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.tasks import Out, Task, kernel_task
 from vkq.dispatch.tasks import Range, scratch
@@ -18,7 +18,7 @@ from vkq.weights.packed import ceil_div, round_up
 
 SHORT_CONTEXT = 4 * PAGE  # past this, decode gains by splitting attention along the context
 _WIDEST_HEAD = 256
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Reach:
     far: bool = False  # some see more than SHORT_CONTEXT positions
 
 
-class LayerCache:
+class KVBuffers:
     def __init__(self, layer: CacheLayer, shape: CacheShape, angles: Range, heap: Heap) -> None:
         if layer.head_size > _WIDEST_HEAD:
             raise DeviceError(
@@ -53,14 +53,14 @@ class LayerCache:
         pages: Range,
         tokens: int,
         reach: Reach,
-        device: Device,
+        device: Gpu,
     ) -> list[Task]:
         layer, sharing = self.layer, self.layer.heads // self.layer.kv_heads
         row_warps = max(ceil_div(sharing, 16), 4 if reach.in_runs else 1)
         tile = 16 * row_warps // sharing if reach.in_runs else 1
         key_warps = 4 if row_warps == 1 else 1
         tiles = ceil_div(tokens, tile)
-        splits = min(device.processors // (layer.kv_heads * tiles), _MOST_SPLITS) * reach.far
+        splits = min(device.processors // (layer.kv_heads * tiles), _MAX_SPLITS) * reach.far
         page_bytes = 2 * PAGE * (2 * self._stored + 16)
         depth = min(device.shared_bytes // page_bytes, 4 if tokens == 1 else 2)
         merging_bytes = 4 * 16 * row_warps * key_warps * (self._stored + 8)

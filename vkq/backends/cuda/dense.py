@@ -10,7 +10,15 @@ import numpy as np
 from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.launch import Kernel, Launch
 from vkq.backends.cuda.memory import Heap, pointer_to
-from vkq.backends.cuda.problem import BF16, F16, F32, TYPE_BYTES, Product, finish_task, prepare_task
+from vkq.backends.cuda.problem import (
+    BF16,
+    F16,
+    F32,
+    TYPE_BYTES,
+    MatmulProblem,
+    epilogue_task,
+    prepare_task,
+)
 from vkq.backends.cuda.tasks import Out, Task
 from vkq.dispatch.tasks import Buffer, Range, scratch
 from vkq.errors import ModelError
@@ -36,16 +44,16 @@ class DenseWeights:
     def type(self) -> int:
         return F16 if self.precision == "fp16" else F32
 
-    def tasks(self, product: Product) -> list[Task]:
+    def tasks(self, problem: MatmulProblem) -> list[Task]:
         def gemm(placed: tuple[Any, ...]) -> Gemm:
             x, weights, out, _ = placed
-            shape = product.tokens, self.rows, product.padded_columns
+            shape = problem.tokens, self.rows, problem.padded_columns
             return Gemm(x, weights, out, *shape, self.precision, transpose_b=True)
 
-        before, (values, summaries, _) = prepare_task(product)
-        sums = scratch(4 * product.tokens * self.rows)
+        before, (values, act_scales, _) = prepare_task(problem)
+        sums = scratch(4 * problem.tokens * self.rows)
         multiply = Task(gemm, (values, self.at, Out(sums), Out(_WORKSPACE)))
-        return [before, multiply, finish_task(product, sums, self.rows, summaries)]
+        return [before, multiply, epilogue_task(problem, sums, self.rows, act_scales)]
 
 
 def upload_dense(projections: Sequence[Projection], heap: Heap) -> DenseWeights:

@@ -28,7 +28,7 @@ _STATIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
 _EARLY = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
 
-class Device:
+class Gpu:
     def __init__(self, index: int) -> None:
         self.index, self.name = index, driver.gpu_name(index)
         self.architecture = driver.architecture(index)

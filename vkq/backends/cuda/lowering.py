@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from vkq.backends.cuda.cache import LayerCache, Reach
-from vkq.backends.cuda.matmul import Chooser, CudaLinear, Frame, Weights
+from vkq.backends.cuda.cache import KVBuffers, Reach
+from vkq.backends.cuda.matmul import Chooser, CudaMatmul, Frame, Weights
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import F32, format_constants
 from vkq.backends.cuda.tasks import Out, Task, kernel_task
-from vkq.backends.spirv.lowering import MOST_HEAD_ROWS, MOST_ROWS, ROW_BYTES, SETTINGS
+from vkq.backends.spirv.lowering import MAX_HEAD_ROWS, MAX_ROWS, ROW_BYTES, SETTINGS
 from vkq.dispatch.tasks import Range, scratch
 from vkq.graph.ops import Attention, Embed, Graph, Heads, Linear, Merge
 from vkq.graph.passes.fuse import fuse
@@ -25,20 +25,19 @@ class CudaModel:
         ropes = dict.fromkeys(layer.rope for layer in graph.cache_layers)
         angles = {rope: heap.upload([rope.table(positions)]) for rope in ropes}
         self._caches = {
-            layer: LayerCache(layer, shape, angles[layer.rope], heap)
-            for layer in graph.cache_layers
+            layer: KVBuffers(layer, shape, angles[layer.rope], heap) for layer in graph.cache_layers
         }
         ops = *graph.body, graph.head
-        self._linears = {op: CudaLinear(op, heap) for op in ops if isinstance(op, Linear)}
+        self._linears = {op: CudaMatmul(op, heap) for op in ops if isinstance(op, Linear)}
         self._tables = {op: self._upload_table(op, heap) for op in ops if isinstance(op, Embed)}
 
         self.hidden_bytes, self.logit_bytes = 4 * graph.head.source.width, 4 * graph.vocabulary
-        self.step = heap.zeros(ROW_BYTES * (1 + MOST_ROWS))
+        self.step = heap.zeros(ROW_BYTES * (1 + MAX_ROWS))
         self.pages = heap.zeros(4 * shape.sequences * shape.pages_per_sequence)
-        self.settings = heap.zeros(SETTINGS.itemsize * MOST_HEAD_ROWS)
-        self.hidden = heap.zeros(self.hidden_bytes * MOST_ROWS)
-        self.picked = heap.zeros(self.hidden_bytes * MOST_HEAD_ROWS)  # rows copied from `hidden`
-        self.logits = heap.zeros(self.logit_bytes * MOST_HEAD_ROWS)
+        self.settings = heap.zeros(SETTINGS.itemsize * MAX_HEAD_ROWS)
+        self.hidden = heap.zeros(self.hidden_bytes * MAX_ROWS)
+        self.picked = heap.zeros(self.hidden_bytes * MAX_HEAD_ROWS)  # rows copied from `hidden`
+        self.logits = heap.zeros(self.logit_bytes * MAX_HEAD_ROWS)
         self._history = heap.zeros(4 * shape.pages * PAGE)
 
     def body_tasks(self, tokens: int, reach: Reach) -> list[Task]:

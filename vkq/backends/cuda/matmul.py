@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.cuda.cache import LayerCache
+from vkq.backends.cuda.cache import KVBuffers
 from vkq.backends.cuda.dense import DenseWeights, upload_dense
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Pointer
 from vkq.backends.cuda.memory import Heap
-from vkq.backends.cuda.problem import F16, F32, I8, Plan, Product, format_constants
+from vkq.backends.cuda.problem import F16, F32, I8, MatmulProblem, Plan, format_constants
 from vkq.backends.cuda.tasks import Out, Program, Task, kernel_task
 from vkq.backends.spirv.matmul import upload_transform
-from vkq.dispatch.epilogues import finish_constants, heads_before, operand_of
+from vkq.dispatch.epilogues import epilogue_constants, heads_before, operand_of
 from vkq.dispatch.tasks import Range, scratch
 from vkq.errors import DeviceError
 from vkq.graph.ops import Gate, Heads, Linear, Value
@@ -31,7 +31,7 @@ from vkq.weights.transform import (
     activation_grid,
 )
 
-Chooser = Callable[[Product, Device], Plan]
+Chooser = Callable[[MatmulProblem, Gpu], Plan]
 
 _PARTS = "planes", "highs", "ratios", "scales", "offsets", "map"  # as weights.cuh has them
 _UNUSED = {"ACTIVATION": 0, "QUERY_HEADS": 0, "KV_HEADS": 0}
@@ -68,10 +68,10 @@ class Weights:
                 biases = [np.zeros(p.rows) if p.bias is None else p.bias for p in projections]
                 self.parts["bias"] = heap.upload([bias.astype(np.float32) for bias in biases])
             return
-        (piece,) = upload_whole(projections, heap, gated).pieces
+        (shard,) = upload_whole(projections, heap, gated).shards
         for name in (*_PARTS, "bias"):
-            if (words := piece.push.get(f"{name}_at")) is not None:
-                self.parts[name] = piece.at.part(4 * words, piece.at.size - 4 * words)
+            if (words := shard.push.get(f"{name}_at")) is not None:
+                self.parts[name] = shard.at.part(4 * words, shard.at.size - 4 * words)
 
     @property
     def structure(self) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ class Weights:
         return self.parts["code_sums"]
 
 
-class CudaLinear:
+class CudaMatmul:
     """With `integers`, the input holds them, and the product is exact if it has no scales."""
 
     def __init__(
@@ -103,32 +103,32 @@ class CudaLinear:
         self.weights = weights or Weights(op.projections, heap, self._gated)
         self._table = upload_transform(op, self.weights.format, heap)
 
-    def tasks(self, frame: Frame, choose: Chooser, cache: LayerCache | None = None) -> list[Task]:
-        product = self.product(frame, cache)
+    def tasks(self, frame: Frame, choose: Chooser, cache: KVBuffers | None = None) -> list[Task]:
+        problem = self.problem(frame, cache)
         if cache is None or not (cache.gains or cache.scales):
-            return self._plan(product, choose).tasks(product)
+            return self._plan(problem, choose).tasks(problem)
         # The product is stored as it is, and a kernel that sees whole heads ends it.
         layer, rows = cache.layer, self.weights.rows
         sums, bias = scratch(4 * frame.tokens * rows), self.weights.parts.get("bias")
         plain = replace(
-            product,
-            ending=(Out(sums), None, bias, None, frame.step, frame.tokens, rows, rows, 0),
-            ending_constants=product.ending_constants | finish_constants(None),
+            problem,
+            epilogue=(Out(sums), None, bias, None, frame.step, frame.tokens, rows, rows, 0),
+            epilogue_constants=problem.epilogue_constants | epilogue_constants(None),
         )
         heads = kernel_task(
-            "heads",
-            product.ending_constants | {"BIAS": False},
+            "rope_store",
+            problem.epilogue_constants | {"BIAS": False},
             (ceil_div(rows // layer.head_size, 4), frame.tokens, 1),
             128,
             *(sums, cache.gains, float(layer.head_norms[0].eps if layer.head_norms else 0)),
-            *(cache.scales and Out(cache.scales), product.ending),
+            *(cache.scales and Out(cache.scales), problem.epilogue),
         )
         return [*self._plan(plain, choose).tasks(plain), heads]
 
-    def product(self, frame: Frame, cache: LayerCache | None = None) -> Product:
+    def problem(self, frame: Frame, cache: KVBuffers | None = None) -> MatmulProblem:
         op, weights = self.op, self.weights
         eps, rms_scale = op.norm.eps if op.norm else 0, GAUSSIAN_SCALES.get(self._act_bits, 0.0)
-        return Product(
+        return MatmulProblem(
             weights.rows,
             weights.format,
             frame.tokens,
@@ -136,13 +136,13 @@ class CudaLinear:
             weights.structure,
             (frame[op.source], self._table, float(eps), rms_scale),
             self._input_constants(frame),
-            *self._ending(frame, cache),
+            *self._epilogue(frame, cache),
             frame.grid if self._integers else activation_grid(min(self._act_bits, 8)),
             weights.code_sums,
         )
 
-    def _plan(self, product: Product, choose: Chooser) -> Plan:
-        return self.weights.dense or choose(product, self._device)
+    def _plan(self, problem: MatmulProblem, choose: Chooser) -> Plan:
+        return self.weights.dense or choose(problem, self._device)
 
     @property
     def _act_bits(self) -> int:
@@ -167,12 +167,12 @@ class CudaLinear:
             "WIDE_BLOCKS": transform.wide_blocks * transform.is_narrow,
         }
 
-    def _ending(
-        self, frame: Frame, cache: LayerCache | None
+    def _epilogue(
+        self, frame: Frame, cache: KVBuffers | None
     ) -> tuple[tuple[Any, ...], dict[str, int]]:
         out, finish, weights = self.op.out, self.op.finish, self.weights
         bias, value = weights.parts.get("bias"), operand_of(finish)
-        constants = _UNUSED | finish_constants(finish) | {"OUT_TYPE": frame.out_type}
+        constants = _UNUSED | epilogue_constants(finish) | {"OUT_TYPE": frame.out_type}
         constants |= {
             "BIAS": bias is not None,
             "EXACT": self._integers and not weights.format.scales,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Pointer
 from vkq.dispatch.tasks import Buffer, Range
 
@@ -23,7 +23,7 @@ def range_at(pointer: Pointer, size: int = 1) -> Range:
 class Heap:
     """A `Store`. It can also keep graphs and events until it is closed."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gpu) -> None:
         self.device = device
         self._kept: list[Any] = []
 

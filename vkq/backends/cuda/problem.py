@@ -13,11 +13,11 @@ from vkq.weights.packed import ceil_div, round_up
 F32, F16, I8, BF16 = range(4)  # as common.cuh has them
 TYPE_BYTES = {F32: 4, F16: 2, I8: 1}
 DECODE_TOKENS = 8
-_FEWEST_LANES = 8
+_MIN_LANES = 8
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulProblem:
     """Each structure of arguments comes with the constants that its header needs."""
 
     rows: int
@@ -27,8 +27,8 @@ class Product:
     matrix: tuple[Any, ...]  # weights.cuh
     input: tuple[Any, ...]  # input.cuh
     input_constants: dict[str, int]
-    ending: tuple[Any, ...]  # finish.cuh
-    ending_constants: dict[str, int]  # with PAIR_GAP only if rows must pair up in one way
+    epilogue: tuple[Any, ...]  # epilogue.cuh
+    epilogue_constants: dict[str, int]  # with PAIR_GAP only if rows must pair up in one way
     grid: Mode  # of the activations, unless they are floats
     code_sums: Callable[[], Range]  # of each row of a matrix of one mode
 
@@ -53,7 +53,7 @@ class Product:
 
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
         """The ending's constants, with this PAIR_GAP if any will do, and the number of pairs."""
-        constants = {"PAIR_GAP": gap} | self.ending_constants
+        constants = {"PAIR_GAP": gap} | self.epilogue_constants
         gap = constants["PAIR_GAP"]
         return constants, ceil_div(self.rows, 2 * gap) * gap
 
@@ -61,47 +61,49 @@ class Product:
 class Plan(Protocol):
     """A way to compute a product."""
 
-    def tasks(self, product: Product) -> list[Task]: ...
+    def tasks(self, problem: MatmulProblem) -> list[Task]: ...
 
 
 def format_constants(form: Format) -> dict[str, int]:
     return {name: int(value) for name, value in form.constants().items() if name != "CENTER"}
 
 
-def spread(product: Product, threads: int, blocks: int) -> dict[str, int]:
+def spread(problem: MatmulProblem, threads: int, blocks: int) -> dict[str, int]:
     """The constants of input.cuh, for so many threads to transform so many blocks."""
-    form, fitting = product.format, 1 << max(threads // blocks, 1).bit_length() - 1
-    lanes = min(max(fitting, _FEWEST_LANES), form.width // 4)
+    form, fitting = problem.format, 1 << max(threads // blocks, 1).bit_length() - 1
+    lanes = min(max(fitting, _MIN_LANES), form.width // 4)
     own = {"COLUMNS": form.columns, "WIDTH": form.width, "GROUP": form.group, "LANES": lanes}
-    return product.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
+    return problem.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
 
 
 def prepare_task(
-    product: Product, tile: int = DECODE_TOKENS
+    problem: MatmulProblem, tile: int = DECODE_TOKENS
 ) -> tuple[Task, tuple[Range, Range, int]]:
     """The task that transforms and rounds the input, and the `Prepared` that it leaves.
 
     That has room for whole tiles of so many tokens.
     """
-    form, tokens = product.format, round_up(product.tokens, tile)
-    values = scratch(tokens * product.token_bytes)
-    summaries = scratch(8 * tokens * form.blocks * form.groups)
-    if product.input_constants["NORM"] or product.input_constants["TOKEN_SCALE"]:
-        blocks, threads = form.blocks, min(round_up(_FEWEST_LANES * form.blocks, 32), 1024)
+    form, tokens = problem.format, round_up(problem.tokens, tile)
+    values = scratch(tokens * problem.token_bytes)
+    act_scales = scratch(8 * tokens * form.blocks * form.groups)
+    if problem.input_constants["NORM"] or problem.input_constants["TOKEN_SCALE"]:
+        blocks, threads = form.blocks, min(round_up(_MIN_LANES * form.blocks, 32), 1024)
     else:  # few tokens fill the GPU only if each is spread thin
-        blocks, threads = 4 if product.tokens <= DECODE_TOKENS else 16, 128
+        blocks, threads = 4 if problem.tokens <= DECODE_TOKENS else 16, 128
     task = kernel_task(
         "prepare",
-        spread(product, threads, blocks),
-        (product.tokens, ceil_div(form.blocks, blocks), 1),
+        spread(problem, threads, blocks),
+        (problem.tokens, ceil_div(form.blocks, blocks), 1),
         threads,
-        *(product.input, (Out(values), Out(summaries), tokens), product.step),
+        *(problem.input, (Out(values), Out(act_scales), tokens), problem.step),
     )
-    return task, (values, summaries, tokens)
+    return task, (values, act_scales, tokens)
 
 
-def finish_task(product: Product, sums: Range, stride: int, summaries: Range) -> Task:
-    """Ends a product from float32 [tokens, stride]. Each token's first summary scales its sums."""
-    constants, pairs = product.paired(32)
-    blocks = ceil_div(pairs, 128), product.tokens, 1
-    return kernel_task("finish", constants, blocks, 128, sums, stride, summaries, product.ending)
+def epilogue_task(problem: MatmulProblem, sums: Range, stride: int, act_scales: Range) -> Task:
+    """The epilogue alone, on float32 sums [tokens, stride] that have one scale for each token."""
+    constants, pairs = problem.paired(32)
+    blocks = ceil_div(pairs, 128), problem.tokens, 1
+    return kernel_task(
+        "epilogue", constants, blocks, 128, sums, stride, act_scales, problem.epilogue
+    )

@@ -7,18 +7,18 @@ from functools import lru_cache
 from typing import Any
 
 from vkq.backends.cuda.arrays import Library, View, view
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Launch, Pointer
 from vkq.backends.cuda.matmul import Chooser, Weights
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import BF16, F16, F32, I8
-from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
 _TYPES = {"float32": (F32, 4), "float16": (F16, 2), "bfloat16": (BF16, 2), "int8": (I8, 1)}
-_MOST_TOKENS = 1 << 14  # in one launch
+_MAX_TOKENS = 1 << 14  # in one launch
 _KEPT_PLANS = 64  # for each matrix
 # Launches are planned once, with these in place of the addresses that change from call to call.
 _X, _OUT, _SCRATCH = (Pointer(mark << 60) for mark in (1, 2, 3))
@@ -26,8 +26,8 @@ _X, _OUT, _SCRATCH = (Pointer(mark << 60) for mark in (1, 2, 3))
 _Planned = tuple[list[Any], int]  # launches, and the bytes of scratch memory that they need
 
 
-class ResidentProducts:
-    def __init__(self, device: Device) -> None:
+class ResidentMatmuls:
+    def __init__(self, device: Gpu) -> None:
         self._device = device
         self._matrices: dict[int, tuple[Callable[..., _Planned], weakref.finalize]] = {}
 
@@ -43,8 +43,8 @@ class ResidentProducts:
         if not tokens:
             return result
         out, stream = view(result).at, library.stream()
-        for first in range(0, tokens, _MOST_TOKENS):
-            count = min(tokens - first, _MOST_TOKENS)
+        for first in range(0, tokens, _MAX_TOKENS):
+            count = min(tokens - first, _MAX_TOKENS)
             launches, size = self._planner(w)(count, x.dtype, act_bits, by_token, choose)
             scratch = library.empty((size + 1,), "uint8")
             places = {
@@ -82,9 +82,13 @@ def _planner(matrix: Callable[[], Any], weights: Weights, heap: Heap) -> Callabl
     @lru_cache(_KEPT_PLANS)
     def plan(tokens: int, dtype: str, act_bits: int, by_token: bool, choose: Chooser) -> _Planned:
         projection = Projection("w", matrix(), InputTransform(act_bits, token_scale=by_token))
-        lone = LoneProduct(heap, projection, projection.columns, dtype == "int8", weights)
-        frame = lone.frame(_X, _OUT, tokens, _TYPES[dtype][0], F16 if dtype == "float16" else F32)
-        program = lone.program(frame, choose)
+        standalone = StandaloneMatmul(
+            heap, projection, projection.columns, dtype == "int8", weights
+        )
+        frame = standalone.frame(
+            _X, _OUT, tokens, _TYPES[dtype][0], F16 if dtype == "float16" else F32
+        )
+        program = standalone.program(frame, choose)
         return program.works(_SCRATCH), program.scratch_bytes
 
     return plan

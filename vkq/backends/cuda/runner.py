@@ -10,13 +10,13 @@ import numpy as np
 
 from vkq.backends.base import PAGE, CacheShape, DispatchOrder, Sampling, Step
 from vkq.backends.cuda.cache import SHORT_CONTEXT, Reach
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.lowering import CudaModel
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap, pointer_to, range_at
 from vkq.backends.cuda.problem import DECODE_TOKENS
 from vkq.backends.cuda.tasks import Program
-from vkq.backends.spirv.lowering import MOST_HEAD_ROWS, MOST_ROWS, RING
+from vkq.backends.spirv.lowering import MAX_HEAD_ROWS, MAX_ROWS, RING
 from vkq.backends.spirv.steps import Kind
 from vkq.dispatch.rows import row_states, sampler_settings, with_count
 from vkq.dispatch.waves import schedule
@@ -24,16 +24,16 @@ from vkq.errors import DeviceError, InputError
 from vkq.graph.ops import Graph
 
 # Steps are recorded for these numbers of rows. Tiles past the live rows return at once.
-_ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 256, 512, MOST_ROWS)
+_ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 256, 512, MAX_ROWS)
 _STEPS_IN_FLIGHT = 2  # so the GPU has its next step while the host reads this one's token
 
 
 class CudaRunner:
-    max_rows, max_sampled = MOST_ROWS, MOST_HEAD_ROWS
+    max_rows, max_sampled = MAX_ROWS, MAX_HEAD_ROWS
 
     def __init__(
         self,
-        device: Device,
+        device: Gpu,
         lock: "threading.RLock",
         graph: Graph,
         cache: CacheShape,
@@ -47,12 +47,12 @@ class CudaRunner:
         self._rows = np.empty((0, 4), np.uint32)  # of the last forward, as the GPU has them
         try:
             self.model = CudaModel(graph, cache, self._heap, choose)
-            ring, tokens = device.allocate_on_host(4 * RING * MOST_HEAD_ROWS)
+            ring, tokens = device.allocate_on_host(4 * RING * MAX_HEAD_ROWS)
             self._ring = range_at(self._heap.keep(ring), tokens.size)
             self._tokens = tokens.view(np.int32).reshape(-1, RING)
             self._events = [self._heap.keep(device.event()) for _ in range(_STEPS_IN_FLIGHT)]
             # Room for the longest step, so that shorter ones before it leave no arenas behind.
-            rows = _bucket(min(cache.pages * PAGE, MOST_ROWS))
+            rows = _bucket(min(cache.pages * PAGE, MAX_ROWS))
             self._arena = self._heap.allocate(self.program("body", rows, Reach(True)).scratch_bytes)
         except BaseException:
             self.close()
@@ -71,8 +71,8 @@ class CudaRunner:
 
     def logits(self, rows: Sequence[int]) -> np.ndarray:
         model, parts = self.model, []
-        for start in range(0, len(rows), MOST_HEAD_ROWS):
-            chunk = rows[start : start + MOST_HEAD_ROWS]
+        for start in range(0, len(rows), MAX_HEAD_ROWS):
+            chunk = rows[start : start + MAX_HEAD_ROWS]
             with self._using():
                 self._pick(chunk)
                 self._start("head", len(chunk))
@@ -83,8 +83,8 @@ class CudaRunner:
     def generate(
         self, rows: Sequence[int], sampling: Sequence[Sampling], count: int
     ) -> Generator[list[int], None, None]:
-        if len(rows) > MOST_HEAD_ROWS:
-            raise InputError(f"at most {MOST_HEAD_ROWS} sequences can be sampled at once")
+        if len(rows) > MAX_HEAD_ROWS:
+            raise InputError(f"at most {MAX_HEAD_ROWS} sequences can be sampled at once")
         with self._using():
             self._pick(rows)
             self._heap.write([(self.model.settings, sampler_settings(sampling))])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from vkq.backends.cuda.launch import Pointer
-from vkq.backends.cuda.matmul import Chooser, CudaLinear, Frame, Weights
+from vkq.backends.cuda.matmul import Chooser, CudaMatmul, Frame, Weights
 from vkq.backends.cuda.memory import Heap, pointer_to, range_at
 from vkq.backends.cuda.problem import F32, I8
 from vkq.backends.cuda.tasks import Program
@@ -15,10 +15,10 @@ from vkq.weights.modes import Mode
 from vkq.weights.projection import Projection
 from vkq.weights.transform import INT8
 
-_MOST_TOKENS = 4096
+_MAX_TOKENS = 4096
 
 
-class LoneProduct:
+class StandaloneMatmul:
     """A projection on the device. With `integers` its input is int8."""
 
     def __init__(
@@ -31,7 +31,7 @@ class LoneProduct:
     ) -> None:
         self._heap, self._integers = heap, integers
         self._source, self._out = Value(inputs), Value(projection.rows)
-        self.linear = CudaLinear(
+        self.loaded = CudaMatmul(
             Linear(self._source, (projection,), self._out), heap, integers, weights
         )
 
@@ -43,13 +43,13 @@ class LoneProduct:
         return Frame(tokens, None, places, I8 if self._integers else source_type, out_type)
 
     def program(self, frame: Frame, choose: Chooser) -> Program:
-        return Program(schedule(self.linear.tasks(frame, choose)))
+        return Program(schedule(self.loaded.tasks(frame, choose)))
 
     def apply(self, x: np.ndarray, choose: Chooser, grid: Mode = INT8) -> np.ndarray:
         """From and to the host."""
         heap, out = self._heap, np.empty((len(x), self._out.width), np.float32)
-        for start in range(0, len(x), _MOST_TOKENS):
-            rows = x[start : start + _MOST_TOKENS].astype(np.int8 if self._integers else np.float32)
+        for start in range(0, len(x), _MAX_TOKENS):
+            rows = x[start : start + _MAX_TOKENS].astype(np.int8 if self._integers else np.float32)
             source, result = heap.upload([rows]), heap.allocate(4 * len(rows) * self._out.width)
             frame = self.frame(pointer_to(source), pointer_to(result), len(rows))
             program = self.program(replace(frame, grid=grid), choose)

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from vkq.backends.cuda.gpu import Device
-from vkq.backends.cuda.problem import DECODE_TOKENS, Product, format_constants, prepare_task, spread
+from vkq.backends.cuda.gpu import Gpu
+from vkq.backends.cuda.problem import (
+    DECODE_TOKENS,
+    MatmulProblem,
+    format_constants,
+    prepare_task,
+    spread,
+)
 from vkq.backends.cuda.tasks import Task, kernel_task
 from vkq.weights.layout import MIXED, Format
 from vkq.weights.modes import MODES
@@ -11,7 +17,7 @@ from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares
-_MOST_WARPS = 16
+_MAX_WARPS = 16
 _COLUMNS_IN_INT32 = 1 << 16  # so many products of bytes cannot overflow
 
 
@@ -25,31 +31,31 @@ class DecodeTiles:
     depth: int  # blocks that a thread has on their way
     reading: int
 
-    def shared_bytes(self, product: Product) -> int:
-        each = product.token_bytes + 8 * product.format.blocks * product.format.groups
+    def shared_bytes(self, problem: MatmulProblem) -> int:
+        each = problem.token_bytes + 8 * problem.format.blocks * problem.format.groups
         return 0 if self.reading == IN_PLACE else round_up(self.tokens * each, 16)
 
-    def fits(self, product: Product, device: Device) -> bool:
+    def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
         room = device.shared_bytes - _STATIC_SHARED_BYTES
-        return self.tiles * self.slices <= _MOST_WARPS and self.shared_bytes(product) <= room
+        return self.tiles * self.slices <= _MAX_WARPS and self.shared_bytes(problem) <= room
 
-    def tasks(self, product: Product) -> list[Task]:
+    def tasks(self, problem: MatmulProblem) -> list[Task]:
         threads, pairs_in_block = 32 * self.tiles * self.slices, 16 * self.tiles
-        constants, pairs = product.paired(pairs_in_block)
-        constants |= format_constants(product.format)
-        constants |= spread(product, threads, product.format.blocks)
+        constants, pairs = problem.paired(pairs_in_block)
+        constants |= format_constants(problem.format)
+        constants |= spread(problem, threads, problem.format.blocks)
         constants |= {name.upper(): value for name, value in vars(self).items()}
         before, prepared = (
-            (None, (None, None, 0)) if self.reading == FUSED else prepare_task(product)
+            (None, (None, None, 0)) if self.reading == FUSED else prepare_task(problem)
         )
-        own_input = product.input if self.reading == FUSED else (None, None, 0, 0)
+        own_input = problem.input if self.reading == FUSED else (None, None, 0, 0)
         task = kernel_task(
             "decode",
             constants,
-            (ceil_div(pairs, pairs_in_block), ceil_div(product.tokens, self.tokens), 1),
+            (ceil_div(pairs, pairs_in_block), ceil_div(problem.tokens, self.tokens), 1),
             threads,
-            *(product.matrix, own_input, prepared, product.ending),
-            shared_bytes=self.shared_bytes(product),
+            *(problem.matrix, own_input, prepared, problem.epilogue),
+            shared_bytes=self.shared_bytes(problem),
         )
         return [before, task] if before else [task]
 
@@ -64,39 +70,39 @@ class PrefillTiles:
     depth: int = 2  # blocks of activations in shared memory
     warpgroups: bool = False  # on Hopper, where the tile suits them
 
-    def shared_bytes(self, product: Product) -> int:
-        line = product.format.width + 8 * product.format.groups
+    def shared_bytes(self, problem: MatmulProblem) -> int:
+        line = problem.format.width + 8 * problem.format.groups
         weights = (line + 16) * BLOCK_ROWS * self.tiles
         working = self.slices * (weights + line * self.depth * self.tokens)
         return max(working, 4 * (self.slices - 1) * BLOCK_ROWS * self.tiles * self.tokens)
 
-    def fits(self, product: Product, device: Device) -> bool:
+    def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
         room = device.shared_bytes
-        return self.tiles * self.slices <= _MOST_WARPS and self.shared_bytes(product) <= room
+        return self.tiles * self.slices <= _MAX_WARPS and self.shared_bytes(problem) <= room
 
-    def tasks(self, product: Product) -> list[Task]:
-        constants, pairs = product.paired(16)
-        whole = _has_whole_sums(product)
-        constants |= format_constants(product.format) | {"WHOLE_SUMS": whole}
-        constants["SIGNED"] = 0 if whole or constants["EXACT"] else _signed(product.format)
+    def tasks(self, problem: MatmulProblem) -> list[Task]:
+        constants, pairs = problem.paired(16)
+        whole = _has_whole_sums(problem)
+        constants |= format_constants(problem.format) | {"WHOLE_SUMS": whole}
+        constants["SIGNED"] = 0 if whole or constants["EXACT"] else _signed(problem.format)
         constants |= {name.upper(): value for name, value in vars(self).items()}
-        constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != product.rows
+        constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
         constants["WARPGROUPS"] &= self.tiles % 4 == 0 and self.tokens % 64 == 0
-        before, prepared = prepare_task(product, self.tokens)
+        before, prepared = prepare_task(problem, self.tokens)
         task = kernel_task(
             "prefill",
             constants,
-            (ceil_div(product.tokens, self.tokens), ceil_div(pairs, 16 * self.tiles), 1),
+            (ceil_div(problem.tokens, self.tokens), ceil_div(pairs, 16 * self.tiles), 1),
             32 * self.tiles * self.slices,
-            *(product.matrix, prepared, product.ending),
-            shared_bytes=self.shared_bytes(product),
+            *(problem.matrix, prepared, problem.epilogue),
+            shared_bytes=self.shared_bytes(problem),
         )
         return [before, task]
 
 
-def decode_tiles(product: Product, device: Device) -> DecodeTiles:
-    form, tokens = product.format, min(product.tokens, DECODE_TOKENS)
-    tiles = 1 if product.rows <= 2 * BLOCK_ROWS * device.processors else 4
+def decode_tiles(problem: MatmulProblem, device: Gpu) -> DecodeTiles:
+    form, tokens = problem.format, min(problem.tokens, DECODE_TOKENS)
+    tiles = 1 if problem.rows <= 2 * BLOCK_ROWS * device.processors else 4
     slices = 8 if tiles == 1 and form.blocks <= 32 else 16 // tiles
     # As much as the registers hold is on its way before the kernel ahead has ended.
     words = form.max_planes * form.width // 32 + form.high_words + form.groups // 2
@@ -104,24 +110,24 @@ def decode_tiles(product: Product, device: Device) -> DecodeTiles:
     depth = max(min(ceil_div(form.blocks, slices), room // words), 1)
     reading = FUSED if tokens == 1 and form.blocks <= 64 else COPIED
     plan = DecodeTiles(tokens, tiles, slices, depth, reading)
-    return plan if plan.fits(product, device) else replace(plan, reading=IN_PLACE)
+    return plan if plan.fits(problem, device) else replace(plan, reading=IN_PLACE)
 
 
-def prefill_tiles(product: Product, device: Device) -> PrefillTiles:
+def prefill_tiles(problem: MatmulProblem, device: Gpu) -> PrefillTiles:
     """The largest tile that gives every processor enough warps."""
     hopper = device.architecture == 90
-    shapes = [(128, 4, 1), (128, 4, 2)] if hopper and product.format.groups == 1 else []
+    shapes = [(128, 4, 1), (128, 4, 2)] if hopper and problem.format.groups == 1 else []
     for tokens, tiles, slices in [*shapes, (64, 4, 1), (64, 2, 4), (32, 1, 4), (32, 1, 8)]:
         plan = PrefillTiles(tokens, tiles, slices, warpgroups=hopper)
-        blocks = ceil_div(product.rows, BLOCK_ROWS * tiles) * ceil_div(product.tokens, tokens)
+        blocks = ceil_div(problem.rows, BLOCK_ROWS * tiles) * ceil_div(problem.tokens, tokens)
         fills = blocks * tiles * slices >= 5 * device.processors
-        if fills and tokens < 2 * product.tokens and plan.fits(product, device):
+        if fills and tokens < 2 * problem.tokens and plan.fits(problem, device):
             return plan
     return PrefillTiles(32, 1, 4, warpgroups=hopper)
 
 
-def _has_whole_sums(product: Product) -> bool:
-    form, by_token = product.format, product.has_token_scale
+def _has_whole_sums(problem: MatmulProblem) -> bool:
+    form, by_token = problem.format, problem.has_token_scale
     by_row = form.row_scale and form.mode != MIXED
     return bool(by_token and by_row and form.columns <= _COLUMNS_IN_INT32)
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from vkq.backends.cuda.bits import few_tiles, is_grouped, many_tiles, takes_bits
 from vkq.backends.cuda.compiler import fingerprint
-from vkq.backends.cuda.gpu import Device
-from vkq.backends.cuda.problem import DECODE_TOKENS, Plan, Product
+from vkq.backends.cuda.gpu import Gpu
+from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
-from vkq.backends.spirv.tiles import Choice
-from vkq.backends.spirv.tuned import Key, Tunable, Winners
+from vkq.backends.spirv.tiles import KernelConfig
+from vkq.backends.spirv.tuned import Key, Tunable, TuningCache
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
 # The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by
 # the most tokens.
-_MOST_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {8: 8, 64: 4, math.inf: 2}}
-_DEFAULTS: dict[str, Callable[[Product, Device], Any]] = {
+_MAX_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {8: 8, 64: 4, math.inf: 2}}
+_DEFAULTS: dict[str, Callable[[MatmulProblem, Gpu], Any]] = {
     "bits_few": few_tiles,
     "bits_many": many_tiles,
     "decode": decode_tiles,
@@ -46,49 +46,51 @@ _TUNABLE: dict[str, Tunable] = {
 }
 
 
-class TunedPlans(Winners):
-    def __init__(self, device: Device) -> None:
+class TunedPlans(TuningCache):
+    def __init__(self, device: Gpu) -> None:
         identity = hashlib.sha256(device.identity.encode()).hexdigest()[:16]
         super().__init__(f"cuda-{identity}", fingerprint(), _TUNABLE.__getitem__)
 
-    def choose(self, product: Product, device: Device) -> Plan:
-        plan = plan_of(self.choice(product, device), product, device)
+    def choose(self, problem: MatmulProblem, device: Gpu) -> Plan:
+        plan = plan_of(self.config(problem, device), problem, device)
         assert plan is not None
         return plan
 
-    def choice(self, product: Product, device: Device) -> Choice:
+    def config(self, problem: MatmulProblem, device: Gpu) -> KernelConfig:
         """The nearest entry of the product's kind and batch that can run, or else the default."""
-        found = self.nearest(key_of(product), lambda choice, _: plan_of(choice, product, device))
-        return found or default_choices(product, device)[0]
+        found = self.nearest(key_of(problem), lambda config, _: plan_of(config, problem, device))
+        return found or default_configs(problem, device)[0]
 
-    def remember(self, product: Product, choice: Choice) -> None:
-        self.store(key_of(product), choice)
+    def remember(self, problem: MatmulProblem, config: KernelConfig) -> None:
+        self.store(key_of(problem), config)
 
 
-def default_choices(product: Product, device: Device) -> list[Choice]:
+def default_configs(problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
     """One for each kernel that can run the product. The first is likely to be the fastest."""
-    plans = {name: _DEFAULTS[name](product, device) for name in _kernels(product)}
+    plans = {name: _DEFAULTS[name](problem, device) for name in _kernels(problem)}
     # Later GPUs compile the 1-bit instruction to four times the code, so they seem to emulate it.
-    first = _likely_fastest(product) if device.architecture <= 90 else None
+    first = _likely_fastest(problem) if device.architecture <= 90 else None
     return [
-        Choice.of(name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]})
+        KernelConfig.of(
+            name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]}
+        )
         for name in sorted(plans, key=lambda name: name != first)
         if plans[name]
     ]
 
 
-def plan_of(choice: Choice, product: Product, device: Device) -> Plan | None:
+def plan_of(config: KernelConfig, problem: MatmulProblem, device: Gpu) -> Plan | None:
     """None if the choice cannot run this product on this device."""
-    if choice.pipeline not in _kernels(product):
+    if config.pipeline not in _kernels(problem):
         return None
-    default = _DEFAULTS[choice.pipeline](product, device)
-    plan = default and replace(default, **dict(choice.settings))
-    return plan if plan == default or plan.fits(product, device) else None
+    default = _DEFAULTS[config.pipeline](problem, device)
+    plan = default and replace(default, **dict(config.settings))
+    return plan if plan == default or plan.fits(problem, device) else None
 
 
-def neighbours(choice: Choice, product: Product, device: Device) -> list[Choice]:
+def neighbours(config: KernelConfig, problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
     """Those that can run, with one or two settings halved or doubled."""
-    settings, tunable = dict(choice.settings), _TUNABLE[choice.pipeline]
+    settings, tunable = dict(config.settings), _TUNABLE[config.pipeline]
     moves = [
         {name: moved}
         for name, value in settings.items()
@@ -96,41 +98,41 @@ def neighbours(choice: Choice, product: Product, device: Device) -> list[Choice]
         if moved != value and moved in tunable[name]
     ]
     pairs = itertools.combinations_with_replacement(moves, 2)
-    near = dict.fromkeys(Choice.of(choice.pipeline, **settings | a | b) for a, b in pairs)
-    return [other for other in near if plan_of(other, product, device)]
+    near = dict.fromkeys(KernelConfig.of(config.pipeline, **settings | a | b) for a, b in pairs)
+    return [other for other in near if plan_of(other, problem, device)]
 
 
-def key_of(product: Product) -> Key:
-    form, own = product.format, product.input_constants
+def key_of(problem: MatmulProblem) -> Key:
+    form, own = problem.format, problem.input_constants
     group = "rows" if form.row_scale else form.group
-    planes = "floats" if product.has_floats else product.grid.planes
+    planes = "floats" if problem.has_floats else problem.grid.planes
     kind = (
         f"mode {form.mode}/{form.max_planes}/{form.high_bits}, group {group}, activations {planes}"
     )
-    kind += " by token" * product.has_token_scale + ", some wide" * bool(own["WIDE_BLOCKS"])
-    kind += f", {product.tokens} tokens"  # tiles that suit one batch waste work on another
-    return kind, (product.rows, form.columns, product.tokens)
+    kind += " by token" * problem.has_token_scale + ", some wide" * bool(own["WIDE_BLOCKS"])
+    kind += f", {problem.tokens} tokens"  # tiles that suit one batch waste work on another
+    return kind, (problem.rows, form.columns, problem.tokens)
 
 
-def _kernels(product: Product) -> list[str]:
+def _kernels(problem: MatmulProblem) -> list[str]:
     """Those that are worth trying. The first can run any product."""
-    few, bits = product.tokens <= _FEW_TOKENS, takes_bits(product)
+    few, bits = problem.tokens <= _FEW_TOKENS, takes_bits(problem)
     usable = {
-        "prefill": not product.has_floats and product.tokens > DECODE_TOKENS,
-        "decode": product.has_floats or few,
-        "bits_many": bits and product.tokens > DECODE_TOKENS,
+        "prefill": not problem.has_floats and problem.tokens > DECODE_TOKENS,
+        "decode": problem.has_floats or few,
+        "bits_many": bits and problem.tokens > DECODE_TOKENS,
         "bits_few": bits and few,
     }
     return [name for name in usable if usable[name]]
 
 
-def _likely_fastest(product: Product) -> str | None:
+def _likely_fastest(problem: MatmulProblem) -> str | None:
     """A 1-bit kernel, where it wins on an H100. Its time grows with the pairs of planes."""
-    tokens, grouped = product.tokens, is_grouped(product)
-    most_pairs = next(pairs for most, pairs in _MOST_PAIRS[grouped].items() if tokens <= most)
-    if not takes_bits(product) or product.format.max_planes * product.grid.planes > most_pairs:
+    tokens, grouped = problem.tokens, is_grouped(problem)
+    most_pairs = next(pairs for most, pairs in _MAX_PAIRS[grouped].items() if tokens <= most)
+    if not takes_bits(problem) or problem.format.max_planes * problem.grid.planes > most_pairs:
         return None
     # The packed-dot kernel rounds one token itself, which saves a launch.
-    if tokens == 1 and (grouped or product.rows * product.format.columns < 1 << 25):
+    if tokens == 1 and (grouped or problem.rows * problem.format.columns < 1 << 25):
         return None
     return "bits_few" if tokens <= 16 else "bits_many"

@@ -9,8 +9,8 @@ from vkq.backends.kompute.program import Program
 from vkq.backends.kompute.runner import KomputeRunner
 from vkq.backends.kompute.tensors import Tensors, kp, reported
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.standalone import LoneProduct, in_parts, tokens_at_once
-from vkq.backends.spirv.tiles import default_choice
+from vkq.backends.spirv.standalone import StandaloneMatmul, in_parts, tokens_at_once
+from vkq.backends.spirv.tiles import default_config
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError
 from vkq.graph.ops import Graph
@@ -64,7 +64,7 @@ class KomputeBackend:
         device = self._capabilities
         tokens = tokens_at_once(len(x), projection, device)
         with closing(self._tensors()) as tensors:
-            product = LoneProduct(tensors, device, projection, x.shape[1], tokens, grid)
-            waves = schedule(product.linear.tasks(product.frame(), default_choice))
+            matmul = StandaloneMatmul(tensors, device, projection, x.shape[1], tokens, grid)
+            waves = schedule(matmul.loaded.tasks(matmul.frame(), default_config))
             program = Program(tensors, device, waves)
-            return product.apply(x, lambda count: program.run())
+            return matmul.apply(x, lambda count: program.run())

@@ -12,8 +12,8 @@ from vkq.backends.spirv.attention import Reach
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.lowering import RING, DeviceModel, bucket
 from vkq.backends.spirv.steps import Kind, StepShape, step_waves
-from vkq.backends.spirv.tiles import default_choice
-from vkq.dispatch.overlap import Arrangement
+from vkq.backends.spirv.tiles import default_config
+from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.rows import row_states, sampler_settings, with_count
 from vkq.graph.ops import Graph
 
@@ -27,11 +27,11 @@ class KomputeRunner:
         cache: CacheShape,
         order: DispatchOrder,
     ) -> None:
-        self._tensors, self._arrangement = tensors, Arrangement(serial=order == "serial")
-        self._model = model = DeviceModel(graph, cache, tensors, device, default_choice)
-        # Kompute binds only whole tensors. So a pair's merge is a wave, and a step is one strand.
+        self._tensors, self._overlap = tensors, OverlapConfig(serial=order == "serial")
+        self._model = model = DeviceModel(graph, cache, tensors, device, default_config)
+        # Kompute binds only whole tensors. So a merge is a wave, and a step is one microbatch.
         model.merges_on_reading = False
-        self.max_rows, self.max_sampled = model.strand_rows, model.head_rows
+        self.max_rows, self.max_sampled = model.microbatch_rows, model.head_rows
         self.setup_seconds = 0.0
         self._ring = tensors.zeros(4 * RING * model.head_rows)
         self._programs: dict[StepShape, Program] = {}
@@ -71,7 +71,7 @@ class KomputeRunner:
 
     def _run(self, kind: Kind, rows: int, positions: int = 0) -> None:
         size = bucket(rows)
-        shape = StepShape(kind, size, size, Reach.of(size, positions), self._arrangement)
+        shape = StepShape(kind, size, size, Reach.of(size, positions), self._overlap)
         if shape not in self._programs:
             start, waves = time.perf_counter(), step_waves(self._model, shape, self._ring)
             self._programs[shape] = Program(self._tensors, self._model.device, waves)

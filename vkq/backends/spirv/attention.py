@@ -1,9 +1,9 @@
-"""Turns an Attention into tasks."""
+"""FairLock an Attention into tasks."""
 
 import math
 from dataclasses import dataclass, replace
 
-from vkq.backends.spirv.cache import LayerCache
+from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.limits import shared_bytes, specialization
 from vkq.backends.spirv.matmul import Frame
@@ -15,10 +15,10 @@ from vkq.weights.packed import ceil_div
 
 # Past this many positions, splitting saves more than the combining dispatch costs.
 _SHORT_CONTEXT = 1024
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _MATRIX_SUBGROUPS = 4
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
-_MOST_JOINED_WEIGHTS = 200_000
+_MAX_JOINED_WEIGHTS = 200_000
 _JOINED_THREADS = 512
 
 
@@ -39,7 +39,7 @@ def attention_tasks(
     op: Attention,
     frame: Frame,
     reach: Reach,
-    cache: LayerCache,
+    cache: KVBuffers,
     pages: Range,
     per_sequence: int,
     device: Capabilities,
@@ -50,29 +50,29 @@ def attention_tasks(
     )
     constants |= cache.constants
     constants |= {"QUERY_HEADS": layer.heads, "WINDOW": min(layer.window or 0, 1 << 30)}
-    splits, out, pieces = constants.get("SPLITS", 1), frame[op.out], len(cache.pieces)
+    splits, out, shards = constants.get("SPLITS", 1), frame[op.out], len(cache.shards)
     if name == "attention_matrix":
         tiles = ceil_div(frame.tokens, _MATRIX_SUBGROUPS * device.half_unit[0])
-        groups = layer.heads // pieces, tiles, 1
+        groups = layer.heads // shards, tiles, 1
     else:
-        groups = splits, layer.heads // pieces // constants["HEADS"], frame.tokens
+        groups = splits, layer.heads // shards // constants["HEADS"], frame.tokens
     shares = scratch(4 * frame.tokens * layer.heads * splits * (layer.head_size + 2))
     bindings = {"query": frame[op.query], "step": frame.step, "pages": pages}
     push = {"pages_per_sequence": per_sequence, "scale": math.log2(math.e) / layer.head_size**0.5}
     cost = Cost(
-        frame.tokens, 2 * op.out.width // pieces, cache.piece_heads * layer.head_bytes, True
+        frame.tokens, 2 * op.out.width // shards, cache.shard_heads * layer.head_bytes, True
     )
     attend = [
         Task(
             pipeline(name),
             constants,
-            bindings | {"cache": piece, "result": shares if splits > 1 else out},
+            bindings | {"cache": shard, "result": shares if splits > 1 else out},
             groups,
             push | cache.push(index),
             label=name,
             cost=cost,
         )
-        for index, piece in enumerate(cache.pieces)
+        for index, shard in enumerate(cache.shards)
     ]
     if splits == 1:
         return attend
@@ -95,7 +95,7 @@ def joined(product: Task, attention: Task, layer: CacheLayer, device: Capabiliti
         or product.cost.rows > 1
         or product.push["rows"] != (layer.heads + 2 * layer.kv_heads) * layer.head_size
         or product.bindings.get("cache") != attention.bindings["cache"]
-        or 2 * pairs * own["COLUMNS"] > _MOST_JOINED_WEIGHTS
+        or 2 * pairs * own["COLUMNS"] > _MAX_JOINED_WEIGHTS
         or pairs % device.subgroup
         or pairs > min(device.threads, _JOINED_THREADS)
     ):
@@ -153,6 +153,6 @@ def _row_kernel(
         threads //= 2
     splits = 1
     if reach.split:
-        splits = max(1, min(device.units * heads // (tokens * layer.heads), _MOST_SPLITS))
+        splits = max(1, min(device.units * heads // (tokens * layer.heads), _MAX_SPLITS))
     constants = {"THREADS": threads, "HEAD_LANES": lanes, "HEADS": heads, "SPLITS": splits}
     return "attention_subgroup" if shuffles else "attention", constants

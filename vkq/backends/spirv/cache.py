@@ -16,15 +16,15 @@ from vkq.weights.packed import round_up
 
 
 @dataclass(frozen=True)
-class LayerCache:
+class KVBuffers:
     layer: CacheLayer
-    pieces: list[Range]  # each has an equal share of the heads
+    shards: list[Range]  # each has an equal share of the heads
     slots: int
 
     @staticmethod
     def allocate(
         layer: CacheLayer, shape: CacheShape, store: Store, device: Capabilities
-    ) -> "LayerCache":
+    ) -> "KVBuffers":
         slots = shape.pages * PAGE
         fitting = min(device.binding_bytes // (slots * layer.head_bytes), layer.kv_heads)
         if not fitting:
@@ -35,33 +35,33 @@ class LayerCache:
             )
         heads = max(n for n in range(1, fitting + 1) if layer.kv_heads % n == 0)
         size = heads * slots * layer.head_bytes
-        return LayerCache(layer, [store.zeros(size) for _ in range(layer.kv_heads // heads)], slots)
+        return KVBuffers(layer, [store.zeros(size) for _ in range(layer.kv_heads // heads)], slots)
 
     @property
     def is_staged(self) -> bool:
-        return len(self.pieces) > 1 or self.layer.bits != 16
+        return len(self.shards) > 1 or self.layer.bits != 16
 
     @property
-    def piece_heads(self) -> int:
-        return self.layer.kv_heads // len(self.pieces)
+    def shard_heads(self) -> int:
+        return self.layer.kv_heads // len(self.shards)
 
     @property
     def constants(self) -> dict[str, int]:
         return {
             "HEAD_SIZE": self.layer.head_size,
             "KV_HEADS": self.layer.kv_heads,
-            "PIECE_HEADS": self.piece_heads,
+            "SHARD_HEADS": self.shard_heads,
             "BYTES": self.layer.bits == 8,
         }
 
-    def push(self, piece: int) -> dict[str, int]:
-        words = self.slots * self.piece_heads * self.layer.head_size // 2
-        return {"first_head": piece * self.piece_heads, "scales_at": words}
+    def push(self, shard: int) -> dict[str, int]:
+        words = self.slots * self.shard_heads * self.layer.head_size // 2
+        return {"first_head": shard * self.shard_heads, "scales_at": words}
 
     def target(self, tokens: int) -> Range:
         """Where the product of a step of so many rows writes."""
         if not self.is_staged:
-            return self.pieces[0]
+            return self.shards[0]
         return scratch(round_up(tokens, PAGE) * 4 * self.layer.kv_heads * self.layer.head_size)
 
     def store_tasks(self, target: Range, step: Range, tokens: int) -> list[Task]:
@@ -69,10 +69,10 @@ class LayerCache:
             Task(
                 pipeline("cache_store"),
                 self.constants | {"THREADS": 64},
-                {"staged": target, "step": step, "cache": piece},
-                (2 * self.piece_heads, tokens, 1),
+                {"staged": target, "step": step, "cache": shard},
+                (2 * self.shard_heads, tokens, 1),
                 self.push(index),
                 label="cache_store",
             )
-            for index, piece in enumerate(self.pieces if self.is_staged else ())
+            for index, shard in enumerate(self.shards if self.is_staged else ())
         ]

@@ -6,28 +6,28 @@ from functools import cached_property
 import numpy as np
 
 from vkq.backends.spirv.attention import Reach, attention_tasks, joined
-from vkq.backends.spirv.cache import LayerCache
+from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.matmul import Chooser, DeviceLinear, Frame, LayerMemory, stride
+from vkq.backends.spirv.matmul import Chooser, Frame, LayerMemory, SpirvMatmul, stride
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.tiles import DECODE_TOKENS
 from vkq.dispatch.tasks import Range, Store, Task, scratch
 from vkq.errors import DeviceError
 from vkq.graph.ops import Attention, CacheLayer, Embed, Graph, Heads, Linear, Merge, Rope
 from vkq.graph.passes.fuse import fuse
-from vkq.graph.passes.parallel_layers import abreast
+from vkq.graph.passes.parallel_layers import concurrent_matmuls
 from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.layout import Weights, upload_weights
 from vkq.weights.packed import ceil_div
 
 # Steps are recorded for these numbers of rows. Tiles past the live rows return at once.
 ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
-# Two strands. More would add scratch memory, and a long chunk has little idle time to fill.
-MOST_ROWS = 2 * ROW_BUCKETS[-1]
+# Two microbatches. More would add scratch memory, and a long chunk has little idle time to fill.
+MAX_ROWS = 2 * ROW_BUCKETS[-1]
 ROW_BYTES = 16  # of a row's state, and of the header before the rows
 SETTINGS = np.dtype("f4, u4, f4, f4, f4, u4")  # as sampling.glsl has them
 RING = 4  # sampled tokens that each row keeps for the host
-MOST_HEAD_ROWS = 64  # logits are wide, so the head takes fewer rows at a time than the body
+MAX_HEAD_ROWS = 64  # logits are wide, so the head takes fewer rows at a time than the body
 _SAMPLE_CHUNK = 256
 
 
@@ -49,13 +49,13 @@ class DeviceModel:
         self.graph = graph = fuse(graph)
         self.shape, self.device, self.choose = shape, device, choose
         self._caches = {
-            layer: LayerCache.allocate(layer, shape, store, device) for layer in graph.cache_layers
+            layer: KVBuffers.allocate(layer, shape, store, device) for layer in graph.cache_layers
         }
         self._head_tables = self._upload_head_tables(store)
-        linears = [op for op in (*graph.body, graph.head) if isinstance(op, Linear)]
-        self.linears = {op: DeviceLinear(op, store, device) for op in linears}
-        for op, count in abreast(graph).items():
-            self.linears[op].abreast = count
+        matmuls = [op for op in (*graph.body, graph.head) if isinstance(op, Linear)]
+        self.matmuls = {op: SpirvMatmul(op, store, device) for op in matmuls}
+        for op, count in concurrent_matmuls(graph).items():
+            self.matmuls[op].concurrent_matmuls = count
         self._tables = {op: self._table(op, store) for op in graph.body if isinstance(op, Embed)}
 
         self._positions = {
@@ -67,17 +67,17 @@ class DeviceModel:
         assert graph.head.out is not None
         self.hidden_bytes = 4 * stride(graph.head.source)
         self.logit_bytes = 4 * stride(graph.head.out)
-        widths = [op.projections[0].columns for op in linears]
-        widths += [sum(p.rows for p in op.projections) for op in linears if op is not graph.head]
-        self.strand_rows = self._rows_that_fit(4 * (max(widths) + 128), ROW_BUCKETS[-1])
-        # Two strands of the longest kind make a wavefront, if the head's input has room for both.
-        roomy = MOST_ROWS * self.hidden_bytes <= device.binding_bytes
+        widths = [op.projections[0].columns for op in matmuls]
+        widths += [sum(p.rows for p in op.projections) for op in matmuls if op is not graph.head]
+        self.microbatch_rows = self._rows_that_fit(4 * (max(widths) + 128), ROW_BUCKETS[-1])
+        # Two full microbatches make a wavefront, if the head's input has room for both.
+        roomy = MAX_ROWS * self.hidden_bytes <= device.binding_bytes
         self.max_rows = (
-            MOST_ROWS if roomy and self.strand_rows == ROW_BUCKETS[-1] else self.strand_rows
+            MAX_ROWS if roomy and self.microbatch_rows == ROW_BUCKETS[-1] else self.microbatch_rows
         )
         # Sampling lists a key and a token for each logit.
         self.head_rows = self._rows_that_fit(
-            3 * self.logit_bytes, min(self.strand_rows, MOST_HEAD_ROWS)
+            3 * self.logit_bytes, min(self.microbatch_rows, MAX_HEAD_ROWS)
         )
         self.step = store.zeros(ROW_BYTES * (1 + self.max_rows))
         self.pages = store.zeros(4 * shape.sequences * shape.pages_per_sequence)
@@ -88,12 +88,12 @@ class DeviceModel:
         self._history = store.zeros(4 * shape.pages * PAGE)
 
     def can_start_at(self, row: int) -> bool:
-        """Whether a strand can start at this row, and have as many."""
+        """Whether a microbatch can start at this row, and have as many."""
         return 2 * row <= self.max_rows and row * self.hidden_bytes % self.device.alignment == 0
 
     @cached_property
     def decodes_on_matrix_units(self) -> bool:
-        products = {linear.product(2 * DECODE_TOKENS) for linear in self.linears.values()}
+        products = {loaded.problem(2 * DECODE_TOKENS) for loaded in self.matmuls.values()}
         return all(self.choose(one, self.device).pipeline == "decode_matrix" for one in products)
 
     def body_tasks(self, tokens: int, reach: Reach, first: int, whole: bool) -> list[Task]:
@@ -101,8 +101,8 @@ class DeviceModel:
         tasks: list[Task] = []
 
         def own_step(staged: bool) -> Range:
-            tasks.append(self._strand_task(first, tokens, staged))
-            return tasks[-1].bindings["strand"]
+            tasks.append(self._microbatch_task(first, tokens, staged))
+            return tasks[-1].bindings["microbatch"]
 
         hidden = self.hidden.part(first * self.hidden_bytes, tokens * self.hidden_bytes)
         step = self.step if whole else own_step(staged=False)
@@ -120,7 +120,7 @@ class DeviceModel:
         for op in self.graph.body:
             if isinstance(op, Linear):
                 staged = isinstance(op.finish, Heads) and self._caches[op.finish.layer].is_staged
-                tasks += self.linears[op].tasks(staging if staged else frame, self.choose, memory)
+                tasks += self.matmuls[op].tasks(staging if staged else frame, self.choose, memory)
             elif isinstance(op, Attention):
                 cache, per_sequence = self._caches[op.layer], self.shape.pages_per_sequence
                 tasks += cache.store_tasks(memory[op.layer].cache, step, tokens)
@@ -141,7 +141,7 @@ class DeviceModel:
         head = self.graph.head
         assert head.out is not None
         frame = Frame(tokens, self.step, {head.source: source, head.out: self.logits})
-        return self.linears[head].tasks(frame, self.choose)
+        return self.matmuls[head].tasks(frame, self.choose)
 
     def sample_tasks(self, tokens: int, ring: Range) -> list[Task]:
         """From `logits` to a token in the ring, and in the step's rows for the next run."""
@@ -162,10 +162,12 @@ class DeviceModel:
             for name, size, own, groups in stages
         ]
 
-    def _strand_task(self, first: int, rows: int, staged: bool) -> Task:
-        bindings = {"step": self.step, "strand": scratch(ROW_BYTES * (1 + rows))}
+    def _microbatch_task(self, first: int, rows: int, staged: bool) -> Task:
+        bindings = {"step": self.step, "microbatch": scratch(ROW_BYTES * (1 + rows))}
         groups, push = (ceil_div(rows, 64), 1, 1), {"first": first, "rows": rows, "staged": staged}
-        return Task(pipeline("strand"), {"THREADS": 64}, bindings, groups, push, label="strand")
+        return Task(
+            pipeline("microbatch"), {"THREADS": 64}, bindings, groups, push, label="microbatch"
+        )
 
     def _embed_tasks(self, op: Embed, frame: Frame) -> list[Task]:
         table = self._tables[op]
@@ -178,17 +180,17 @@ class DeviceModel:
             Task(
                 pipeline("embed"),
                 constants,
-                bindings | {"weights": piece.at},
+                bindings | {"weights": shard.at},
                 (table.format.blocks, frame.tokens, 1),
-                piece.push | {"out_stride": stride(op.out)},
+                shard.push | {"out_stride": stride(op.out)},
                 label="embed",
             )
-            for piece in table.pieces
+            for shard in table.shards
         ]
 
     def _table(self, op: Embed, store: Store) -> Weights:
         if op.table is self.graph.head.projections[0]:
-            return self.linears[self.graph.head].weights
+            return self.matmuls[self.graph.head].weights
         return upload_weights([op.table], store, self.device)
 
     def _upload_head_tables(self, store: Store) -> dict[CacheLayer, tuple[Range, Range | None]]:

@@ -1,4 +1,4 @@
-"""Turns a Linear into tasks: the preparation of its input, and a product for each piece."""
+"""FairLock a Linear into tasks: the preparation of its input, and a product for each shard."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import numpy as np
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import FLOATS, Choice, Product, activation_bytes, launch
-from vkq.dispatch.epilogues import finish_constants, heads_before, operand_of
+from vkq.backends.spirv.tiles import FLOATS, KernelConfig, MatmulProblem, activation_bytes, launch
+from vkq.dispatch.epilogues import epilogue_constants, heads_before, operand_of
 from vkq.dispatch.tasks import Cost, Range, Store, Task, scratch
 from vkq.errors import DeviceError
 from vkq.graph.ops import CacheLayer, Gate, Heads, Linear, Merge, Value
@@ -26,7 +26,7 @@ from vkq.weights.transform import (
 _BYTES, _PLANES, _PADDED_FLOATS = range(3)
 _LANES = 8
 
-Chooser = Callable[[Product, Capabilities], Choice]
+Chooser = Callable[[MatmulProblem, Capabilities], KernelConfig]
 Constants = dict[str, int | float]
 
 
@@ -88,8 +88,8 @@ class LayerMemory:
 
 
 @dataclass(frozen=True)
-class _Ending:
-    """What finish.glsl needs to know."""
+class _Epilogue:
+    """What epilogue.glsl needs to know."""
 
     constants: Constants
     bindings: dict[str, Range]
@@ -97,7 +97,7 @@ class _Ending:
     first_row: int = 0  # of this matrix, among q, k and v
 
 
-class DeviceLinear:
+class SpirvMatmul:
     """A Linear whose weights are on the device.
 
     With a `grid`, the input holds integers on it, and the product is exact if it has no scales.
@@ -107,7 +107,7 @@ class DeviceLinear:
         self, op: Linear, store: Store, device: Capabilities, grid: Mode | None = None
     ) -> None:
         self.op, self.device = op, device
-        self.abreast = 1  # products that share its waves, itself included
+        self.concurrent_matmuls = 1  # products that share its waves, itself included
         self._transform = op.projections[0].transform
         if self._transform.is_narrow and self._transform.wide_in_block:
             raise DeviceError(NO_DYNAMIC_MASKS)
@@ -123,10 +123,10 @@ class DeviceLinear:
         self._gap = gap
         self._table = upload_transform(op, self.weights.format, store)
 
-    def product(self, tokens: int) -> Product:
+    def problem(self, tokens: int) -> MatmulProblem:
         widest = INT8 if self._wide_blocks else self._grid
-        return Product(
-            rows=self.weights.pieces[0].push["rows"] * self.abreast,
+        return MatmulProblem(
+            rows=self.weights.shards[0].push["rows"] * self.concurrent_matmuls,
             format=self.weights.format,
             tokens=tokens,
             act_planes=widest.planes if widest else FLOATS,
@@ -136,41 +136,41 @@ class DeviceLinear:
     def tasks(
         self, frame: Frame, choose: Chooser, layers: Mapping[CacheLayer, LayerMemory] | None = None
     ) -> list[Task]:
-        finish, ending = self.op.finish, self._ending(frame, layers or {})
+        finish, epilogue = self.op.finish, self._epilogue(frame, layers or {})
         if layers and isinstance(finish, Heads) and (gains := layers[finish.layer].head_gains):
-            return self._with_head_norm(frame, choose, ending, finish.layer, gains)
-        return self._products(frame, choose, ending)
+            return self._with_head_norm(frame, choose, epilogue, finish.layer, gains)
+        return self._products(frame, choose, epilogue)
 
     def _with_head_norm(
-        self, frame: Frame, choose: Chooser, ending: _Ending, layer: CacheLayer, gains: Range
+        self, frame: Frame, choose: Chooser, epilogue: _Epilogue, layer: CacheLayer, gains: Range
     ) -> list[Task]:
         """The product is stored as it is, and another kernel gives it its ending."""
         assert layer.head_norms is not None
         rows = sum(projection.rows for projection in self.op.projections)
         raw = scratch(4 * frame.tokens * rows)
         norm = Task(
-            pipeline("head_norm"),
-            ending.constants | {"THREADS": 64, "PAIR_GAP": self._gap},
-            ending.bindings | {"source": raw, "weights": gains, "step": frame.step},
+            pipeline("rope_store"),
+            epilogue.constants | {"THREADS": 64, "PAIR_GAP": self._gap},
+            epilogue.bindings | {"source": raw, "weights": gains, "step": frame.step},
             (rows // layer.head_size, frame.tokens, 1),
             {
                 "rows": rows,
-                "first_row": ending.first_row,
-                "out_stride": ending.out_stride,
+                "first_row": epilogue.first_row,
+                "out_stride": epilogue.out_stride,
                 "eps": layer.head_norms[0].eps,
             },
-            label="head_norm",
+            label="rope_store",
         )
-        plain = _Ending({**finish_constants(None)}, {"result": raw}, rows)
+        plain = _Epilogue({**epilogue_constants(None)}, {"result": raw}, rows)
         return [*self._products(frame, choose, plain), norm]
 
-    def _products(self, frame: Frame, choose: Chooser, ending: _Ending) -> list[Task]:
-        op, form, product = self.op, self.weights.format, self.product(frame.tokens)
-        choice = choose(product, self.device)
-        plan = launch(choice, product, self.device)
+    def _products(self, frame: Frame, choose: Chooser, epilogue: _Epilogue) -> list[Task]:
+        op, form, problem = self.op, self.weights.format, self.problem(frame.tokens)
+        config = choose(problem, self.device)
+        plan = launch(config, problem, self.device)
         assert plan is not None
-        bindings = dict(ending.bindings)
-        constants = ending.constants | self._input_constants(frame) | plan.constants
+        bindings = dict(epilogue.bindings)
+        constants = epilogue.constants | self._input_constants(frame) | plan.constants
         constants |= {"BIAS": self.weights.has_bias, "EXACT": self._integers and not form.scales}
         pairs = plan.constants["PAIRS"]
         # A narrow workgroup whose rows are free to pair up covers one tile, not halves of two.
@@ -178,31 +178,31 @@ class DeviceLinear:
         gap = constants["PAIR_GAP"] = BLOCK_ROWS // 2 if free and pairs < BLOCK_ROWS else self._gap
 
         tasks = []
-        if choice.pipeline == "decode_fused":
+        if config.pipeline == "decode_fused":
             bindings |= self._source_bindings(frame)
         else:
-            tasks.append(self._prepare(frame, choice.pipeline, product))
-            bindings |= {name: tasks[0].bindings[name] for name in ("prepared", "summaries")}
-        for piece in self.weights.pieces:
-            rows = piece.push["rows"]
-            push: Constants = {**piece.push, "eps": op.norm.eps if op.norm else 0.0}
-            push["first_row"] += ending.first_row
-            push["out_stride"] = ending.out_stride
+            tasks.append(self._prepare(frame, config.pipeline, problem))
+            bindings |= {name: tasks[0].bindings[name] for name in ("prepared", "act_scales")}
+        for shard in self.weights.shards:
+            rows = shard.push["rows"]
+            push: Constants = {**shard.push, "eps": op.norm.eps if op.norm else 0.0}
+            push["first_row"] += epilogue.first_row
+            push["out_stride"] = epilogue.out_stride
             across = ceil_div(ceil_div(rows, 2 * gap) * gap, pairs)
             tasks.append(
                 Task(
-                    pipeline(choice.pipeline),
+                    pipeline(config.pipeline),
                     constants,
-                    bindings | {"weights": piece.at, "step": frame.step},
+                    bindings | {"weights": shard.at, "step": frame.step},
                     (across, ceil_div(frame.tokens, plan.tile_tokens), 1),
                     push,
-                    label=f"{choice.pipeline} {rows}x{form.columns}",
-                    cost=Cost(frame.tokens, rows * form.columns, piece.at.size),
+                    label=f"{config.pipeline} {rows}x{form.columns}",
+                    cost=Cost(frame.tokens, rows * form.columns, shard.at.size),
                 )
             )
         return tasks
 
-    def _ending(self, frame: Frame, layers: Mapping[CacheLayer, LayerMemory]) -> _Ending:
+    def _epilogue(self, frame: Frame, layers: Mapping[CacheLayer, LayerMemory]) -> _Epilogue:
         out, first_row = self.op.out, 0
         bindings = {"result": frame[out]} if out else {}
         finish = self.op.finish
@@ -213,8 +213,8 @@ class DeviceLinear:
             if finish.part != "q":
                 bindings["cache"] = layers[finish.layer].cache
             first_row = heads_before(finish) * finish.layer.head_size
-        constants: Constants = {**finish_constants(finish)}
-        return _Ending(constants, bindings, stride(out) if out else 0, first_row)
+        constants: Constants = {**epilogue_constants(finish)}
+        return _Epilogue(constants, bindings, stride(out) if out else 0, first_row)
 
     def _source_bindings(self, frame: Frame) -> dict[str, Range]:
         table = {"transform": self._table} if self._table else {}
@@ -238,7 +238,7 @@ class DeviceLinear:
             constants["RMS_SCALE"] = GAUSSIAN_SCALES.get(grid.planes, 0.0)
         return constants
 
-    def _prepare(self, frame: Frame, consumer: str, product: Product) -> Task:
+    def _prepare(self, frame: Frame, consumer: str, problem: MatmulProblem) -> Task:
         form = self.weights.format
         threads = min(self.device.threads, 256, _LANES << (form.blocks - 1).bit_length())
         kind = _PLANES if consumer.endswith("popcount") else _BYTES
@@ -251,8 +251,8 @@ class DeviceLinear:
         blocks = frame.tokens * form.blocks
         bindings = self._source_bindings(frame) | {
             "step": frame.step,
-            "prepared": scratch(blocks * activation_bytes(consumer, product)),
-            "summaries": scratch(blocks * form.groups * 8),
+            "prepared": scratch(blocks * activation_bytes(consumer, problem)),
+            "act_scales": scratch(blocks * form.groups * 8),
         }
         return Task(
             pipeline("prepare"),

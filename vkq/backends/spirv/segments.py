@@ -12,8 +12,8 @@ from vkq.dispatch.waves import Wave
 
 TARGET_SECONDS = 0.1  # the strictest watchdogs, the Raspberry Pi's and Adreno's, allow 0.5
 SLACK = 1.5  # a step that is only this much over the target stays whole
-LEAST_WORK = 4e6  # a delay that is not the work's, such as a late compile, must not cut finer
-_MOST_GROWTH = 8  # a short submission says little about a long one
+MIN_WORK = 4e6  # a delay that is not the work's, such as a late compile, must not cut finer
+_MAX_GROWTH = 8  # a short submission says little about a long one
 _ATTENTION_WEIGHT = 4  # its multiplies are of floats, and a product's are packed
 _WORK_OF_A_THREAD = 16  # in a task that states no cost
 
@@ -31,7 +31,7 @@ class Pace:
         self._work = self._work / 2 + work
         self._seconds = self._seconds / 2 + max(seconds, 1e-6)
         measured = TARGET_SECONDS * self._work / self._seconds
-        self.budget = max(min(measured, max(self.budget, _MOST_GROWTH * work)), LEAST_WORK)
+        self.budget = max(min(measured, max(self.budget, _MAX_GROWTH * work)), MIN_WORK)
 
 
 def work_of(task: Task, positions: float) -> float:

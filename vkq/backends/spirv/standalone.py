@@ -7,7 +7,7 @@ import numpy as np
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.lowering import ROW_BUCKETS, ROW_BYTES, bucket
-from vkq.backends.spirv.matmul import DeviceLinear, Frame, stride
+from vkq.backends.spirv.matmul import Frame, SpirvMatmul, stride
 from vkq.dispatch.tasks import Range, Store
 from vkq.graph.ops import Linear, Value
 from vkq.weights.modes import Mode
@@ -17,10 +17,10 @@ from vkq.weights.transform import InputTransform
 
 # Wider products are summed on the host. This keeps 64 rows within any device's binding, and
 # loops short: Debian's lavapipe silently ends them after 65,535 iterations.
-_MOST_COLUMNS = 1 << 16
+_MAX_COLUMNS = 1 << 16
 
 
-class LoneProduct:
+class StandaloneMatmul:
     """A projection on the device, with room for `tokens` rows of input and of output."""
 
     def __init__(
@@ -34,7 +34,7 @@ class LoneProduct:
     ) -> None:
         self._store, self.tokens = store, tokens
         self._source, self._out = Value(inputs), Value(projection.rows)
-        self.linear = DeviceLinear(
+        self.loaded = SpirvMatmul(
             Linear(self._source, (projection,), self._out), store, device, grid
         )
         self._step = store.zeros(ROW_BYTES * (1 + tokens))
@@ -94,7 +94,7 @@ def in_parts(
     out = np.zeros((len(x), projection.rows), np.int32 if exact else np.float32)
     # Only a transform that works block by block can be cut along the columns.
     by_block = transform.agrees_with(InputTransform(transform.act_bits, transform.rotate))
-    columns = _MOST_COLUMNS if by_block else projection.columns
+    columns = _MAX_COLUMNS if by_block else projection.columns
     rows = device.binding_bytes // 8 // 64 * 64
     for top in range(0, projection.rows if len(x) else 0, rows):
         band = matrix.row_slice(top, top + rows)

@@ -11,12 +11,12 @@ from vkq.weights.layout import MIXED, Format
 from vkq.weights.packed import ceil_div
 
 DECODE_TOKENS = 8  # more than this go to the prefill kernels, or to `decode_matrix`
-_MOST_MATRIX_DECODE_TOKENS = 128
+_MAX_MATRIX_DECODE_TOKENS = 128
 FLOATS = 0  # as `act_planes`
 
 
 @dataclass(frozen=True)
-class Product:
+class MatmulProblem:
     """All that the choice depends on."""
 
     rows: int  # of all the products that run side by side
@@ -27,13 +27,13 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelConfig:
     pipeline: str
     settings: tuple[tuple[str, int], ...]  # values for the pipeline's tunable constants
 
     @staticmethod
-    def of(pipeline: str, **settings: int) -> "Choice":
-        return Choice(pipeline, tuple(sorted(settings.items())))
+    def of(pipeline: str, **settings: int) -> "KernelConfig":
+        return KernelConfig(pipeline, tuple(sorted(settings.items())))
 
     def __str__(self) -> str:
         return " ".join([self.pipeline, *(f"{key.lower()}={n}" for key, n in self.settings)])
@@ -46,74 +46,74 @@ class Launch:
     shared_bytes: int
 
 
-def launch(choice: Choice, product: Product, device: Capabilities) -> Launch | None:
+def launch(config: KernelConfig, problem: MatmulProblem, device: Capabilities) -> Launch | None:
     """The constants of a choice, or None if it cannot run this product on this device."""
-    if choice.pipeline not in _pipelines(product, device):
+    if config.pipeline not in _pipelines(problem, device):
         return None
-    settings = dict(choice.settings)
-    if choice.pipeline == "prefill_matrix":
-        found = _matrix_launch(settings, product.format, device)
-    elif choice.pipeline == "decode_matrix":
-        found = _matrix_decode_launch(settings, product, device)
-    elif choice.pipeline.startswith("prefill"):
-        found = _prefill_launch(choice.pipeline, settings, product)
+    settings = dict(config.settings)
+    if config.pipeline == "prefill_matrix":
+        found = _matrix_launch(settings, problem.format, device)
+    elif config.pipeline == "decode_matrix":
+        found = _matrix_decode_launch(settings, problem, device)
+    elif config.pipeline.startswith("prefill"):
+        found = _prefill_launch(config.pipeline, settings, problem)
     else:
-        found = _decode_launch(choice.pipeline, settings, product, device)
+        found = _decode_launch(config.pipeline, settings, problem, device)
     if found is None or found.shared_bytes > device.shared_bytes:
         return None
     return found if found.constants["THREADS"] <= device.threads else None
 
 
-def candidates(product: Product, device: Capabilities) -> Iterator[Choice]:
+def candidates(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
     """Every choice that can run, best tier first."""
-    for name in _pipelines(product, device):
+    for name in _pipelines(problem, device):
         tunable = pipeline(name).tunable
         for values in itertools.product(*tunable.values()):
-            choice = Choice.of(name, **dict(zip(tunable, values, strict=True)))
-            if launch(choice, product, device):
-                yield choice
+            config = KernelConfig.of(name, **dict(zip(tunable, values, strict=True)))
+            if launch(config, problem, device):
+                yield config
 
 
-def default_choice(product: Product, device: Capabilities) -> Choice:
-    return default_choices(product, device)[0]
+def default_config(problem: MatmulProblem, device: Capabilities) -> KernelConfig:
+    return default_configs(problem, device)[0]
 
 
-def default_choices(product: Product, device: Capabilities) -> list[Choice]:
+def default_configs(problem: MatmulProblem, device: Capabilities) -> list[KernelConfig]:
     """The default for each pipeline that can run the product, best first."""
-    first: dict[str, Choice] = {}
-    for choice in _defaults(product, device):
-        if choice.pipeline not in first and launch(choice, product, device):
-            first[choice.pipeline] = choice
+    first: dict[str, KernelConfig] = {}
+    for config in _defaults(problem, device):
+        if config.pipeline not in first and launch(config, problem, device):
+            first[config.pipeline] = config
     return list(first.values())
 
 
-def _pipelines(product: Product, device: Capabilities) -> list[str]:
-    decode = product.tokens <= DECODE_TOKENS
-    if product.act_planes == FLOATS:
+def _pipelines(problem: MatmulProblem, device: Capabilities) -> list[str]:
+    decode = problem.tokens <= DECODE_TOKENS
+    if problem.act_planes == FLOATS:
         names = ["decode_float" if decode else "prefill_float"]
     elif decode:
-        names = ["decode_fused"] * product.can_fuse_input + ["decode_dot", "decode_popcount"]
+        names = ["decode_fused"] * problem.can_fuse_input + ["decode_dot", "decode_popcount"]
     else:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
-    if product.act_planes != FLOATS and 4 < product.tokens <= _MOST_MATRIX_DECODE_TOKENS:
+    if problem.act_planes != FLOATS and 4 < problem.tokens <= _MAX_MATRIX_DECODE_TOKENS:
         # A prefill tile unpacks less often, which pays once such tiles can fill the device.
-        outputs = product.rows * product.tokens / device.units
-        fills = product.tokens >= 32 and outputs > (3500 if product.format.max_planes > 6 else 5000)
+        outputs = problem.rows * problem.tokens / device.units
+        fills = problem.tokens >= 32 and outputs > (3500 if problem.format.max_planes > 6 else 5000)
         names.insert(int(fills), "decode_matrix")
     return [name for name in names if pipeline(name).features <= device.features]
 
 
-def activation_bytes(name: str, product: Product) -> int:
+def activation_bytes(name: str, problem: MatmulProblem) -> int:
     """For one token and block, in the form that this pipeline reads."""
     if name.endswith("popcount"):
-        return 16 * product.act_planes + product.format.width * (product.format.high_bits > 0)
-    return product.format.width * (4 if product.act_planes == FLOATS else 1)
+        return 16 * problem.act_planes + problem.format.width * (problem.format.high_bits > 0)
+    return problem.format.width * (4 if problem.act_planes == FLOATS else 1)
 
 
 def _decode_launch(
-    name: str, settings: dict[str, int], product: Product, device: Capabilities
+    name: str, settings: dict[str, int], problem: MatmulProblem, device: Capabilities
 ) -> Launch | None:
-    form, tokens = product.format, product.tokens
+    form, tokens = problem.format, problem.tokens
     threads = settings["PAIRS"] * settings.pop("SLICES")
     shared = 8 * tokens * threads
     if name == "decode_fused":
@@ -126,10 +126,10 @@ def _decode_launch(
     return Launch({**settings, "THREADS": threads, "TOKENS": tokens}, tokens, shared)
 
 
-def _prefill_launch(name: str, settings: dict[str, int], product: Product) -> Launch:
+def _prefill_launch(name: str, settings: dict[str, int], problem: MatmulProblem) -> Launch:
     slices = settings.pop("SLICES")
     tile_tokens = slices * settings["TOKENS"]
-    shared = tile_tokens * (activation_bytes(name, product) + 8 * product.format.groups)
+    shared = tile_tokens * (activation_bytes(name, problem) + 8 * problem.format.groups)
     threads = slices * settings["PAIRS"] // settings["PAIR_UNITS"]
     return Launch({**settings, "THREADS": threads}, tile_tokens, shared)
 
@@ -152,9 +152,9 @@ def _matrix_launch(settings: dict[str, int], form: Format, device: Capabilities)
 
 
 def _matrix_decode_launch(
-    settings: dict[str, int], product: Product, device: Capabilities
+    settings: dict[str, int], problem: MatmulProblem, device: Capabilities
 ) -> Launch | None:
-    (m, n, k), form = device.int8_unit, product.format
+    (m, n, k), form = device.int8_unit, problem.format
     rows, slices = 2 * settings["PAIRS"], settings.pop("SLICES")
     if form.high_bits or form.group % k or 32 % k or device.subgroup > 4 * m:
         return None
@@ -167,37 +167,39 @@ def _matrix_decode_launch(
     return Launch(constants, m, 4 * slices * words)
 
 
-def _defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
+def _defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
     """Good choices, best first. The last fits the floor."""
-    for name in _pipelines(product, device):
+    for name in _pipelines(problem, device):
         if name == "prefill_matrix":
-            yield from _matrix_defaults(product, device)
+            yield from _matrix_defaults(problem, device)
         elif name == "decode_matrix":
-            yield from _matrix_decode_defaults(product, device)
+            yield from _matrix_decode_defaults(problem, device)
         elif name.startswith("prefill"):
-            yield from _prefill_defaults(name, product, device)
+            yield from _prefill_defaults(name, problem, device)
         else:
-            yield from _decode_defaults(name, product, device)
+            yield from _decode_defaults(name, problem, device)
 
 
 def _power_near(value: float, lowest: int, highest: int) -> int:
     return max(lowest, min(1 << max(round(math.log2(value)), 0), highest))
 
 
-def _decode_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:
-    form, fused = product.format, name == "decode_fused"
-    if fused and product.tokens > 2:
+def _decode_defaults(
+    name: str, problem: MatmulProblem, device: Capabilities
+) -> Iterator[KernelConfig]:
+    form, fused = problem.format, name == "decode_fused"
+    if fused and problem.tokens > 2:
         return  # every workgroup would quantize every token
     if not device.is_gpu:  # threads are not free on a CPU, and neither is repeated quantizing
         lanes = {"LANES": 8} if fused else {}
-        yield Choice.of(name, PAIRS=min(128, device.threads), SLICES=1, AHEAD=1, **lanes)
+        yield KernelConfig.of(name, PAIRS=min(128, device.threads), SLICES=1, AHEAD=1, **lanes)
         return
     # About one workgroup for each processor, as each repeats the work on the input; then enough
     # slices that memory always has loads to serve. One plane makes for small loads.
-    if product.tokens > 2:  # bound by loads of activations, so spread as widely as possible
+    if problem.tokens > 2:  # bound by loads of activations, so spread as widely as possible
         slices = min(device.threads // 8, 32, 4 << (form.blocks // 4).bit_length())
-        yield Choice.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
-    share = product.rows / 2 / device.units
+        yield KernelConfig.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
+    share = problem.rows / 2 / device.units
     narrow = form.max_planes <= 2 and not form.high_bits
     long_rows = fused and share > 24 and form.blocks > 64 and narrow
     most = min(device.threads, 1024 if long_rows else 512)
@@ -210,20 +212,20 @@ def _decode_defaults(name: str, product: Product, device: Capabilities) -> Itera
     wide = device.subgroup >= 16 and 16 < form.blocks <= 64
     lanes = {"LANES": 16 if wide else 8} if fused else {}
     for fewer in slices, max(slices // 2, 1):
-        yield Choice.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)
+        yield KernelConfig.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)
 
 
-def _matrix_decode_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
-    form, pairs = product.format, max(device.subgroup // 2, device.int8_unit[1])
-    tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, device.int8_unit[0])
+def _matrix_decode_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
+    form, pairs = problem.format, max(device.subgroup // 2, device.int8_unit[1])
+    tiles = ceil_div(problem.rows, 2 * pairs) * ceil_div(problem.tokens, device.int8_unit[0])
     share = tiles / device.units
     # Twice the rows halve the loads of activations, which pays once tiles are plentiful.
-    plenty = device.is_gpu and share > 3.7 and product.tokens > 32
+    plenty = device.is_gpu and share > 3.7 and problem.tokens > 32
     if plenty and pairs <= 16 and form.blocks >= 32 and form.mode != MIXED:
-        yield Choice.of("decode_matrix", PAIRS=2 * pairs, SLICES=4)
+        yield KernelConfig.of("decode_matrix", PAIRS=2 * pairs, SLICES=4)
     slices = _matrix_slices(share, form) if device.is_gpu else min(form.blocks, 2)
     for fewer in 1, 2, 4:
-        yield Choice.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1))
+        yield KernelConfig.of("decode_matrix", PAIRS=pairs, SLICES=max(slices // fewer, 1))
 
 
 def _matrix_slices(share: float, form: Format) -> int:
@@ -236,26 +238,28 @@ def _matrix_slices(share: float, form: Format) -> int:
     return slices
 
 
-def _prefill_defaults(name: str, product: Product, device: Capabilities) -> Iterator[Choice]:
+def _prefill_defaults(
+    name: str, problem: MatmulProblem, device: Capabilities
+) -> Iterator[KernelConfig]:
     if not device.is_gpu:
         # Loads are what costs there, and a large square tile makes the fewest. But it takes
         # seconds to compile, which a small matrix never earns back. Nor do mixed ones, of which a
         # model has dozens of kinds, or a kernel that gathers, which loads as much in any tile.
-        large = product.rows * product.format.columns >= 1 << 18 and product.format.mode != MIXED
-        if large and name != "prefill_popcount" and not product.format.high_bits:
-            yield Choice.of(name, PAIRS=64, PAIR_UNITS=4, SLICES=4, TOKENS=8)
-        yield Choice.of(name, PAIRS=32, PAIR_UNITS=1, SLICES=2, TOKENS=2)
+        large = problem.rows * problem.format.columns >= 1 << 18 and problem.format.mode != MIXED
+        if large and name != "prefill_popcount" and not problem.format.high_bits:
+            yield KernelConfig.of(name, PAIRS=64, PAIR_UNITS=4, SLICES=4, TOKENS=8)
+        yield KernelConfig.of(name, PAIRS=32, PAIR_UNITS=1, SLICES=2, TOKENS=2)
     for slices in 4, 2:
-        yield Choice.of(name, PAIRS=32, PAIR_UNITS=1, SLICES=slices, TOKENS=8)
+        yield KernelConfig.of(name, PAIRS=32, PAIR_UNITS=1, SLICES=slices, TOKENS=8)
 
 
-def _matrix_defaults(product: Product, device: Capabilities) -> Iterator[Choice]:
+def _matrix_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
     if not device.is_gpu:  # a CPU gains nothing from a larger tile for its longer compile
         yield _matrix_tile(16, 32, 1)
         return
     # The largest tile of which each processor gets about two, so that one can unpack while the
     # other multiplies. Short rows need more, as finishing is more of their work.
-    form = product.format
+    form = problem.format
     enough = 1.4 if form.blocks >= 16 else 3
     sizes = [(64, 64, 4, enough), (32, 32, 2, enough)]
     if form.mode == MIXED or form.max_planes > 4 or form.high_bits:
@@ -263,12 +267,14 @@ def _matrix_defaults(product: Product, device: Capabilities) -> Iterator[Choice]
         deep = [(64, 128, 8, enough), (32, 128, 4, enough)] * (form.groups <= 2)
         sizes = [*deep, sizes[0], (32, 64, 2, 0.9), sizes[1]]
     for pairs, tokens, units, share in sizes:
-        tiles = ceil_div(product.rows, 2 * pairs) * ceil_div(product.tokens, tokens)
-        if tokens <= max(product.tokens, 32) and tiles >= share * device.units:
+        tiles = ceil_div(problem.rows, 2 * pairs) * ceil_div(problem.tokens, tokens)
+        if tokens <= max(problem.tokens, 32) and tiles >= share * device.units:
             yield _matrix_tile(pairs, tokens, units)
     yield _matrix_tile(16, 32, 2)
     yield _matrix_tile(16, 32, 1)
 
 
-def _matrix_tile(pairs: int, tokens: int, units: int) -> Choice:
-    return Choice.of("prefill_matrix", PAIRS=pairs, TOKENS=tokens, PAIR_UNITS=1, TOKEN_UNITS=units)
+def _matrix_tile(pairs: int, tokens: int, units: int) -> KernelConfig:
+    return KernelConfig.of(
+        "prefill_matrix", PAIRS=pairs, TOKENS=tokens, PAIR_UNITS=1, TOKEN_UNITS=units
+    )

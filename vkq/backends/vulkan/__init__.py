@@ -56,13 +56,13 @@ def check(device: int, profile: str | None = None) -> tuple[list[str], str | Non
 
 def as_used(physical: PhysicalDevice, profile: str | None) -> PhysicalDevice:
     """The device under a profile; or with none, less what is known to be slow on it."""
-    able = physical.capabilities
+    caps = physical.capabilities
     if profile is None:
         slow = [feature for quirk in physical.quirks for feature in quirk.features]
-        return replace(physical, capabilities=able.without(*slow))
+        return replace(physical, capabilities=caps.without(*slow))
     return replace(
         physical,
         name=f"{physical.name}, held to the {profile} profile",
         identity=f"{physical.identity}-{profile}",  # what is tuned under a profile stays with it
-        capabilities=held_to(able, profile),
+        capabilities=held_to(caps, profile),
     )

@@ -6,14 +6,14 @@ from vkq.backends.base import DispatchOrder
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import Chooser
 from vkq.backends.spirv.standalone import in_parts
-from vkq.backends.spirv.tuned import TunedChoices
+from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan.kernels import Kernels
-from vkq.backends.vulkan.logical import Device
-from vkq.backends.vulkan.memory import Mover
+from vkq.backends.vulkan.logical import LogicalDevice
+from vkq.backends.vulkan.memory import Transfers
 from vkq.backends.vulkan.memory_types import free_bytes
 from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.backends.vulkan.runner import VulkanRunner
-from vkq.backends.vulkan.standalone import run_product
+from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.footprint import require_room
 from vkq.errors import DeviceError
@@ -34,14 +34,14 @@ class VulkanBackend:
         self.device = physical.name
         self.physical = physical
         self.capabilities = capabilities or physical.capabilities
-        self.choose: Chooser = TunedChoices(physical.identity).choose
-        self._device = Device(physical, self.capabilities)
+        self.choose: Chooser = TunedConfigs(physical.identity).choose
+        self._device = LogicalDevice(physical, self.capabilities)
         try:
             self.kernels = Kernels(self._device)
         except BaseException:
             self._device.close()
             raise
-        self._mover = Mover(self._device)
+        self._transfers = Transfers(self._device)
         self._spaces: list[Workspace] = []
         self._closed = False
 
@@ -49,7 +49,7 @@ class VulkanBackend:
         with self._device.lock:
             if self._closed:
                 raise DeviceError("this backend is closed")
-            space = Workspace(self._device, self.kernels, self._mover)
+            space = Workspace(self._device, self.kernels, self._transfers)
             self._spaces = [other for other in self._spaces if not other.closed] + [space]
         return space
 
@@ -79,10 +79,10 @@ class VulkanBackend:
             self._closed = True
             for space in self._spaces:
                 space.close()
-            self._mover.close()
+            self._transfers.close()
             self.kernels.close()
             self._device.close()
 
     def _product(self, x: np.ndarray, projection: Projection, grid: Mode | None) -> np.ndarray:
         with self._device.lock, self.workspace() as space:
-            return run_product(space, x, projection, grid, self.choose)
+            return run_matmul(space, x, projection, grid, self.choose)

@@ -11,14 +11,14 @@ from typing import Any
 from vkq.backends.spirv.limits import PUSH_BYTES, Specialization, require_within, specialization
 from vkq.backends.spirv.pipelines import Pipeline
 from vkq.backends.vulkan.loader import NULL, create, ffi, lib, vk
-from vkq.backends.vulkan.logical import Device
+from vkq.backends.vulkan.logical import LogicalDevice
 from vkq.dispatch.tasks import BINDINGS, Task, words
 from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError, KernelError
 from vkq.files import atomic_write, cache_dir
 
 _REQUIRE_FULL_SUBGROUPS, _DISPATCH_BASE = 2, 16  # flags that the `vulkan` package lacks
 
-_MOST_CACHE_BYTES = 256 << 20  # past this the cache starts afresh, since it never forgets
+_MAX_CACHE_BYTES = 256 << 20  # past this the cache starts afresh, since it never forgets
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Specialized:
 class Kernels:
     """Every pipeline has the same layout: eight storage buffers and a few push constants."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: LogicalDevice) -> None:
         self._device = device
         self.may_fall_back = True  # to another kernel, when one cannot be built
         self.reported: set[str] = set()  # the kernels of which the user has been told that
@@ -50,10 +50,10 @@ class Kernels:
 
     def for_tasks(self, tasks: Iterable[Task]) -> dict[Task, Any]:
         """The VkPipeline of each task. Missing ones are compiled side by side."""
-        device, able = self._device, self._device.capabilities
-        keys = {t: _Specialized(t.pipeline, specialization(t, able)) for t in tasks}
+        device, caps = self._device, self._device.capabilities
+        keys = {t: _Specialized(t.pipeline, specialization(t, caps)) for t in tasks}
         for task, key in keys.items():
-            require_within(task, key.constants, able)
+            require_within(task, key.constants, caps)
         with device.lock:
             device.require_working()
             wanted = dict.fromkeys(keys.values())
@@ -148,7 +148,7 @@ class Kernels:
         except OSError:
             return b""
         digest, data = stored[:32], stored[32:]
-        sound = len(data) <= _MOST_CACHE_BYTES and hashlib.sha256(data).digest() == digest
+        sound = len(data) <= _MAX_CACHE_BYTES and hashlib.sha256(data).digest() == digest
         return data if sound else b""
 
     def save_cache(self) -> None:

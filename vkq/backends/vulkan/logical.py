@@ -58,10 +58,10 @@ class Submission:
 NO_WORK = Submission([])  # its fence says that all earlier work is done
 
 # Devices that were closed while work ran on them. Each is destroyed once that has ended.
-_closing: list["Device"] = []
+_closing: list["LogicalDevice"] = []
 
 
-class Device:
+class LogicalDevice:
     """Only the features in `capabilities` are enabled, so nothing can use another by accident.
 
     After it is lost or has timed out, it refuses all work with the same error.
@@ -248,4 +248,4 @@ def _create_device(physical: PhysicalDevice, capabilities: Capabilities) -> Any:
     info = vk.VkDeviceCreateInfo(
         pNext=chain[-1], pQueueCreateInfos=[queue], ppEnabledExtensionNames=sorted(extensions)
     )
-    return create("Device", physical.handle, info)
+    return create("LogicalDevice", physical.handle, info)

@@ -9,14 +9,14 @@ import numpy as np
 
 from vkq.backends.vulkan import memory_types
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
-from vkq.backends.vulkan.logical import Device, Submission
+from vkq.backends.vulkan.logical import LogicalDevice, Submission
 from vkq.backends.vulkan.memory_types import COHERENT, VISIBLE, Use
 from vkq.dispatch.tasks import Buffer, Range
 from vkq.errors import DeviceMemoryError
 from vkq.weights.packed import round_up
 
 _STAGING_BYTES = 16 << 20
-_SMALLEST_SLAB, _LARGEST_SLAB = 4 << 20, 64 << 20
+_MIN_SLAB, _MAX_SLAB = 4 << 20, 64 << 20
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
@@ -29,7 +29,7 @@ _NOT_MAPPED = np.empty(0, np.uint8)
 class Slab:
     """One allocation with one buffer over it. If the host can reach it directly, that is `host`."""
 
-    def __init__(self, device: Device, size: int, use: Use = "device") -> None:
+    def __init__(self, device: LogicalDevice, size: int, use: Use = "device") -> None:
         self._device, self.size, self.used = device, size, 0
         self.host, self._memory = _NOT_MAPPED, NULL
         self.buffer = create(
@@ -118,13 +118,13 @@ def locate(at: Range) -> tuple[Any, int]:
     return place.slab.buffer, place.offset + at.offset
 
 
-class Mover:
+class Transfers:
     """Each call returns when its copies are done.
 
     Memory that the host can reach is written directly. The rest goes through one staging buffer.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: LogicalDevice) -> None:
         self._device = device
         self._slab: Slab | None = None
 
@@ -194,8 +194,8 @@ def record_copy(commands: Any, source: Range, target: Range) -> None:
 class Heap:
     """Memory that is freed all at once. Small ranges share allocations: drivers allow few."""
 
-    def __init__(self, device: Device, mover: Mover) -> None:
-        self._device, self._mover = device, mover
+    def __init__(self, device: LogicalDevice, transfers: Transfers) -> None:
+        self._device, self._transfers = device, transfers
         self._slabs: list[Slab] = []
         self._arenas: list[Range] = []
 
@@ -207,7 +207,7 @@ class Heap:
         padded = round_up(size, self._device.capabilities.alignment)
         slab = next((slab for slab in self._slabs if slab.used + padded <= slab.size), None)
         if slab is None:
-            roomy = min(max(self.allocated // 4, _SMALLEST_SLAB), _LARGEST_SLAB)
+            roomy = min(max(self.allocated // 4, _MIN_SLAB), _MAX_SLAB)
             # A large range would leave a large gap, so it gets an allocation of its own.
             slab = Slab(self._device, roomy if 4 * padded <= roomy else padded)
             self._slabs.append(slab)
@@ -216,13 +216,13 @@ class Heap:
 
     def zeros(self, size: int) -> Range:
         at = self.allocate(size)
-        self._mover.clear(at)
+        self._transfers.clear(at)
         return at
 
     def upload(self, arrays: Sequence[np.ndarray]) -> Range:
         starts = np.cumsum([0] + [array.nbytes for array in arrays]).tolist()
         at = self.allocate(starts[-1])
-        self._mover.write(
+        self._transfers.write(
             [
                 (at.part(start, array.nbytes), array)
                 for start, array in zip(starts, arrays, strict=False)
@@ -231,10 +231,10 @@ class Heap:
         return at
 
     def write(self, writes: Sequence[tuple[Range, np.ndarray]]) -> None:
-        self._mover.write(writes)
+        self._transfers.write(writes)
 
     def read(self, at: Range) -> np.ndarray:
-        return self._mover.read(at)
+        return self._transfers.read(at)
 
     def mapped(self, size: int) -> tuple[Range, np.ndarray]:
         slab = Slab(self._device, size, "polled")

@@ -182,7 +182,7 @@ def _version(number: int) -> str:
 
 
 def _with_details(
-    driver: Driver, handle: Any, properties: Any, extensions: frozenset[str], able: Capabilities
+    driver: Driver, handle: Any, properties: Any, extensions: frozenset[str], caps: Capabilities
 ) -> Driver:
     """Each struct may be asked for only if its extension is there."""
     driver = replace(driver, name=f"driver {properties.driverVersion:#x}")
@@ -190,10 +190,10 @@ def _with_details(
         about = _query(handle, "DriverProperties")
         name = f"{text(about.driverName)} {text(about.driverInfo)}"
         driver = replace(driver, kind=about.driverID, name=" ".join(name.split()))
-    if "subgroups" in able.features:
+    if "subgroups" in caps.features:
         narrowest = _query(handle, "SubgroupSizeControlProperties").minSubgroupSize
         driver = replace(driver, narrowest_subgroup=narrowest)
-    if "integer_dot" in able.features:
+    if "integer_dot" in caps.features:
         dots = _query(handle, "ShaderIntegerDotProductProperties")
         fast = dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
         driver = replace(driver, fast_mixed_dot=bool(fast))

@@ -11,7 +11,7 @@ from vkq.backends.numpy.backend import NumpyBackend
 from vkq.backends.numpy.sampler import sample
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.fallback import DISPATCH_BASE
-from vkq.backends.vulkan.standalone import LoadedProduct
+from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.dispatch.waves import schedule
 from vkq.graph.builder import Builder
 from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
@@ -92,11 +92,11 @@ def _split_product(backend: VulkanBackend) -> bool:
     x = np.random.default_rng(3).integers(-128, 128, (_MANY_ROWS, values.shape[1]))
     projection = Projection("probe", pack(values), InputTransform())
     with backend.workspace() as space:
-        product = LoadedProduct(space, projection, x.shape[1], len(x), INT8)
-        product.write(x)
-        product.poison()
-        space.record(schedule(product.tasks(backend.choose))).run_by_workgroup()
-        return np.array_equal(product.read(len(x)).view(np.int32), x @ values.T)
+        matmul = VulkanMatmul(space, projection, x.shape[1], len(x), INT8)
+        matmul.write(x)
+        matmul.poison()
+        space.record(schedule(matmul.tasks(backend.choose))).run_by_workgroup()
+        return np.array_equal(matmul.read(len(x)).view(np.int32), x @ values.T)
 
 
 def _model(head_size: int) -> Graph:

@@ -13,7 +13,7 @@ from vkq.backends.spirv import segments
 from vkq.backends.spirv.segments import Cutter, Pace, Part, work_of
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
-from vkq.backends.vulkan.logical import BETWEEN_WAVES, NO_WORK, Device, Submission
+from vkq.backends.vulkan.logical import BETWEEN_WAVES, NO_WORK, LogicalDevice, Submission
 from vkq.backends.vulkan.memory import Heap, locate
 from vkq.dispatch.arena import plan_scratch
 from vkq.dispatch.tasks import BINDINGS, Range, Task
@@ -23,7 +23,7 @@ from vkq.errors import DeviceError
 # The work of a submission before any is timed. A discrete card starts high enough to decode in
 # one piece from the first token. Anything else may be as slow as a Raspberry Pi.
 FIRST_BUDGET, FIRST_BUDGET_OF_A_DISCRETE_UNIT = 5e7, 2e9
-FEWEST_GROUPS = 4  # in a part of a dispatch, on a device that may be that narrow
+MIN_GROUPS = 4  # in a part of a dispatch, on a device that may be that narrow
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 
 
@@ -36,7 +36,7 @@ class Program:
 
     def __init__(
         self,
-        device: Device,
+        device: LogicalDevice,
         kernels: Kernels,
         heap: Heap,
         waves: Sequence[Wave],
@@ -131,9 +131,9 @@ class Program:
 
     def _run_in_segments(self, positions: float, live: float) -> None:
         """Each is sized by the times so far, and recorded while the one before it runs."""
-        device, able = self._device, self._device.capabilities
-        fewest = able.units if device.physical.is_discrete else min(able.units, FEWEST_GROUPS)
-        cutter = Cutter(self._parts, positions, fewest if able.dispatch_base else math.inf)
+        device, caps = self._device, self._device.capabilities
+        fewest = caps.units if device.physical.is_discrete else min(caps.units, MIN_GROUPS)
+        cutter = Cutter(self._parts, positions, fewest if caps.dispatch_base else math.inf)
         queued: deque[tuple[Submission, Any, float]] = deque()
         device.finish()
         last = None  # when the running segment began

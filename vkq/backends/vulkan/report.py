@@ -24,16 +24,16 @@ def report(physical: PhysicalDevice) -> tuple[list[str], str | None]:
 
 
 def _facts(physical: PhysicalDevice) -> list[str]:
-    able, driver = physical.capabilities, physical.driver
+    caps, driver = physical.capabilities, physical.driver
     heaps = [format_bytes(heap.size) + " local" * heap.is_local for heap in memory_of(physical)[1]]
-    features = sorted(able.features)
+    features = sorted(caps.features)
     if "subgroups" in features:
-        features[features.index("subgroups")] += f" of {able.subgroup}"
+        features[features.index("subgroups")] += f" of {caps.subgroup}"
     return [
         f"driver: {driver.name}, Vulkan {driver.api} ({physical.identity})",
         f"features: {', '.join(features) or 'none'}",
-        f"limits: {able.threads} threads, {able.shared_bytes >> 10} KiB shared, "
-        f"{format_bytes(able.binding_bytes)} a binding, {able.groups} groups, "
+        f"limits: {caps.threads} threads, {caps.shared_bytes >> 10} KiB shared, "
+        f"{format_bytes(caps.binding_bytes)} a binding, {caps.groups} groups, "
         f"{physical.timestamp_bits}-bit timestamps",
         f"memory: {'discrete' if physical.is_discrete else 'unified'}, heaps of "
         f"{', '.join(heaps)}; {format_bytes(free_bytes(physical))} free",

@@ -17,7 +17,7 @@ from vkq.backends.vulkan.fallback import model_on
 from vkq.backends.vulkan.program import Program
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.arena import plan_scratch
-from vkq.dispatch.overlap import stored_arrangement
+from vkq.dispatch.overlap import stored_overlap
 from vkq.dispatch.rows import is_one_run, row_states, sampler_settings, with_count
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
@@ -39,7 +39,7 @@ class VulkanRunner:
     ) -> None:
         self.space = space
         self._lock = space.device.lock  # so that no thread closes the device under a step
-        stored = stored_arrangement(space.device.physical.identity, space.device.capabilities)
+        stored = stored_overlap(space.device.physical.identity, space.device.capabilities)
         self.arrangement = replace(stored, serial=order == "serial")
         self.model = DeviceModel(graph, cache, space.heap, space.device.capabilities, choose)
         self.max_rows, self.max_sampled = self.model.max_rows, self.model.head_rows
@@ -56,7 +56,7 @@ class VulkanRunner:
         self._rows, table = row_states(step), step.page_table.astype(np.uint32)
         with self._lock:
             self.space.require_open()
-            self.space.mover.write([self._state(self._rows), (self.model.pages, table)])
+            self.space.transfers.write([self._state(self._rows), (self.model.pages, table)])
             program, live = self._program(
                 "body", len(self._rows), int(step.positions.max()) + 1, is_one_run(self._rows)
             )
@@ -71,7 +71,9 @@ class VulkanRunner:
                 self._pick(chunk)
                 program, live = self._program("head", len(chunk))
                 program.run(live=live)
-                data = self.space.mover.read(model.logits.part(0, len(chunk) * model.logit_bytes))
+                data = self.space.transfers.read(
+                    model.logits.part(0, len(chunk) * model.logit_bytes)
+                )
             padded = data.view(np.float32).reshape(len(chunk), -1)
             out[start : start + len(chunk)] = padded[:, : out.shape[1]]
         return out
@@ -121,7 +123,7 @@ class VulkanRunner:
 
     def restore_rows(self, rows: Sequence[int]) -> None:
         """Puts back these rows of the last forward, so that a profile can repeat a step."""
-        self.space.mover.write([self._state(self._rows[list(rows)])])
+        self.space.transfers.write([self._state(self._rows[list(rows)])])
 
     def _program(
         self, kind: Kind, rows: int, positions: int = 0, run: bool = False
@@ -131,7 +133,7 @@ class VulkanRunner:
         if shape not in self._programs:
             start = time.perf_counter()
             self._programs[shape] = self.space.record_best(
-                lambda able: step_waves(model_on(self.model, able), shape, self._ring)
+                lambda caps: step_waves(model_on(self.model, caps), shape, self._ring)
             )
             self.setup_seconds += time.perf_counter() - start
         return self._programs[shape], rows / shape.rows
@@ -148,4 +150,4 @@ class VulkanRunner:
         ]
         with self._lock:
             self.space.require_open()
-            self.space.mover.write([self._state(self._rows[list(rows)]), *writes], copies)
+            self.space.transfers.write([self._state(self._rows[list(rows)]), *writes], copies)

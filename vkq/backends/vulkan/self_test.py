@@ -71,12 +71,12 @@ def examine(physical: PhysicalDevice) -> Verdict:
     return verdict
 
 
-def run_probes(physical: PhysicalDevice, able: Capabilities) -> list[Outcome]:
+def run_probes(physical: PhysicalDevice, caps: Capabilities) -> list[Outcome]:
     """Up to the first that fails."""
     from vkq.backends.vulkan.probes import probes
 
     outcomes = []
-    with closing(VulkanBackend(physical, able)) as backend, closing(probes(backend)) as each:
+    with closing(VulkanBackend(physical, caps)) as backend, closing(probes(backend)) as each:
         backend.kernels.may_fall_back = False
         for name, is_right in each:
             backend.kernels.asked_for.clear()
@@ -103,24 +103,24 @@ def _likeliest(used: list[Pipeline]) -> str:
 
 
 def _verdict(physical: PhysicalDevice, failures: list[Failure]) -> Verdict:
-    able, lost = physical.capabilities, []
+    caps, lost = physical.capabilities, []
     for kernel, _ in failures:
-        if (lesser := after_failure(able, kernel)) is None:
+        if (lesser := after_failure(caps, kernel)) is None:
             raise ValueError(kernel)
-        able = lesser[0]
+        caps = lesser[0]
         lost.append(lesser[1])
     if not failures:
-        return Verdict(able, None)
+        return Verdict(caps, None)
     faults = " and ".join(f"{kernel} {fault}" for kernel, fault in failures)
     return Verdict(
-        able,
+        caps,
         f"{faults} on {physical.description}, so vkq does without {' and '.join(lost)}. "
         "`vkq devices --check` tests again",
     )
 
 
 def _path(physical: PhysicalDevice) -> Path:
-    able = replace(physical.capabilities, features=frozenset())
-    facts = _VERSION, modules_digest(), sorted(physical.capabilities.features), able
+    caps = replace(physical.capabilities, features=frozenset())
+    facts = _VERSION, modules_digest(), sorted(physical.capabilities.features), caps
     digest = hashlib.sha256(repr((facts, physical.driver)).encode()).hexdigest()
     return cache_dir() / "checked" / f"{physical.identity}-{digest[:16]}.json"

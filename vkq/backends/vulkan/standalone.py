@@ -7,8 +7,8 @@ import numpy as np
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import Chooser
-from vkq.backends.spirv.standalone import LoneProduct, tokens_at_once
-from vkq.backends.vulkan.fallback import linear_on
+from vkq.backends.spirv.standalone import StandaloneMatmul, tokens_at_once
+from vkq.backends.vulkan.fallback import matmul_on
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.tasks import Task
 from vkq.dispatch.waves import schedule
@@ -16,7 +16,7 @@ from vkq.weights.modes import Mode
 from vkq.weights.projection import Projection
 
 
-class LoadedProduct(LoneProduct):
+class VulkanMatmul(StandaloneMatmul):
     def __init__(
         self,
         space: Workspace,
@@ -28,26 +28,26 @@ class LoadedProduct(LoneProduct):
         super().__init__(space.heap, space.device.capabilities, projection, inputs, tokens, grid)
         self._space = space
 
-    def copy(self) -> "LoadedProduct":
+    def copy(self) -> "VulkanMatmul":
         """The same product, input and output, with the weights at another address."""
         twin = copy.copy(self)
-        twin.linear = copy.copy(self.linear)
-        pieces = self.linear.weights.pieces
-        moved = [replace(piece, at=self._space.heap.allocate(piece.at.size)) for piece in pieces]
-        self._space.mover.write([], [(a.at, b.at) for a, b in zip(pieces, moved, strict=True)])
-        twin.linear.weights = replace(self.linear.weights, pieces=moved)
+        twin.loaded = copy.copy(self.loaded)
+        shards = self.loaded.weights.shards
+        moved = [replace(shard, at=self._space.heap.allocate(shard.at.size)) for shard in shards]
+        self._space.transfers.write([], [(a.at, b.at) for a, b in zip(shards, moved, strict=True)])
+        twin.loaded.weights = replace(self.loaded.weights, shards=moved)
         return twin
 
-    def tasks(self, choose: Chooser, able: Capabilities | None = None) -> list[Task]:
-        linear = linear_on(self.linear, able) if able else self.linear
-        return linear.tasks(self.frame(), choose)
+    def tasks(self, choose: Chooser, caps: Capabilities | None = None) -> list[Task]:
+        loaded = matmul_on(self.loaded, caps) if caps else self.loaded
+        return loaded.tasks(self.frame(), choose)
 
 
-def run_product(
+def run_matmul(
     space: Workspace, x: np.ndarray, projection: Projection, grid: Mode | None, choose: Chooser
 ) -> np.ndarray:
     """x times a projection of which one row of input and of output fits a binding."""
     tokens = tokens_at_once(len(x), projection, space.device.capabilities)
-    product = LoadedProduct(space, projection, x.shape[1], tokens, grid)
-    program = space.record_best(lambda able: schedule(product.tasks(choose, able)))
-    return product.apply(x, lambda count: program.run(live=count / tokens))
+    matmul = VulkanMatmul(space, projection, x.shape[1], tokens, grid)
+    program = space.record_best(lambda caps: schedule(matmul.tasks(choose, caps)))
+    return matmul.apply(x, lambda count: program.run(live=count / tokens))

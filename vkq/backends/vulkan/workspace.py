@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.fallback import after_failure
 from vkq.backends.vulkan.kernels import Kernels
-from vkq.backends.vulkan.logical import Device
-from vkq.backends.vulkan.memory import Heap, Mover
+from vkq.backends.vulkan.logical import LogicalDevice
+from vkq.backends.vulkan.memory import Heap, Transfers
 from vkq.backends.vulkan.program import Program
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError, KernelError
@@ -16,9 +16,9 @@ _log = logging.getLogger(__name__)
 
 
 class Workspace:
-    def __init__(self, device: Device, kernels: Kernels, mover: Mover) -> None:
-        self.device, self.kernels, self.mover = device, kernels, mover
-        self.heap = Heap(device, mover)
+    def __init__(self, device: LogicalDevice, kernels: Kernels, transfers: Transfers) -> None:
+        self.device, self.kernels, self.transfers = device, kernels, transfers
+        self.heap = Heap(device, transfers)
         self.closed = False
         self._programs: list[Program] = []
 
@@ -33,15 +33,15 @@ class Workspace:
 
     def record_best(self, plan: Callable[[Capabilities], Sequence[Wave]]) -> Program:
         """As `record`. If the driver cannot build a kernel, the waves are planned without it."""
-        able, kernels = self.device.capabilities, self.kernels
+        caps, kernels = self.device.capabilities, self.kernels
         while True:
             try:
-                return self.record(plan(able))
+                return self.record(plan(caps))
             except KernelError as error:
-                lesser = kernels.may_fall_back and after_failure(able, error.kernel)
+                lesser = kernels.may_fall_back and after_failure(caps, error.kernel)
                 if not lesser:
                     raise
-                able, lost = lesser
+                caps, lost = lesser
                 if error.kernel not in kernels.reported:
                     kernels.reported.add(error.kernel)
                     failure = f"{error.kernel} {error.fault} on {self.device.physical.description}"

@@ -31,7 +31,7 @@ def read_matrix(tensor: Tensor, paired_head: int = 0) -> DenseMatrix | DeferredM
     if isinstance(kind, FloatType):
         floats = DenseMatrix(tensor.data.view(kind.dtype).reshape(tensor.shape), order)
         return as_low_bit(floats) or floats
-    return DeferredMatrix((rows, columns), partial(_survey, tensor, kind, order))
+    return DeferredMatrix((rows, columns), partial(_scan, tensor, kind, order))
 
 
 def read_vector(tensor: Tensor, paired_head: int = 0) -> np.ndarray:
@@ -48,7 +48,7 @@ def read_vector(tensor: Tensor, paired_head: int = 0) -> np.ndarray:
     return _in_halves(vector, paired_head)
 
 
-def _survey(tensor: Tensor, kind: BlockType, order: np.ndarray | None) -> Convert:
+def _scan(tensor: Tensor, kind: BlockType, order: np.ndarray | None) -> Convert:
     """One table entry for a row, and 16 bits for an entry, wherever that loses nothing."""
     if kind.widened:  # its tables come only from decoding it, and it is rounded in any case
         return partial(_pack, tensor, kind, order, False, np.float16)

@@ -22,7 +22,7 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
 _ACTIVATIONS = InputTransform(token_scale=True)  # as in training
-_LEAST_SCALE = 1e-5
+_MIN_SCALE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -70,11 +70,11 @@ class _BitNetWeights(FloatWeights):
     def projection(self, name: str) -> Projection:
         if name in self._scaled or self._tensors[name].type == "U8":
             stored = self._matrix(name, ("U8", *FLOATS))
-            rows, survey = len(stored), _survey_values
+            rows, scan = len(stored), _survey_values
             if stored.dtype == np.uint8:
-                rows, survey = 4 * rows, _survey_packed
+                rows, scan = 4 * rows, _survey_packed
             scale = self._scale(name)
-            matrix = DeferredMatrix((rows, stored.shape[1]), partial(survey, name, stored, scale))
+            matrix = DeferredMatrix((rows, stored.shape[1]), partial(scan, name, stored, scale))
             return Projection(name, matrix, _ACTIVATIONS)
         layer, kept = name.removesuffix(".weight"), self._form.kept_float
         if self._scaled or layer.startswith(kept) or layer.endswith(kept):
@@ -124,7 +124,7 @@ def _survey_master(name: str, weights: np.ndarray) -> Convert:
     require_finite(name, weights)
     runs = row_runs(*weights.shape)
     total = sum(np.abs(to_float32(weights[run])).sum(dtype=np.float64) for run in runs)
-    scale = np.float32(max(total / weights.size, _LEAST_SCALE))
+    scale = np.float32(max(total / weights.size, _MIN_SCALE))
     return partial(_pack, partial(_rounded, weights, np.float32(1) / scale), scale)
 
 

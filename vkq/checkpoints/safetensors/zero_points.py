@@ -55,7 +55,7 @@ class ZeroPointWeights(FloatWeights):
         scales = self._shaped(f"{layer}.scales", FLOATS, groups, rows)
         zeros = self._shaped(f"{layer}.qzeros", WORDS, groups, ceil_div(rows * self._bits, 32))
         shape = rows, columns
-        return DeferredMatrix(shape, partial(self._survey, layer, shape, scales, zeros))
+        return DeferredMatrix(shape, partial(self._scan, layer, shape, scales, zeros))
 
     def _shaped(self, name: str, types: tuple[str, ...], *shape: int) -> np.ndarray:
         array = self._array(name, types)
@@ -66,7 +66,7 @@ class ZeroPointWeights(FloatWeights):
             )
         return array
 
-    def _survey(
+    def _scan(
         self, layer: str, shape: tuple[int, int], scales: np.ndarray, zeros: np.ndarray
     ) -> Convert:
         """With v = 2 * code - top, scale * (code - zero) is scale / 2 * (v - (2 * zero - top))."""

@@ -31,7 +31,7 @@ def side_by_side(graph: Graph, span: range) -> Graph:
     return replace(graph, body=(*body, *graph.body[starts[span.stop] :]))
 
 
-def abreast(graph: Graph) -> dict[Linear, int]:
+def concurrent_matmuls(graph: Graph) -> dict[Linear, int]:
     """For each product of the body, how many have as long a chain of operations before them."""
     depths: dict[Value | None, int] = {}
     products = {}

@@ -16,7 +16,7 @@ from vkq.graph.ops import Activate, Add, Attention, Embed, Gate, Graph, Heads, L
 from vkq.weights.projection import Projection
 
 Live = dict[Any, np.ndarray]  # by Value; keys and values by their Heads
-Readers = tuple[Linear, ...]  # operations that read one input
+InputGroup = tuple[Linear, ...]  # operations that read one input
 
 QUERIES_AT_ONCE = 128  # early queries then skip most of the keys
 _LOUDEST = 16  # in median energies
@@ -25,16 +25,16 @@ _LOUDEST = 16  # in median energies
 @dataclass(frozen=True, eq=False)
 class Stage:
     source: Value
-    steps: tuple[Readers | Attention, ...]
+    steps: tuple[InputGroup | Attention, ...]
     out: Value
 
     @property
-    def readers(self) -> list[Readers]:
+    def readers(self) -> list[InputGroup]:
         return [step for step in self.steps if isinstance(step, tuple)]
 
 
 def split(graph: Graph) -> Iterator[Stage]:
-    steps: list[Readers | Attention] = []
+    steps: list[InputGroup | Attention] = []
     for op in graph.body:
         if isinstance(op, Attention):
             steps.append(op)
@@ -49,7 +49,7 @@ def split(graph: Graph) -> Iterator[Stage]:
                 steps = []
 
 
-def projections_of(readers: Readers) -> list[Projection]:
+def projections_of(readers: InputGroup) -> list[Projection]:
     return [op.projections[0] for op in readers]
 
 
@@ -113,7 +113,7 @@ def keys_and_values(op: Attention, live: Live) -> tuple[np.ndarray, np.ndarray]:
     return live[Heads(op.layer, "k")].reshape(shape), live[Heads(op.layer, "v")].reshape(shape)
 
 
-def token_gains(readers: Readers, live: Live, inputs: np.ndarray) -> np.ndarray:
+def token_gains(readers: InputGroup, live: Live, inputs: np.ndarray) -> np.ndarray:
     """[tokens, 1], at most 1. A few tokens hold huge activations, and would drown the rest."""
     outputs = [live[op.out] for op in readers if isinstance(op.finish, Add)]
     gains = np.ones(len(inputs), np.float32)

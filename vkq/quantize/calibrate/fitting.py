@@ -13,8 +13,8 @@ from vkq.errors import ModelError
 from vkq.graph.ops import Add, Attention
 from vkq.quantize.basis import float_weights, in_basis
 from vkq.quantize.calibrate.blocks import (
+    InputGroup,
     Live,
-    Readers,
     Stage,
     finish,
     projections_of,
@@ -42,7 +42,7 @@ class Recipe:
 
 
 def fit_stage(
-    stage: Stage, streams: np.ndarray, recipes: Mapping[Readers, Recipe]
+    stage: Stage, streams: np.ndarray, recipes: Mapping[InputGroup, Recipe]
 ) -> list[Projection]:
     """The stage's new projections. Those with no recipe stay as they are.
 
@@ -71,7 +71,7 @@ def fit_stage(
 
 
 def _advance(
-    readers: Readers, projections: Sequence[Projection], live: Live, weights: Weights
+    readers: InputGroup, projections: Sequence[Projection], live: Live, weights: Weights
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     inputs = read(readers[0], live)
     products = [weights.project(inputs, projection) for projection in projections]
@@ -81,7 +81,7 @@ def _advance(
 
 
 def _fit(
-    readers: Readers, recipe: Recipe, floats: list[Live], rounded: list[Live], weights: Weights
+    readers: InputGroup, recipe: Recipe, floats: list[Live], rounded: list[Live], weights: Weights
 ) -> list[Projection]:
     """Also advances the float model. Sums are kept apart for the two halves of the text."""
     originals, width = projections_of(readers), readers[0].source.width

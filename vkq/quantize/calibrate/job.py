@@ -21,7 +21,7 @@ from vkq.graph.ops import Graph
 from vkq.models import build_graph
 from vkq.quantize import cache, describe, quantize_graph
 from vkq.quantize.calibrate import text as texts
-from vkq.quantize.calibrate.layers import sweep
+from vkq.quantize.calibrate.layers import quantize_layers
 from vkq.quantize.calibrate.output import Output
 from vkq.quantize.calibrate.planning import Planner
 from vkq.quantize.comparison import Divergence, divergence, scored_logits
@@ -87,7 +87,7 @@ def quantize_model(
 
     names = [readers[0].projections[0].name for readers in planner.wanted]
     inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, precision.act_bits, names]
-    if outliers and not outliers.dynamic:  # their permutation changes the forecasts
+    if outliers and not outliers.dynamic:  # their permutation changes the estimates
         inputs.append(outliers)
     with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
         with bars("Measuring sensitivity") as report:
@@ -99,7 +99,7 @@ def quantize_model(
             )
         with bars("Quantizing") as report, output.explained():
             work = output.work / _key(*inputs, precision, sq, outliers)
-            graph = sweep(graph, start, text.calibration, recipes, work, report)
+            graph = quantize_layers(graph, start, text.calibration, recipes, work, report)
     if precision.act_bits is not None:
         graph = with_act_bits(graph, precision.act_bits)
     with output.publishing() as draft:

@@ -9,16 +9,16 @@ from vkq.checkpoints.packed_tensors import encode
 from vkq.errors import InputError
 from vkq.graph.ops import Graph
 from vkq.quantize import cache
-from vkq.quantize.calibrate.blocks import Readers, embed, projections_of, split
+from vkq.quantize.calibrate.blocks import InputGroup, embed, projections_of, split
 from vkq.quantize.calibrate.fitting import Recipe, fit_stage
 from vkq.weights.projection import Projection
 
 
-def sweep(
+def quantize_layers(
     original: Graph,
     start: Graph,
     chunks: np.ndarray,
-    recipes: Mapping[Readers, Recipe],
+    recipes: Mapping[InputGroup, Recipe],
     folder: Path,
     report: Callable[[int, int], None],
 ) -> Graph:

@@ -13,10 +13,10 @@ from vkq.errors import InputError
 from vkq.graph.ops import Graph
 from vkq.quantize import cache, describe
 from vkq.quantize.allocation import allocate, least_bits, uniform_layouts
-from vkq.quantize.calibrate.blocks import Readers, projections_of, split
+from vkq.quantize.calibrate.blocks import InputGroup, projections_of, split
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
-from vkq.quantize.calibrate.statistics import survey
-from vkq.quantize.error_estimate import Forecast, forecast
+from vkq.quantize.calibrate.statistics import collect_statistics
+from vkq.quantize.error_estimate import ErrorEstimate, estimate_error
 from vkq.quantize.gptq import round_matrix
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.precision import Precision
@@ -67,24 +67,24 @@ class Planner:
 
     def recipes(
         self, chunks: np.ndarray, seed: int, path: Path, report: Callable[[int, int], None]
-    ) -> dict[Readers, Recipe]:
-        """The forecasts serve any budget, so they are cached, at `path`."""
+    ) -> dict[InputGroup, Recipe]:
+        """The estimates serve any budget, so they are cached, at `path`."""
         if not self.wanted:
             return {}
         act_bits, outliers = self._precision.act_bits or 8, self._outliers
-        if (forecasts := _load(path, self.wanted)) is None:
+        if (estimates := _load(path, self.wanted)) is None:
             # Half of the text is enough to rank the blocks.
             found = {
-                seen.readers: forecast(
+                seen.readers: estimate_error(
                     seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, outliers
                 )
-                for seen in survey(self.graph, chunks[::2], self.wanted, seed, report)
+                for seen in collect_statistics(self.graph, chunks[::2], self.wanted, seed, report)
             }
-            forecasts = [found[readers] for readers in self.wanted]
-            _save(path, forecasts)
+            estimates = [found[readers] for readers in self.wanted]
+            _save(path, estimates)
         recipes = {}
         for readers, each, quantizers in zip(
-            self.wanted, forecasts, self._quantizers(forecasts), strict=True
+            self.wanted, estimates, self._quantizers(estimates), strict=True
         ):
             transform = each.transform(act_bits, outliers)
             if self._sq:
@@ -92,20 +92,20 @@ class Planner:
             recipes[readers] = Recipe(transform, each.width, quantizers)
         return recipes
 
-    def _quantizers(self, forecasts: Sequence[Forecast]) -> Iterator[list[Quantizer]]:
+    def _quantizers(self, estimates: Sequence[ErrorEstimate]) -> Iterator[list[Quantizer]]:
         if self._sq:
-            for each in forecasts:
+            for each in estimates:
                 yield [partial(round_sq, sq=self._sq, width=each.width)] * len(each.rows)
             return
         if self._precision.mode is None:
-            layouts = allocate(forecasts, self._budget)
+            layouts = allocate(estimates, self._budget)
         else:
-            layouts = [uniform_layouts(f, mode_named(self._precision.mode)) for f in forecasts]
-        for each, chosen in zip(forecasts, layouts, strict=True):
+            layouts = [uniform_layouts(f, mode_named(self._precision.mode)) for f in estimates]
+        for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
             yield [partial(round_matrix, layout=one, columns=columns) for one in chosen]
 
-    def _meets(self, some: Sequence[Readers]) -> bool:
+    def _meets(self, some: Sequence[InputGroup]) -> bool:
         matrices = [p.matrix for readers in some for p in projections_of(readers)]
         if self._outliers or not all(isinstance(matrix, LowBitMatrix) for matrix in matrices):
             return False
@@ -124,15 +124,15 @@ def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
     return replace(transform, rotate=transform.is_narrow, smoothing=smoothing)
 
 
-def _rows(readers: Readers) -> list[int]:
+def _rows(readers: InputGroup) -> list[int]:
     return [projection.rows for projection in projections_of(readers)]
 
 
-def _weights(some: Sequence[Readers]) -> int:
+def _weights(some: Sequence[InputGroup]) -> int:
     return sum(sum(_rows(readers)) * readers[0].source.width for readers in some)
 
 
-def _stored_bits(some: Sequence[Readers]) -> int:
+def _stored_bits(some: Sequence[InputGroup]) -> int:
     return 8 * stored_bytes(p for readers in some for p in projections_of(readers))
 
 
@@ -155,9 +155,9 @@ def _narrowed(projection: Projection) -> Projection:
     return replace(projection, matrix=replace(matrix, modes=modes, words=words))
 
 
-def _save(path: Path, forecasts: Sequence[Forecast]) -> None:
+def _save(path: Path, estimates: Sequence[ErrorEstimate]) -> None:
     arrays = {}
-    for at, each in enumerate(forecasts):
+    for at, each in enumerate(estimates):
         for name, vector in ("smoothing", each.smoothing), ("permutation", each.permutation):
             if vector is not None:
                 arrays[f"{at}.{name}"] = vector
@@ -165,11 +165,11 @@ def _save(path: Path, forecasts: Sequence[Forecast]) -> None:
             {"exact": each.exact} | {str(g): e for g, e in each.errors.items()}
         ).items():
             arrays |= {f"{at}.{kind}.{index}": part for index, part in enumerate(parts)}
-    scale_types = [np.dtype(each.scale_type).name for each in forecasts]
+    scale_types = [np.dtype(each.scale_type).name for each in estimates]
     cache.try_to_write(path, scale_types, arrays, "the model's sensitivities")
 
 
-def _load(path: Path, wanted: Sequence[Readers]) -> list[Forecast] | None:
+def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | None:
     if (found := cache.read(path)) is None:
         return None
     scale_types, arrays = found
@@ -177,11 +177,11 @@ def _load(path: Path, wanted: Sequence[Readers]) -> list[Forecast] | None:
     def parts(at: int, kind: object) -> list[np.ndarray]:
         return [arrays[f"{at}.{kind}.{index}"] for index in range(len(wanted[at]))]
 
-    forecasts = []
+    estimates = []
     for at, (readers, name) in enumerate(zip(wanted, scale_types, strict=True)):
         inputs, smoothing = readers[0].source.width, arrays.get(f"{at}.smoothing")
         errors = {group: parts(at, group) for group in (WHOLE_ROW, block_width(inputs))}
         exact, scale_type = parts(at, "exact"), np.dtype(name).type
         rows, order = _rows(readers), arrays.get(f"{at}.permutation")
-        forecasts.append(Forecast(inputs, rows, smoothing, errors, exact, scale_type, order))
-    return forecasts
+        estimates.append(ErrorEstimate(inputs, rows, smoothing, errors, exact, scale_type, order))
+    return estimates

@@ -9,7 +9,7 @@ from vkq.graph.ops import Graph
 from vkq.quantize.basis import float_weights
 from vkq.quantize.calibrate import gradients
 from vkq.quantize.calibrate.blocks import (
-    Readers,
+    InputGroup,
     Stage,
     embed,
     projections_of,
@@ -25,17 +25,17 @@ from vkq.quantize.calibrate.blocks import (
 class Observed:
     """The projections that read one input."""
 
-    readers: Readers
+    readers: InputGroup
     weights: list[np.ndarray]
     importances: list[np.ndarray]  # the KL divergence for a unit of squared error in each output
     hessian: np.ndarray  # of the input, summed over the tokens
     tokens: int
 
 
-def survey(
+def collect_statistics(
     graph: Graph,
     chunks: np.ndarray,
-    wanted: Collection[Readers],
+    wanted: Collection[InputGroup],
     seed: int,
     report: Callable[[int, int], None],
 ) -> Iterator[Observed]:
@@ -53,7 +53,7 @@ def survey(
 
 
 def _observe(
-    stage: Stage, stream: np.ndarray, gradient: np.ndarray, wanted: Collection[Readers]
+    stage: Stage, stream: np.ndarray, gradient: np.ndarray, wanted: Collection[InputGroup]
 ) -> Iterator[Observed]:
     """Also moves `gradient` from the stage's output to its input."""
     ops = [op for readers in stage.readers for op in readers]

@@ -16,8 +16,8 @@ from vkq.weights.packed import ceil_div
 
 _TOKENS = 9216  # a ninth of them is held out
 _HELD_OUT = 9
-_FEWEST_CHUNKS = 3  # two halves to calibrate on, and one to hold out
-_FEWEST_TOKENS = 48
+_MIN_CHUNKS = 3  # two halves to calibrate on, and one to hold out
+_MIN_TOKENS = 48
 _ENOUGH_TOKENS = 2048
 _FILE_CHUNK = 512
 _SAMPLED_CHUNK = 256  # more and shorter texts make a wider batch, and cover more subjects
@@ -45,7 +45,7 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
         raise ModelError("this model has no tokenizer.json to read text: leave out --calibration")
     # No token is this long on average, and a corpus may be far too large to tokenize.
     ids = checks.token_ids(tokenizer.encode(text[: 64 * _TOKENS])[:_TOKENS], graph.vocabulary)
-    if len(ids) < _FEWEST_TOKENS:
+    if len(ids) < _MIN_TOKENS:
         raise InputError(
             f"the calibration text has only {len(ids)} tokens: give about {_TOKENS}, "
             "or leave out --calibration"
@@ -57,7 +57,7 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
             len(ids),
             _TOKENS,
         )
-    length = min(_FILE_CHUNK, graph.max_context, len(ids) // _FEWEST_CHUNKS)
+    length = min(_FILE_CHUNK, graph.max_context, len(ids) // _MIN_CHUNKS)
     return Text(np.array(perplexity.split(ids, length, None, tokenizer.bos_id), np.int32))
 
 

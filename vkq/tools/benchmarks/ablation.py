@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from vkq.backends.spirv.tiles import Choice, default_choices
+from vkq.backends.spirv.tiles import KernelConfig, default_configs
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.errors import DeviceError
 from vkq.tools import speed
 from vkq.tools.random_weights import MIXED, Recipe, random_matrix, random_transform
-from vkq.tools.tune.vulkan import ProductBench
+from vkq.tools.tune.vulkan import MatmulBench
 from vkq.weights.projection import Projection
 
 Study = dict[str, dict[str, float]]  # seconds, by case and variant
@@ -35,7 +35,7 @@ class Ablation:
         for batch in batches:
             for mode in modes:
                 with self._bench(mode, batch) as (bench, defaults):
-                    chosen = self._backend.choose(bench.product, self._backend.capabilities)
+                    chosen = self._backend.choose(bench.problem, self._backend.capabilities)
                     kernels = {"chosen kernel": chosen, "popcount": defaults[-1]}
                     for kernel, seconds in self._time(bench, kernels).items():
                         study.setdefault(f"batch {batch}, {kernel}", {})[mode] = seconds
@@ -53,26 +53,28 @@ class Ablation:
         for batch in batches:
             with self._bench(mode, batch) as (bench, defaults):
                 if base := next((one for one in defaults if one.pipeline in kernels), None):
-                    choices = {
-                        name: Choice.of(base.pipeline, **dict(base.settings), **{constant: value})
+                    configs = {
+                        name: KernelConfig.of(
+                            base.pipeline, **dict(base.settings), **{constant: value}
+                        )
                         for name, value in variants.items()
                     }
-                    study[f"batch {batch}, {base.pipeline}"] = self._time(bench, choices)
+                    study[f"batch {batch}, {base.pipeline}"] = self._time(bench, configs)
         return study
 
     @contextmanager
-    def _bench(self, mode: str, batch: int) -> Iterator[tuple[ProductBench, list[Choice]]]:
+    def _bench(self, mode: str, batch: int) -> Iterator[tuple[MatmulBench, list[KernelConfig]]]:
         rng, size = np.random.default_rng(0), self._size
         matrix = random_matrix(rng, size, size, Recipe.named(mode))
         projection = Projection(mode, matrix, random_transform(rng, size, self._act_bits))
         with self._backend.workspace() as space:
-            bench = ProductBench(space, projection, size, batch)
-            yield bench, default_choices(bench.product, self._backend.capabilities)
+            bench = MatmulBench(space, projection, size, batch)
+            yield bench, default_configs(bench.problem, self._backend.capabilities)
 
-    def _time(self, bench: ProductBench, choices: Mapping[str, Choice]) -> dict[str, float]:
-        bench.compile(list(choices.values()))
-        for choice in choices.values():
-            if not bench.is_right(choice):
-                raise DeviceError(f"{choice} gives wrong results on {self._backend.device}")
+    def _time(self, bench: MatmulBench, configs: Mapping[str, KernelConfig]) -> dict[str, float]:
+        bench.compile(list(configs.values()))
+        for config in configs.values():
+            if not bench.is_right(config):
+                raise DeviceError(f"{config} gives wrong results on {self._backend.device}")
         warm = speed.WARM_UP_SECONDS * self._backend.capabilities.is_gpu
-        return dict(zip(choices, bench.seconds(list(choices.values()), warm), strict=True))
+        return dict(zip(configs, bench.seconds(list(configs.values()), warm), strict=True))

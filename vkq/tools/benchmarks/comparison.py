@@ -27,7 +27,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Contest:
+class Comparison:
     space: Workspace
     arrangements: Mapping[str, list[Wave]]  # `SERIAL` is one of them
     # Spoils what earlier runs left, makes the run that it is given, and reads the float results.

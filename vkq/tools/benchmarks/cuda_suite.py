@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.cuda.gpu import Device
+from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.memory import Heap, pointer_to
 from vkq.backends.cuda.tuned import TunedPlans
-from vkq.backends.spirv.tiles import Choice
+from vkq.backends.spirv.tiles import KernelConfig
 from vkq.errors import DeviceError
 from vkq.tools.random_weights import Recipe, random_matrix
 from vkq.tools.tune.cuda import CudaBench, blas_chain, median_seconds
@@ -29,17 +29,17 @@ _APT_PRODUCTS = {
 }
 
 
-def time_product(
-    device: Device, projection: Projection, inputs: int, tokens: int
-) -> tuple[Choice, float]:
+def time_matmul(
+    device: Gpu, projection: Projection, inputs: int, tokens: int
+) -> tuple[KernelConfig, float]:
     """The kernel that a model would use, and its seconds."""
     with closing(Heap(device)) as heap:
         bench = CudaBench(heap, projection, inputs, tokens)
-        choice = _checked_choice(bench, device)
-        return choice, bench.seconds([choice], _WARM_SECONDS)[0]
+        config = _checked_choice(bench, device)
+        return config, bench.seconds([config], _WARM_SECONDS)[0]
 
 
-def copy_rate(device: Device) -> float:
+def copy_rate(device: Gpu) -> float:
     """Bytes read and written in a second, by copies that are much larger than L2."""
     size, repeats = 4 * device.cache_bytes, 256
     with closing(Heap(device)) as heap:
@@ -52,7 +52,7 @@ def copy_rate(device: Device) -> float:
         return 2 * size * repeats / (time.perf_counter() - start)
 
 
-def apt_suite(device: Device) -> list[dict[str, Any]]:
+def apt_suite(device: Gpu) -> list[dict[str, Any]]:
     """APT-LLM's products, with row scales and with group scales, in microseconds."""
     return [
         result
@@ -62,7 +62,7 @@ def apt_suite(device: Device) -> list[dict[str, Any]]:
 
 
 def _beside_cublas(
-    device: Device, tokens: int, rows: int, columns: int, widths: list[tuple[int, int]]
+    device: Gpu, tokens: int, rows: int, columns: int, widths: list[tuple[int, int]]
 ) -> list[dict[str, Any]]:
     results = []
     with closing(Heap(device)) as shared:
@@ -79,23 +79,23 @@ def _beside_cublas(
             transform = InputTransform(act_bits, token_scale=scales == "row")
             with closing(Heap(device)) as heap:
                 bench = CudaBench(heap, Projection("w", matrix, transform), columns, tokens)
-                choice = _checked_choice(bench, device)
+                config = _checked_choice(bench, device)
                 chains = {
-                    "packed": bench.chain(choice, packing=False, early=False),
-                    "with_packing": bench.chain(choice, early=False),
-                    "packed_early": bench.chain(choice, packing=False),
-                    "with_packing_early": bench.chain(choice),
+                    "packed": bench.chain(config, packing=False, early=False),
+                    "with_packing": bench.chain(config, early=False),
+                    "packed_early": bench.chain(config, packing=False),
+                    "with_packing_early": bench.chain(config),
                 } | peers
                 times = median_seconds(device, [*chains.values()], _WARM_SECONDS)
             named = {"batch": tokens, "rows": rows, "columns": columns, "scales": scales}
-            named |= {"mode": f"W{bits}A{act_bits}", "kernel": str(choice)}
+            named |= {"mode": f"W{bits}A{act_bits}", "kernel": str(config)}
             results.append(named | {name: 1e6 * t for name, t in zip(chains, times, strict=True)})
     return results
 
 
-def _checked_choice(bench: CudaBench, device: Device) -> Choice:
-    choice = TunedPlans(device).choice(bench.product, device)
-    bench.compile([choice])
-    if not bench.is_right(choice):
-        raise DeviceError(f"{choice} gives wrong results on {device.name}")
-    return choice
+def _checked_choice(bench: CudaBench, device: Gpu) -> KernelConfig:
+    config = TunedPlans(device).config(bench.problem, device)
+    bench.compile([config])
+    if not bench.is_right(config):
+        raise DeviceError(f"{config} gives wrong results on {device.name}")
+    return config

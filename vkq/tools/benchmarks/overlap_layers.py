@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vkq.backends.vulkan.backend import VulkanBackend
-from vkq.backends.vulkan.standalone import LoadedProduct
+from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.waves import Wave, schedule
 from vkq.errors import DeviceError
-from vkq.tools.benchmarks.comparison import SERIAL, Contest
+from vkq.tools.benchmarks.comparison import SERIAL, Comparison
 from vkq.tools.random_weights import Recipe, random_matrix, random_transform
 from vkq.tools.tune.vulkan import PAST_CACHE_BYTES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
@@ -26,16 +26,16 @@ class Layer:
         matrix = random_matrix(rng, size, size, Recipe.named(mode))
         projection = Projection(mode, matrix, random_transform(rng, size))
         x = rng.normal(size=(1, size)).astype(np.float32)
-        self.product = LoadedProduct(space, projection, size, 1)
-        self.product.write(x)
-        self.tasks = self.product.tasks(backend.choose)
+        self.matmul = VulkanMatmul(space, projection, size, 1)
+        self.matmul.write(x)
+        self.tasks = self.matmul.tasks(backend.choose)
         # NumPy does one tile of rows, another in each layer.
         self._top = seed * BLOCK_ROWS % round_up(size, BLOCK_ROWS)
         tile = matrix.row_slice(self._top, self._top + BLOCK_ROWS).to_float()
         self._wanted = tile @ projection.transform.apply(x, projection.columns, projection.width)[0]
 
     def read(self) -> np.ndarray:
-        y: np.ndarray = self.product.read(1)[0]
+        y: np.ndarray = self.matmul.read(1)[0]
         error = np.linalg.norm(y[self._top : self._top + BLOCK_ROWS] - self._wanted)
         if not error <= _TOLERANCE * len(self._wanted) ** 0.5:  # outputs are about 1 in size
             raise DeviceError(f"{self.tasks[-1].label} differs from NumPy's product")
@@ -54,7 +54,7 @@ def pool_size(backend: VulkanBackend, planes: float, size: int, multiple: int) -
     return round_up(enough if backend.capabilities.is_gpu else 1, multiple)
 
 
-def in_groups(space: Workspace, layers: Sequence[Layer], depths: Sequence[int]) -> Contest:
+def in_groups(space: Workspace, layers: Sequence[Layer], depths: Sequence[int]) -> Comparison:
     """At a depth of d, each d layers share waves, and a barrier follows them."""
 
     def grouped(depth: int) -> list[Wave]:
@@ -63,9 +63,9 @@ def in_groups(space: Workspace, layers: Sequence[Layer], depths: Sequence[int]) 
 
     def outputs(run: Callable[[], None]) -> np.ndarray:
         for layer in layers:
-            layer.product.poison()
+            layer.matmul.poison()
         run()
         return np.concatenate([layer.read() for layer in layers])
 
     serial = schedule([task for layer in layers for task in layer.tasks], serial=True)
-    return Contest(space, {SERIAL: serial} | {f"depth {d}": grouped(d) for d in depths}, outputs)
+    return Comparison(space, {SERIAL: serial} | {f"depth {d}": grouped(d) for d in depths}, outputs)

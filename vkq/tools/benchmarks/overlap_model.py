@@ -10,25 +10,25 @@ from vkq.backends.base import Step
 from vkq.backends.spirv.lowering import ROW_BYTES
 from vkq.backends.spirv.steps import Kind
 from vkq.backends.vulkan.backend import VulkanBackend
-from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, Arrangement, default_arrangement
-from vkq.dispatch.waves import Wave, schedule, weave
+from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, OverlapConfig, default_overlap
+from vkq.dispatch.waves import Wave, interleave, schedule
 from vkq.graph.ops import Graph
 from vkq.graph.state import PAGE, CacheShape
-from vkq.tools.benchmarks.comparison import SERIAL, Contest, Result
+from vkq.tools.benchmarks.comparison import SERIAL, Comparison, Result
 from vkq.tools.speed import SAMPLING
 from vkq.weights.packed import ceil_div
 
 SEQUENCES = 16
-# Least waves between two strands. A layer is five waves in decode, and nine in prefill.
+# Least waves between two microbatches. A layer is five waves in decode, and nine in prefill.
 _STAGGERS = (0, 3, 4, 5, 9)
 _PREFETCH_MIB = (2, 8, 24)
 
 
 @dataclass(frozen=True)
 class Case:
-    """`setting` is the field of `Arrangement` that it decides, and `values` those that it tries."""
+    """A comparison that decides the field `setting` of `OverlapConfig`, among `values`."""
 
-    contest: Contest
+    comparison: Comparison
     setting: str
     values: Mapping[str, int]
     default: int = 0
@@ -57,26 +57,28 @@ class ModelBench:
         if tokens > chunk:
             tried |= {f"wavefront, stagger {n}": n for n in _STAGGERS}
         rows = [0] * tokens, range(tokens)
-        return self._case("body", *rows, Arrangement(chunk=chunk), "prefill_stagger", tried)
+        return self._case("body", *rows, OverlapConfig(chunk=chunk), "prefill_stagger", tried)
 
     def decode(self, position: int) -> Case:
         tried = {"no prefetch": 0} | {f"prefetch of {n} MiB": n << 20 for n in _PREFETCH_MIB}
         self._fill(1, position)
-        return self._case("decode", [0], [position], Arrangement(), "prefetch_bytes", tried)
+        return self._case("decode", [0], [position], OverlapConfig(), "prefetch_bytes", tried)
 
     def sequences(self, position: int) -> Case:
         tried = {"no shared waves": ONE_AFTER_ANOTHER}
         tried |= {f"shared waves, stagger {n}": n for n in _STAGGERS}
         self._fill(SEQUENCES, position)
         rows = range(SEQUENCES), [position] * SEQUENCES
-        return self._case("decode", *rows, Arrangement(), "decode_stagger", tried)
+        return self._case("decode", *rows, OverlapConfig(), "decode_stagger", tried)
 
-    def beside(self, other: "ModelBench", position: int) -> Contest:
+    def beside(self, other: "ModelBench", position: int) -> Comparison:
         """One token of each of two models, which share nothing but the device."""
-        alone = [bench.decode(position).contest for bench in (self, other)]
-        strands = [[task for (task,) in one.arrangements[SERIAL]] for one in alone]
-        arrangements = {SERIAL: schedule([*strands[0], *strands[1]], serial=True)}
-        arrangements |= {f"shared waves, stagger {n}": weave(strands, n) for n in (0, 1, 2, 3)}
+        alone = [bench.decode(position).comparison for bench in (self, other)]
+        microbatches = [[task for (task,) in one.arrangements[SERIAL]] for one in alone]
+        arrangements = {SERIAL: schedule([*microbatches[0], *microbatches[1]], serial=True)}
+        arrangements |= {
+            f"shared waves, stagger {n}": interleave(microbatches, n) for n in (0, 1, 2, 3)
+        }
 
         def reset() -> None:
             for one in alone:
@@ -89,21 +91,21 @@ class ModelBench:
 
             return np.concatenate([one.outputs(run_from_the_start) for one in alone])
 
-        return Contest(self.runner.space, arrangements, outputs, reset)
+        return Comparison(self.runner.space, arrangements, outputs, reset)
 
     def _case(
         self,
         kind: Kind,
         sequences: Sequence[int],
         positions: Sequence[int],
-        base: Arrangement,
+        base: OverlapConfig,
         setting: str,
         values: Mapping[str, int],
     ) -> Case:
         runner, rows = self.runner, len(positions)
-        model, mover = runner.model, runner.space.mover
+        model, transfers = runner.model, runner.space.transfers
 
-        def waves(arrangement: Arrangement) -> list[Wave]:
+        def waves(arrangement: OverlapConfig) -> list[Wave]:
             runner.arrangement = arrangement
             return runner.waves(kind, rows, max(positions) + 1, kind == "body")
 
@@ -112,28 +114,32 @@ class ModelBench:
             change: dict[str, Any] = {setting: value}
             arrangements[name] = waves(replace(base, **change))
         self._forward(sequences, positions)
-        state = mover.read(model.step)
+        state = transfers.read(model.step)
         if kind == "decode":  # puts the sampler's settings on the device
             list(runner.generate(range(rows), [SAMPLING] * rows, 1))
 
         def reset() -> None:
-            mover.write([(model.step, state)])
+            transfers.write([(model.step, state)])
 
         def outputs(run: Callable[[], None]) -> np.ndarray:
             self._forward(sequences, positions)  # other tokens, so that a stale read shows
             reset()
             run()
-            parts = [mover.read(model.hidden.part(0, rows * model.hidden_bytes))]
+            parts = [transfers.read(model.hidden.part(0, rows * model.hidden_bytes))]
             if kind == "decode":
-                parts.append(mover.read(model.logits.part(0, rows * model.logit_bytes)))
-                parts.append(mover.read(model.step)[: ROW_BYTES * (1 + rows)])  # the sampled tokens
+                parts.append(transfers.read(model.logits.part(0, rows * model.logit_bytes)))
+                parts.append(
+                    transfers.read(model.step)[: ROW_BYTES * (1 + rows)]
+                )  # the sampled tokens
             return np.concatenate(parts).view(np.float32)
 
-        default = getattr(default_arrangement(model.device), setting)
-        return Case(Contest(runner.space, arrangements, outputs, reset), setting, values, default)
+        default = getattr(default_overlap(model.device), setting)
+        return Case(
+            Comparison(runner.space, arrangements, outputs, reset), setting, values, default
+        )
 
     def _fill(self, sequences: int, length: int) -> None:
-        self.runner.arrangement = Arrangement()
+        self.runner.arrangement = OverlapConfig()
         for sequence in range(sequences):
             for start in range(0, length, self.runner.max_rows):
                 positions = range(start, min(start + self.runner.max_rows, length))

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from vkq.backends.cuda.blas import Gemm
-from vkq.backends.cuda.gpu import Device, Work
+from vkq.backends.cuda.gpu import Gpu, Work
 from vkq.backends.cuda.launch import Launch, Pointer
 from vkq.backends.cuda.memory import Heap, pointer_to
-from vkq.backends.cuda.problem import DECODE_TOKENS, F16, Product
-from vkq.backends.cuda.standalone import LoneProduct
+from vkq.backends.cuda.problem import DECODE_TOKENS, F16, MatmulProblem
+from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tasks import Program
-from vkq.backends.cuda.tuned import TunedPlans, default_choices, key_of, neighbours, plan_of
-from vkq.backends.spirv.tiles import Choice
+from vkq.backends.cuda.tuned import TunedPlans, default_configs, key_of, neighbours, plan_of
+from vkq.backends.spirv.tiles import KernelConfig
 from vkq.backends.spirv.tuned import Key
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import schedule
@@ -29,8 +29,8 @@ from vkq.weights.packed import ceil_div, round_up
 from vkq.weights.projection import Projection
 
 _TIMES_THE_CACHE = 4  # the copies of a matrix are this much larger than L2
-_MOST_COPIES = 256
-_FEWEST_PRODUCTS = 24  # in a graph, whose own launch then hardly counts
+_MAX_COPIES = 256
+_MIN_PRODUCTS = 24  # in a graph, whose own launch then hardly counts
 _ROUNDS = 7
 _CHECKED_TOKENS = 32
 
@@ -47,38 +47,40 @@ class CudaBench:
             .astype(np.float16)
         )
         self._out = heap.allocate(2 * tokens * projection.rows)
-        lone = LoneProduct(heap, projection, inputs, integers=False)
+        standalone = StandaloneMatmul(heap, projection, inputs, integers=False)
         places = pointer_to(heap.upload([x])), pointer_to(self._out)
-        self.product = lone.linear.product(lone.frame(*places, tokens, F16, F16))
-        planes = self.product.matrix[0]
+        self.problem = standalone.loaded.problem(standalone.frame(*places, tokens, F16, F16))
+        planes = self.problem.matrix[0]
         self._copies = [
-            replace(self.product, matrix=tuple(_moved(part, copy) for part in self.product.matrix))
+            replace(self.problem, matrix=tuple(_moved(part, copy) for part in self.problem.matrix))
             for copy in _copies(heap, planes.buffer.whole())
         ]
         self._scratch = heap.allocate(1)
         self._tokens = np.unique(np.linspace(0, tokens - 1, _CHECKED_TOKENS).astype(int))
         self._rows, self._wanted = checked_rows(projection, x[self._tokens].astype(np.float32))
 
-    def compile(self, choices: Sequence[Choice]) -> None:
-        works = [work for choice in choices for work in self._works(choice, self._copies[:1])[0]]
+    def compile(self, configs: Sequence[KernelConfig]) -> None:
+        works = [work for config in configs for work in self._works(config, self._copies[:1])[0]]
         self._device.prepare(work.kernel for work in works if isinstance(work, Launch))
 
-    def is_right(self, choice: Choice) -> bool:
+    def is_right(self, config: KernelConfig) -> bool:
         self._device.fill(pointer_to(self._out), self._out.size, 0xFF)
-        for work in self._works(choice, self._copies[-1:])[0]:
+        for work in self._works(config, self._copies[-1:])[0]:
             self._device.run(work)
-        got = self._heap.read(self._out).view(np.float16).reshape(self.product.tokens, -1)
+        got = self._heap.read(self._out).view(np.float16).reshape(self.problem.tokens, -1)
         checked = got[self._tokens][:, self._rows].astype(np.float32)
         return bool(np.isfinite(got).all()) and is_close(checked, self._wanted)
 
-    def seconds(self, choices: Sequence[Choice], warm: float) -> list[float]:
+    def seconds(self, configs: Sequence[KernelConfig], warm: float) -> list[float]:
         """As a model runs each: with its input's packing, and starting early if it is short."""
-        early = self.product.tokens <= DECODE_TOKENS
-        return median_seconds(self._device, [self.chain(c, early=early) for c in choices], warm)
+        early = self.problem.tokens <= DECODE_TOKENS
+        return median_seconds(self._device, [self.chain(c, early=early) for c in configs], warm)
 
-    def chain(self, choice: Choice, packing: bool = True, early: bool = True) -> list[list[Work]]:
+    def chain(
+        self, config: KernelConfig, packing: bool = True, early: bool = True
+    ) -> list[list[Work]]:
         """The works of each product. Without `packing`, they read what was packed just now."""
-        products = self._works(choice, self._copies, early)
+        products = self._works(config, self._copies, early)
         if packing:
             return products
         for work in products[0]:
@@ -86,9 +88,9 @@ class CudaBench:
         return [works[-1:] for works in products]
 
     def _works(
-        self, choice: Choice, copies: Sequence[Product], early: bool = True
+        self, config: KernelConfig, copies: Sequence[MatmulProblem], early: bool = True
     ) -> list[list[Work]]:
-        plan = plan_of(choice, self.product, self._device)
+        plan = plan_of(config, self.problem, self._device)
         assert plan is not None
         programs = [Program(schedule(plan.tasks(copy))) for copy in copies]
         if programs[0].scratch_bytes > self._scratch.size:
@@ -97,23 +99,23 @@ class CudaBench:
 
 
 class CudaTuner:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Gpu) -> None:
         self._device, self.winners = device, TunedPlans(device)
         self._done: set[Key] = set()
 
     def search(
         self, op: Linear, projection: Projection, tokens: int
-    ) -> tuple[Product, Outcome] | None:
+    ) -> tuple[MatmulProblem, Outcome] | None:
         """None if an equal product has been searched, or if cuBLAS does this one."""
         if isinstance(projection.matrix, DenseMatrix):
             return None
         with closing(Heap(device := self._device)) as heap:
             bench = CudaBench(heap, projection, op.source.width, tokens)
-            if (key := key_of(product := bench.product)) in self._done:
+            if (key := key_of(problem := bench.problem)) in self._done:
                 return None
             self._done.add(key)
-            defaults = default_choices(product, device)
-            return product, climb(bench, defaults, lambda best: neighbours(best, product, device))
+            defaults = default_configs(problem, device)
+            return problem, climb(bench, defaults, lambda best: neighbours(best, problem, device))
 
 
 def blas_chain(
@@ -143,9 +145,9 @@ def blas_chain(
     return [[gemm] for gemm in gemms]
 
 
-def median_seconds(device: Device, chains: Sequence[list[list[Work]]], warm: float) -> list[float]:
+def median_seconds(device: Gpu, chains: Sequence[list[list[Work]]], warm: float) -> list[float]:
     """Of one product of each chain. They take turns, to share any drift."""
-    chains = [chain * ceil_div(_FEWEST_PRODUCTS, len(chain)) for chain in chains]
+    chains = [chain * ceil_div(_MIN_PRODUCTS, len(chain)) for chain in chains]
     with closing(Heap(device)) as heap:
         graphs = [heap.keep(device.record([w for works in c for w in works])) for c in chains]
         deadline = time.perf_counter() + warm
@@ -158,7 +160,7 @@ def median_seconds(device: Device, chains: Sequence[list[list[Work]]], warm: flo
 
 def _copies(heap: Heap, original: Range) -> list[Range]:
     size = round_up(original.size, 256)
-    count = min(ceil_div(_TIMES_THE_CACHE * heap.device.cache_bytes, size), _MOST_COPIES)
+    count = min(ceil_div(_TIMES_THE_CACHE * heap.device.cache_bytes, size), _MAX_COPIES)
     whole = heap.allocate(count * size)
     copies = [whole.part(index * size, original.size) for index in range(count)]
     for copy in copies:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import can_fuse_input
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import Choice, candidates, default_choices
+from vkq.backends.spirv.tiles import KernelConfig, candidates, default_configs
 from vkq.errors import DeviceError, KernelError
 from vkq.graph.ops import Graph, Linear
 from vkq.graph.passes.fuse import fuse
@@ -17,31 +17,31 @@ from vkq.weights.projection import Projection, stack
 
 _WORTH_A_MOVE = 0.98  # smaller gains are within the noise
 _WORTH_A_LOOK = 1.25
-_MOST_MOVES = 4
+_MAX_MOVES = 4
 _WARM_SECONDS = 0.4
 
 
 class Bench(Protocol):
-    product: Any
+    problem: Any
 
-    def compile(self, choices: Sequence[Choice]) -> None: ...
+    def compile(self, configs: Sequence[KernelConfig]) -> None: ...
 
-    def is_right(self, choice: Choice) -> bool: ...
+    def is_right(self, config: KernelConfig) -> bool: ...
 
-    def seconds(self, choices: Sequence[Choice], warm: float) -> list[float]: ...
+    def seconds(self, configs: Sequence[KernelConfig], warm: float) -> list[float]: ...
 
 
 @dataclass(frozen=True)
 class Outcome:
-    default: Choice
+    default: KernelConfig
     default_seconds: float
-    best: Choice
+    best: KernelConfig
     best_seconds: float
     tried: int
-    wrong: list[Choice]
+    wrong: list[KernelConfig]
 
 
-def distinct_linears(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
+def distinct_matmuls(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
     """One fused operation of each shape and format, with its matrices stacked into one."""
     seen = set()
     for op in (*fuse(graph).body, graph.head):
@@ -56,27 +56,29 @@ def distinct_linears(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
 
 def search(bench: Bench, device: Capabilities) -> Outcome:
     """Among the SPIR-V kernels, from each tier's default."""
-    possible = list(candidates(bench.product, device))
-    defaults = default_choices(bench.product, device)
+    possible = list(candidates(bench.problem, device))
+    defaults = default_configs(bench.problem, device)
     return climb(bench, defaults, lambda best: [c for c in possible if _is_near(c, best)])
 
 
-def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choice]]) -> Outcome:
+def climb(
+    bench: Bench, fresh: list[KernelConfig], near: Callable[[KernelConfig], list[KernelConfig]]
+) -> Outcome:
     """Starts from `fresh`, the default first, and moves to the best neighbour while that pays.
 
     A close second kernel climbs too. Every round times the default and the leaders again, so
     clocks that drift favour nobody.
     """
     default, best, rival = fresh[0], None, None
-    right: dict[Choice, bool] = {}
-    times: dict[Choice, float] = {}
-    for _ in range(_MOST_MOVES + 1):
+    right: dict[KernelConfig, bool] = {}
+    times: dict[KernelConfig, float] = {}
+    for _ in range(_MAX_MOVES + 1):
         with suppress(KernelError):  # the checks find out which it was
             bench.compile(fresh)
-        right |= {choice: _works(bench, choice) for choice in fresh}
+        right |= {config: _works(bench, config) for config in fresh}
         entered = dict.fromkeys([best or default, default, rival or default, *fresh])
-        if not (racing := [choice for choice in entered if right[choice]]):
-            raise DeviceError(f"no kernel compiles and is right for {bench.product.format}")
+        if not (racing := [config for config in entered if right[config]]):
+            raise DeviceError(f"no kernel compiles and is right for {bench.problem.format}")
         times = dict(zip(racing, bench.seconds(racing, _WARM_SECONDS), strict=True))
         before, leader = (best, rival), min(times, key=times.__getitem__)
         best = leader if times[leader] < _WORTH_A_MOVE * times[racing[0]] else racing[0]
@@ -85,28 +87,28 @@ def climb(bench: Bench, fresh: list[Choice], near: Callable[[Choice], list[Choic
             break
         fresh = [c for start in (best, rival) if start for c in near(start) if c not in right]
     assert best is not None
-    wrong = [choice for choice, good in right.items() if not good]
+    wrong = [config for config, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
 
 
-def _works(bench: Bench, choice: Choice) -> bool:
+def _works(bench: Bench, config: KernelConfig) -> bool:
     try:
-        return bench.is_right(choice)
+        return bench.is_right(config)
     except KernelError:
         return False
 
 
-def _rival(times: dict[Choice, float], best: Choice) -> Choice | None:
+def _rival(times: dict[KernelConfig, float], best: KernelConfig) -> KernelConfig | None:
     """The fastest of the other kernels, if other settings might make it win."""
     limit = _WORTH_A_LOOK * times[best]
     close = [c for c, seconds in times.items() if c.pipeline != best.pipeline and seconds < limit]
     return min(close, key=times.__getitem__, default=None)
 
 
-def _is_near(choice: Choice, other: Choice) -> bool:
+def _is_near(config: KernelConfig, other: KernelConfig) -> bool:
     """At most two settings differ, by one step each: tiles often trade one size for another."""
-    if choice.pipeline != other.pipeline:
+    if config.pipeline != other.pipeline:
         return False
-    tunable, settings = pipeline(choice.pipeline).tunable, dict(other.settings)
-    steps = [abs(tunable[k].index(v) - tunable[k].index(settings[k])) for k, v in choice.settings]
+    tunable, settings = pipeline(config.pipeline).tunable, dict(other.settings)
+    steps = [abs(tunable[k].index(v) - tunable[k].index(settings[k])) for k, v in config.settings]
     return max(steps) <= 1 and sum(steps) <= 2

@@ -9,11 +9,11 @@ import numpy as np
 
 from vkq.backends.spirv.lowering import ROW_BUCKETS, bucket
 from vkq.backends.spirv.matmul import can_fuse_input
-from vkq.backends.spirv.tiles import Choice, Product
-from vkq.backends.spirv.tuned import TunedChoices
+from vkq.backends.spirv.tiles import KernelConfig, MatmulProblem
+from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import VulkanBackend
 from vkq.backends.vulkan.program import Program
-from vkq.backends.vulkan.standalone import LoadedProduct
+from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.tasks import Task
 from vkq.dispatch.waves import schedule
@@ -26,8 +26,8 @@ from vkq.weights.packed import ceil_div
 from vkq.weights.projection import Projection
 
 PAST_CACHE_BYTES = 200 << 20  # several times any GPU's L2
-_MOST_COPIES = 256
-_LEAST_PRODUCTS = 32  # between two timestamps, which take a few microseconds themselves
+_MAX_COPIES = 256
+_MIN_PRODUCTS = 32  # between two timestamps, which take a few microseconds themselves
 _ROUNDS = 7
 
 
@@ -38,7 +38,7 @@ def keep_busy(program: Program, seconds: float) -> None:
         program.run(times=8)
 
 
-class ProductBench:
+class MatmulBench:
     """Copies of a matrix run in turn with barriers between, so weights come from memory.
 
     Each time includes quantizing the input. Without `fuse`, that is a dispatch of its own.
@@ -53,39 +53,41 @@ class ProductBench:
             fits = max(size for size in ROW_BUCKETS if size <= most)
             raise InputError(f"{tokens} rows are more than this device binds: use --batch {fits}")
         x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(np.float32)
-        count = min(ceil_div(PAST_CACHE_BYTES, projection.matrix.nbytes), _MOST_COPIES)
-        self._first = LoadedProduct(space, projection, inputs, tokens)
+        count = min(ceil_div(PAST_CACHE_BYTES, projection.matrix.nbytes), _MAX_COPIES)
+        self._first = VulkanMatmul(space, projection, inputs, tokens)
         self._copies = [self._first]
         if space.device.capabilities.is_gpu:
             self._copies += [self._first.copy() for _ in range(count - 1)]
         self._first.write(x)
-        product = self._first.linear.product(self._first.tokens)
-        self.product = replace(product, can_fuse_input=fuse and product.can_fuse_input)
+        problem = self._first.loaded.problem(self._first.tokens)
+        self.problem = replace(problem, can_fuse_input=fuse and problem.can_fuse_input)
         self._checked_rows, self._wanted = checked_rows(projection, x)
 
-    def compile(self, choices: Sequence[Choice]) -> None:
+    def compile(self, configs: Sequence[KernelConfig]) -> None:
         """Builds these side by side, which is much quicker than one at a time."""
         self._space.kernels.for_tasks(
-            task for choice in choices for task in self._tasks(choice, self._copies[:1])
+            task for config in configs for task in self._tasks(config, self._copies[:1])
         )
 
-    def is_right(self, choice: Choice) -> bool:
+    def is_right(self, config: KernelConfig) -> bool:
         self._first.poison()
         with closing(
-            self._space.program(schedule(self._tasks(choice, self._copies[:1])))
+            self._space.program(schedule(self._tasks(config, self._copies[:1])))
         ) as program:
             program.run()
         got = self._first.read(len(self._wanted))
         return bool(np.isfinite(got).all()) and is_close(got[:, self._checked_rows], self._wanted)
 
-    def seconds(self, choices: Sequence[Choice], warm: float = WARM_UP_SECONDS) -> list[float]:
+    def seconds(
+        self, configs: Sequence[KernelConfig], warm: float = WARM_UP_SECONDS
+    ) -> list[float]:
         """The median time of one product by each choice. They take turns, to share any drift."""
-        laps = ceil_div(_LEAST_PRODUCTS, len(self._copies)) if len(self._copies) > 1 else 1
+        laps = ceil_div(_MIN_PRODUCTS, len(self._copies)) if len(self._copies) > 1 else 1
         copies = self._copies * laps
         with ExitStack() as stack:
             programs = []
-            for choice in choices:
-                waves = schedule(self._tasks(choice, copies), serial=True)
+            for config in configs:
+                waves = schedule(self._tasks(config, copies), serial=True)
                 programs.append(
                     stack.enter_context(closing(self._space.program(waves, len(waves))))
                 )
@@ -94,36 +96,36 @@ class ProductBench:
         return [float(median) / len(copies) for median in np.median(rounds, axis=0)]
 
     @staticmethod
-    def _tasks(choice: Choice, copies: Sequence[LoadedProduct]) -> list[Task]:
-        return [task for copy in copies for task in copy.tasks(lambda *_: choice)]
+    def _tasks(config: KernelConfig, copies: Sequence[VulkanMatmul]) -> list[Task]:
+        return [task for copy in copies for task in copy.tasks(lambda *_: config)]
 
 
 class VulkanTuner:
     def __init__(self, backend: VulkanBackend) -> None:
-        self._backend, self.winners = backend, TunedChoices(backend.physical.identity)
-        self._done: set[Product] = set()
+        self._backend, self.winners = backend, TunedConfigs(backend.physical.identity)
+        self._done: set[MatmulProblem] = set()
 
     def search(
         self, op: Linear, projection: Projection, tokens: int
-    ) -> tuple[Product, Outcome] | None:
+    ) -> tuple[MatmulProblem, Outcome] | None:
         """None if an equal product has been searched."""
         with self._backend.workspace() as space:
-            bench = ProductBench(space, projection, op.source.width, tokens, can_fuse_input(op))
-            if bench.product in self._done:
+            bench = MatmulBench(space, projection, op.source.width, tokens, can_fuse_input(op))
+            if bench.problem in self._done:
                 return None
-            self._done.add(bench.product)
-            return bench.product, search(bench, self._backend.capabilities)
+            self._done.add(bench.problem)
+            return bench.problem, search(bench, self._backend.capabilities)
 
 
-def time_product(
+def time_matmul(
     backend: VulkanBackend, projection: Projection, inputs: int, tokens: int
-) -> tuple[Choice, float]:
+) -> tuple[KernelConfig, float]:
     """The kernel that a model would use, and its seconds."""
     with backend.workspace() as space:
-        bench = ProductBench(space, projection, inputs, tokens)
-        choice = backend.choose(bench.product, backend.capabilities)
-        if not bench.is_right(choice):
+        bench = MatmulBench(space, projection, inputs, tokens)
+        config = backend.choose(bench.problem, backend.capabilities)
+        if not bench.is_right(config):
             raise DeviceError(
-                f"{choice} gives wrong results for {projection.matrix} on {backend.device}"
+                f"{config} gives wrong results for {projection.matrix} on {backend.device}"
             )
-        return choice, bench.seconds([choice])[0]
+        return config, bench.seconds([config])[0]

@@ -3,7 +3,7 @@
 // The sums of u and of the activations then turn that into the sum of the products.
 //
 // Columns go in runs of 128: one block, or two of WIDTH 64. With GROUPED each run has its own
-// scales and summaries. Otherwise a token has one summary, and floats enter only once.
+// scales and act_scales. Otherwise a token has one act_scale, and floats enter only once.
 #pragma once
 #include "bits_ptx.cuh"
 #include "shape.cuh"

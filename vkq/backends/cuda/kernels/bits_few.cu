@@ -98,10 +98,10 @@ INLINE void add_groups(float (&sums)[ACROSS][4], const Pair& pair, const Words (
             count_run(counts, pair, r, words[j].at[r]);
             UNROLLED(e, 4) {
                 const int slot = LANE % 4 * 2 + e % 2, side = e / 2;
-                const float2 summary = acts.summaries[(u32)(run * acts.stride + slots.token(j, slot))];
+                const float2 act_scale = acts.act_scales[(u32)(run * acts.stride + slots.token(j, slot))];
                 const auto terms = group_terms(matrix, pair.scales[side][r], pair.offsets[side][r], codes[2 * side]);
                 // Plane 0 has the weight 1, so its slot carries the other terms.
-                sums[j][e] += summary.x * (terms.counted(counts[e]) + (slot % SLOTS == 0) * terms.rest(summary));
+                sums[j][e] += act_scale.x * (terms.counted(counts[e]) + (slot % SLOTS == 0) * terms.rest(act_scale));
             }
         }
     }
@@ -114,19 +114,19 @@ struct AddParts {
     }
 };
 
-KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, Ending end) {
+KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, Epilogue epi) {
     __shared__ float2 parts[SLICES][ACROSS * 8 / SLOTS][ROWS / 2];
     const int first_pair = blockIdx.x * (ROWS / 2), first_token = blockIdx.y * TOKENS, line = LANE / 4;
-    const Slots slots = {first_token, live_tokens(end)};
-    // What this thread finishes.
+    const Slots slots = {first_token, live_tokens(epi)};
+    // What this thread ends.
     const int own_pair = first_pair + THREAD % (ROWS / 2), own_token = first_token + THREAD / (ROWS / 2);
-    const bool finishes = THREAD < TOKENS * ROWS / 2 && own_token < slots.tokens;
+    const bool ends = THREAD < TOKENS * ROWS / 2 && own_token < slots.tokens;
     let_next_start();
     if (blockIdx.y && first_token >= slots.tokens) return;
 
     RowEntries entries[2];
-    float2 summary;
-    Fetched fetched;
+    float2 act_scale;
+    EpilogueInputs operands;
     u32 counts[DOWN][ACROSS][4] = {};
     float sums[DOWN][ACROSS][4] = {};
 #pragma unroll 1
@@ -138,10 +138,10 @@ KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, 
         UNROLLED(d, DEPTH) if (exists(d))
             UNROLLED(i, DOWN) load_pair(pairs[d][i], matrix, first_pair + 8 * i + line, chunk_at(d));
         if (round == 0) {
-            if (finishes && !GROUPED)
+            if (ends && !GROUPED)
                 UNROLLED(side, 2) entries[side] = load_row_entries(matrix, code_sums, own_pair, side);
             wait_for_inputs();
-            if (finishes) fetched = fetch_for_finish(end, own_token, own_pair), summary = acts.summaries[own_token];
+            if (ends) operands = load_epilogue_inputs(epi, own_token, own_pair), act_scale = acts.act_scales[own_token];
         }
         UNROLLED(d, DEPTH) if (exists(d))
             UNROLLED(j, ACROSS) words[d][j] = load_acts(acts, slots.token(j, line), chunk_at(d), line % SLOTS);
@@ -173,12 +173,12 @@ KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, 
             parts[WARP][(8 * j + first_slot + e) / SLOTS][8 * i + line] = {own[e], own[2 + e]};
     }
     __syncthreads();
-    if (!finishes) return;
+    if (!ends) return;
     float y[2] = {};
     UNROLLED(slice, SLICES) {
         const float2 part = parts[slice][own_token - first_token][own_pair - first_pair];
         y[0] = add(y[0], part.x), y[1] = add(y[1], part.y);
     }
-    if (!GROUPED) UNROLLED(side, 2) y[side] = recover(__float_as_uint(y[side]), entries[side].terms(matrix), summary);
-    finish_pair(end, own_token, own_pair, {y[0], y[1]}, fetched);
+    if (!GROUPED) UNROLLED(side, 2) y[side] = recover(__float_as_uint(y[side]), entries[side].terms(matrix), act_scale);
+    apply_epilogue(epi, own_token, own_pair, {y[0], y[1]}, operands);
 }

@@ -36,11 +36,11 @@ struct Sums {
                                             int row) {
         const u32 live = COLUMNS % 128 ? live_bits(4 * run + LANE % 4) : ~0u, ones[1][2] = {{live, live}};
         u32 a[DOWN][ACT_PLANES][2];
-        float2 summaries[DOWN][2];
+        float2 act_scales[DOWN][2];
         UNROLLED(i, DOWN) UNROLLED(half, 2) {
             const int own = token + i * TOKEN_GAP + 8 * half + LANE / 4;
             UNROLLED(q, ACT_PLANES) a[i][q][half] = ((const u32*)&stage.acts[r][q][own])[LANE % 4];
-            summaries[i][half] = stage.summaries[r][own];
+            act_scales[i][half] = stage.act_scales[r][own];
         }
         UNROLLED(j, ACROSS) {
             u32 w[PLANES], codes[4] = {};
@@ -58,8 +58,8 @@ struct Sums {
                 u32 counts[4] = {};
                 count_run(counts, a[i], w);
                 UNROLLED(e, 4) {
-                    const float2 summary = summaries[i][e / 2];
-                    sums[i][j][e] += summary.x * (terms[e % 2].counted(counts[e]) + terms[e % 2].rest(summary));
+                    const float2 act_scale = act_scales[i][e / 2];
+                    sums[i][j][e] += act_scale.x * (terms[e % 2].counted(counts[e]) + terms[e % 2].rest(act_scale));
                 }
             }
         }

@@ -14,14 +14,14 @@ INLINE u32 word_index(u32 word, int plane, int token, int tokens) {
 
 KERNEL(THREADS) bits_pack(Input input, Prepared to, const Step* step) {
     __shared__ uint4 values[8 * SPAN_RUNS];
-    __shared__ float2 summaries[2 * SPAN_RUNS];
+    __shared__ float2 act_scales[2 * SPAN_RUNS];
     const int token = blockIdx.x, first_run = blockIdx.y * SPAN_RUNS, first_block = first_run * 128 / WIDTH;
     const bool live = !step || token < step->count;
     prefetch_table(input);
     let_next_start();
     wait_for_inputs();
     if (!live) return;
-    prepare_token(input, token, first_block, {(u8*)values - 128 * first_run, summaries - first_block, 1}, 0);
+    prepare_token(input, token, first_block, {(u8*)values - 128 * first_run, act_scales - first_block, 1}, 0);
     __syncthreads();
 
     constexpr int PACKED_RUNS = TILE ? RUNS : CEIL_DIV(RUNS, 4) * 4;
@@ -35,11 +35,11 @@ KERNEL(THREADS) bits_pack(Input input, Prepared to, const Step* step) {
             UNROLLED(j, 8) bits |= (quads[j] >> p & 0x01010101) << j;
             ((u32*)to.values)[word_index(word, p, token, to.stride)] = bits & live_bits(word);
         }
-        if (GROUPED && word % 4 == 0 && run < RUNS) to.summaries[(u64)run * to.stride + token] = summaries[own / 4];
+        if (GROUPED && word % 4 == 0 && run < RUNS) to.act_scales[(u64)run * to.stride + token] = act_scales[own / 4];
     }
     if (GROUPED || WARP != THREADS / 32 - 1) return;
     float sum = 0;
-    for (int block = LANE; block < BLOCKS; block += 32) sum += summaries[block].y;
+    for (int block = LANE; block < BLOCKS; block += 32) sum += act_scales[block].y;
     sum = across_lanes<32>(sum, Sum());
-    if (LANE == 0) to.summaries[token] = {summaries[0].x, sum};
+    if (LANE == 0) to.act_scales[token] = {act_scales[0].x, sum};
 }

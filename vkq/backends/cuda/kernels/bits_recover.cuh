@@ -1,7 +1,7 @@
 // From counts of bits to the sums of a product.
 #pragma once
 #include "bits_weights.cuh"
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 // weight = scale * value + shift
 INLINE float shift_of(const Matrix& matrix, float scale, float offset) {
@@ -29,9 +29,9 @@ INLINE RowEntries load_row_entries(const Matrix& matrix, const u32* code_sums, i
 }
 
 // From the sum of u * v over a whole row. Terms may wrap, since the result fits int32.
-INLINE float recover(u32 count, const RowTerms& row, float2 summary) {
-    const u32 exact = count * (step_of(MODE) * ACT_STEP) + row.correction - (u32)(int)summary.y * zero_of(MODE);
-    return EXACT ? __uint_as_float(exact) : ((int)exact * row.scale + summary.y * row.shift) * summary.x;
+INLINE float recover(u32 count, const RowTerms& row, float2 act_scale) {
+    const u32 exact = count * (step_of(MODE) * ACT_STEP) + row.correction - (u32)(int)act_scale.y * zero_of(MODE);
+    return EXACT ? __uint_as_float(exact) : ((int)exact * row.scale + act_scale.y * row.shift) * act_scale.x;
 }
 
 // Read as a float, a count is itself times 2 ^ -149, which saves a conversion. Scales make up
@@ -47,7 +47,7 @@ struct GroupTerms {
         return by_count * (AS_FLOAT ? __uint_as_float(count) : (float)(int)count);
     }
 
-    __device__ float rest(float2 summary) const { return by_sum * summary.y + constant; }
+    __device__ float rest(float2 act_scale) const { return by_sum * act_scale.y + constant; }
 };
 
 INLINE GroupTerms group_terms(const Matrix& matrix, u32 scale_bits, u32 offset_bits, u32 code_sum) {

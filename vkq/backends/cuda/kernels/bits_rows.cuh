@@ -24,10 +24,10 @@ struct Sums {
         }
     }
 
-    __device__ __forceinline__ float output(int i, int j, int e, const RowTerms& row, float2 summary) const {
+    __device__ __forceinline__ float output(int i, int j, int e, const RowTerms& row, float2 act_scale) const {
         u32 count = 0;
         UNROLLED(set, SETS) UNROLLED(p, JOINED) count += counts[set][i][p * ACROSS + j][e] << (set + p);
-        return recover(count, row, summary);
+        return recover(count, row, act_scale);
     }
 
 #if WARPGROUPS

@@ -12,7 +12,7 @@ struct Stage {
     uint4 acts[DEPTH][ACT_PLANES][TOKENS];
     uint4 weights[DEPTH][PLANES][ROWS];
 #if GROUPED
-    float2 summaries[DEPTH][TOKENS];
+    float2 act_scales[DEPTH][TOKENS];
 #endif
 #if GROUPED && SCALES
     u8 tables[1 + OFFSETS][DEPTH][2 * SCALES * ROWS];  // scales, and offsets
@@ -69,12 +69,12 @@ INLINE void fetch_acts(Stage& stage, const Prepared& acts, int first_token, int 
         from += (long long)run * (ACT_PLANES * TOKENS);
         UNROLLED(q, ACT_PLANES) copy_async(&stage.acts[r][q][place], from + q * TOKENS, exists);
 #if GROUPED
-        copy_8_async(&stage.summaries[r][place], acts.summaries + (run * acts.stride + token), exists);
+        copy_8_async(&stage.act_scales[r][place], acts.act_scales + (run * acts.stride + token), exists);
 #endif
     });
 }
 
-// Each thread does the words that it fetched, so no barrier need come first.
+// Each thread does the words that it operands, so no barrier need come first.
 INLINE void to_codes(Stage& stage) {
     if (MODE == TERNARY) share_out<ROWS>([&](int r, int place) {
         uint4 low = stage.weights[r][0][place], high = stage.weights[r][PLANES - 1][place];

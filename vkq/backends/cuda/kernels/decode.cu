@@ -1,6 +1,6 @@
 // A product of a few TOKENS, on the packed dot product, or on floats. A thread has one row. A block
 // of threads has TILES warps across the rows, times SLICES along the columns.
-#include "finish.cuh"
+#include "epilogue.cuh"
 #include "input.cuh"
 #include "weights.cuh"
 
@@ -60,24 +60,24 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
             int column = 32 * word + 16 * half, group = column / GROUP;
             UNROLLED(t, TOKENS) add_products(sums[t], codes, 4 * half, values(t) + column);
             if ((column + 16) % GROUP) continue;
-            float2 line = line_of(matrix, strip, group);
+            float2 affine = scale_and_offset(matrix, strip, group);
             UNROLLED(t, TOKENS) {
                 Total sum = sums[t][0];
                 UNROLLED(place, PLACES - 1) sum += (int)sums[t][place + 1] >> (place + 1) * CODE_BITS;
                 UNROLLED(place, PLACES) sums[t][place] = 0;
-                float2 summary = x.summaries[(block * GROUPS + group) * x.stride + t];
+                float2 act_scale = x.act_scales[(block * GROUPS + group) * x.stride + t];
                 if (EXACT)
                     out[t] = add_sums(out[t], __int_as_float(step_of(strip.mode) * sum -
-                                                             zero_of(strip.mode) * (int)summary.y));
+                                                             zero_of(strip.mode) * (int)act_scale.y));
                 else
-                    out[t] += summary.x * (line.x * sum + line.y * summary.y);
+                    out[t] += act_scale.x * (affine.x * sum + affine.y * act_scale.y);
             }
         }
     }
 }
 
 INLINE Prepared activations(const Input& input, const Prepared& prepared, int first_token, int live) {
-    Prepared own = {prepared.values + (u64)first_token * TOKEN_BYTES, prepared.summaries + first_token,
+    Prepared own = {prepared.values + (u64)first_token * TOKEN_BYTES, prepared.act_scales + first_token,
                     prepared.stride};
     if (READING == IN_PLACE) return own;
     Prepared staged = {dynamic_shared(), (float2*)(dynamic_shared() + TOKENS * TOKEN_BYTES), TOKENS};
@@ -89,14 +89,14 @@ INLINE Prepared activations(const Input& input, const Prepared& prepared, int fi
             copy_async(staged.values + i, own.values + i);
         commit_copies();
         for (int i = THREAD; i < BLOCKS * GROUPS * TOKENS; i += THREADS)
-            staged.summaries[i] = own.summaries[i / TOKENS * own.stride + i % TOKENS];
+            staged.act_scales[i] = own.act_scales[i / TOKENS * own.stride + i % TOKENS];
         wait_for_copies<0>();
     }
     __syncthreads();
     return staged;
 }
 
-KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending end) {
+KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogue epi) {
     __shared__ float parts[SLICES][TOKENS][2 * PAIRS];
     int own = THREAD % (2 * PAIRS), slice = THREAD / (2 * PAIRS), first_token = blockIdx.y * TOKENS;
     int row = min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
@@ -108,14 +108,14 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending 
     UNROLLED(i, DEPTH)
         if (i < count) strips[i] = load_strip(matrix, row, first + i);
     if (READING == FUSED) prefetch_table(input);
-    int live = min(live_tokens(end) - first_token, TOKENS);
+    int live = min(live_tokens(epi) - first_token, TOKENS);
     wait_for_inputs();
     let_next_start();
     if (live <= 0) return;
 
     int token = THREAD / PAIRS, pair = blockIdx.x * PAIRS + THREAD % PAIRS;
-    Fetched fetched;
-    if (token < live) fetched = fetch_for_finish(end, first_token + token, pair);
+    EpilogueInputs operands;
+    if (token < live) operands = load_epilogue_inputs(epi, first_token + token, pair);
     Prepared x = activations(input, prepared, first_token, live);
 
     float sums[TOKENS] = {};
@@ -133,5 +133,5 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Ending 
     float y[2] = {};
     UNROLLED(s, SLICES)
         UNROLLED(side, 2) y[side] = add_sums(y[side], parts[s][token][side * PAIRS + THREAD % PAIRS]);
-    finish_pair(end, first_token + token, pair, {y[0], y[1]}, fetched);
+    apply_epilogue(epi, first_token + token, pair, {y[0], y[1]}, operands);
 }

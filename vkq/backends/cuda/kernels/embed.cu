@@ -18,7 +18,7 @@ KERNEL(THREADS) embed(Matrix table, const float* positions, const Step* step, fl
     } else {
         Strip strip = load_strip(table, own.token, block);
         u32 codes = 0;
-        float2 line = {};
+        float2 affine = {};
         UNROLLED(word, WORDS)
             UNROLLED(j, 8)
                 if (quad == 8 * word + j) codes = Codes(strip, word).quad(j);
@@ -26,8 +26,8 @@ KERNEL(THREADS) embed(Matrix table, const float* positions, const Step* step, fl
             if (at / 4 == quad) codes += (u32)high << at % 4 * 8;
         });
         UNROLLED(group, GROUPS)
-            if (4 * quad / GROUP == group) line = line_of(table, strip, group);
-        UNROLLED(c, 4) x[c] = line.x * (codes >> 8 * c & 255) + line.y;
+            if (4 * quad / GROUP == group) affine = scale_and_offset(table, strip, group);
+        UNROLLED(c, 4) x[c] = affine.x * (codes >> 8 * c & 255) + affine.y;
     }
     if (ROTATE) rotate<WIDTH / 4>(x);
     UNROLLED(c, 4)

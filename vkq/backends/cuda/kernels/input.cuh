@@ -84,7 +84,7 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
         if ((quad + 1) * LANES % GROUP_QUADS == 0) {
             total = across_lanes<GROUP_LANES>(total, Sum());
             if (live && THREAD % GROUP_LANES == 0)
-                to.summaries[(u64)(column / GROUP) * to.stride + token] = {
+                to.act_scales[(u64)(column / GROUP) * to.stride + token] = {
                     FORM == F32 ? 1.0f : scale * factor, total};
             total = 0;
         }

@@ -1,11 +1,11 @@
 // A product of many tokens, on int8 tensor cores. A warp unpacks 32 rows of a block into shared
 // memory and multiplies them by TOKENS tokens. A block of threads has TILES such warps across the
 // rows, times SLICES along the columns. The grid is (tokens, rows), so weights are read once.
-#include "finish.cuh"
+#include "epilogue.cuh"
 #include "weights.cuh"
 
 constexpr int LINE = WIDTH + 16;  // of codes; padded, so that eight lines fall in different banks
-constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);  // a warp's codes, then their `line_of`
+constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);  // a warp's codes, then their `scale_and_offset`
 constexpr int STAGES = DEPTH * SLICES;
 constexpr int ROUNDS = CEIL_DIV(BLOCKS, SLICES);
 constexpr int OCTETS = TOKENS / 8;
@@ -19,7 +19,7 @@ using Sums = int[2][OCTETS][4];
 // One block of the activations, in shared memory.
 struct Stage {
     u8* values;         // [TOKENS][WIDTH], swizzled
-    float2* summaries;  // [GROUPS][TOKENS]
+    float2* act_scales;  // [GROUPS][TOKENS]
 };
 
 // Where a token's piece of 16 bytes lies. This is the swizzle that warpgroups know.
@@ -29,12 +29,12 @@ INLINE int place_of(u32 token, int piece) { return token * WIDTH + 16 * (piece ^
 struct Copier {
     static constexpr int PIECES = WIDTH / 16, AT_ONCE = SLICE_THREADS / PIECES;
     const u8* values;
-    const float2* summaries;
+    const float2* act_scales;
     int own;
 
     __device__ Copier(const Prepared& x, int first_token, int slice) : own((u32)THREAD % SLICE_THREADS) {
         values = x.values + ((u64)(first_token + own / PIECES) * BLOCKS + slice) * WIDTH + own % PIECES * 16;
-        summaries = x.summaries + (u64)slice * GROUPS * x.stride + first_token;
+        act_scales = x.act_scales + (u64)slice * GROUPS * x.stride + first_token;
     }
 
     __device__ __forceinline__ void copy_next(Stage to, int stride) {
@@ -48,10 +48,10 @@ struct Copier {
         UNROLLED(i, CEIL_DIV(GROUPS * TOKENS / 2, SLICE_THREADS)) {
             u32 at = 2 * (i * SLICE_THREADS + own);
             if (GROUPS * TOKENS / 2 % SLICE_THREADS == 0 || at < GROUPS * TOKENS)
-                copy_async(to.summaries + at,
-                           summaries + (GROUPS == 1 ? at : at / TOKENS * stride + at % TOKENS));
+                copy_async(to.act_scales + at,
+                           act_scales + (GROUPS == 1 ? at : at / TOKENS * stride + at % TOKENS));
         }
-        values += SLICES * WIDTH, summaries += SLICES * GROUPS * stride;
+        values += SLICES * WIDTH, act_scales += SLICES * GROUPS * stride;
     }
 };
 
@@ -83,8 +83,8 @@ INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
     }
     for_each_high(strip, [&](int column, int high) { own[column] = high + 128; });
     UNROLLED(group, GROUPS) {
-        float2 line = line_of(matrix, strip, group);
-        ((float2*)(to + 32 * LINE))[group * 32 + LANE] = {line.x / (1 << RAISE), line.y};
+        float2 affine = scale_and_offset(matrix, strip, group);
+        ((float2*)(to + 32 * LINE))[group * 32 + LANE] = {affine.x / (1 << RAISE), affine.y};
     }
     __syncwarp();
 }
@@ -92,7 +92,7 @@ INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
 // The codes of one side of the pairs, for one group.
 struct Operand {
     u32 codes[STEPS][4];
-    float2 lines[2];
+    float2 affines[2];
 };
 
 INLINE Operand load_operand(const u8* weights, int group, int side) {
@@ -104,30 +104,30 @@ INLINE Operand load_operand(const u8* weights, int group, int side) {
     if (GROUP == 16)
         UNROLLED(i, 2) a.codes[0][(group % 2 ? 0 : 2) + i] = 0;
     UNROLLED(i, 2)
-        a.lines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 16 * side + 8 * i + LANE / 4];
+        a.affines[i] = ((const float2*)(weights + 32 * LINE))[group * 32 + 16 * side + 8 * i + LANE / 4];
     return a;
 }
 
 // Scales a group's integer sums for eight tokens, and adds them to the block's. After the block's
 // last group, those take the tokens' scales and join the totals.
 INLINE void add_group(int (&totals)[4], float (&block)[4], const int (&sums)[4], const Operand& a, int group,
-                      const float2* summaries, const float* scales) {
+                      const float2* act_scales, const float* scales) {
     UNROLLED(i, 4) {
-        float2 line = a.lines[i / 2];
-        float values_sum = SIGNED ? 0.0f : summaries[group * TOKENS + LANE % 4 * 2 + i % 2].y;
+        float2 affine = a.affines[i / 2];
+        float values_sum = SIGNED ? 0.0f : act_scales[group * TOKENS + LANE % 4 * 2 + i % 2].y;
         if (EXACT) {
-            totals[i] += (int)line.x * sums[i] + (int)(line.y * values_sum);
+            totals[i] += (int)affine.x * sums[i] + (int)(affine.y * values_sum);
             continue;
         }
-        block[i] = group ? fmaf(line.x, sums[i], block[i]) : line.x * sums[i];
-        if (!SIGNED) block[i] = fmaf(line.y, values_sum, block[i]);
+        block[i] = group ? fmaf(affine.x, sums[i], block[i]) : affine.x * sums[i];
+        if (!SIGNED) block[i] = fmaf(affine.y, values_sum, block[i]);
         if (group == GROUPS - 1)
             totals[i] = __float_as_int(fmaf(scales[i % 2], block[i], __int_as_float(totals[i])));
     }
 }
 
 INLINE float scale_of(Stage stage, int octet, int i) {
-    return stage.summaries[8 * octet + LANE % 4 * 2 + i].x;
+    return stage.act_scales[8 * octet + LANE % 4 * 2 + i].x;
 }
 
 #if WARPGROUPS
@@ -166,7 +166,7 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
                     UNROLLED(j, 2) scales[octet][j] = scale_of(stage, at, j);
                 UNROLLED(j, 4) hold(parts[i % 2][octet][j]);
                 add_group(totals[side][at], block[octet], parts[i % 2][octet], operand(i), group,
-                          stage.summaries + 8 * at, scales[octet]);
+                          stage.act_scales + 8 * at, scales[octet]);
             }
     }
     if (WHOLE_SUMS)
@@ -197,7 +197,7 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
                                                b[step][2 * i], b[step][2 * i + 1]);
                     if (!WHOLE_SUMS)
                         add_group(totals[side][octet], block[side][octet], part, a[side], group,
-                                  stage.summaries + 8 * octet, scales);
+                                  stage.act_scales + 8 * octet, scales);
                 }
         }
     }
@@ -206,15 +206,15 @@ INLINE void multiply_block(Sums& totals, const u8* weights, Stage stage) {
 #endif
 
 // From the integer sums of whole rows, and the sums of the tokens' values.
-INLINE void scale_whole_sums(Sums& sums, const u8* weights, const float2* summaries) {
+INLINE void scale_whole_sums(Sums& sums, const u8* weights, const float2* act_scales) {
     UNROLLED(side, 2)
         UNROLLED(octet, OCTETS)
             UNROLLED(i, 4) {
-                float2 line = ((const float2*)(weights + 32 * LINE))[16 * side + i / 2 * 8 + LANE / 4];
-                float2 summary = summaries[8 * octet + LANE % 4 * 2 + i % 2];
-                int &sum = sums[side][octet][i], values_sum = __float_as_int(summary.y);
+                float2 affine = ((const float2*)(weights + 32 * LINE))[16 * side + i / 2 * 8 + LANE / 4];
+                float2 act_scale = act_scales[8 * octet + LANE % 4 * 2 + i % 2];
+                int &sum = sums[side][octet][i], values_sum = __float_as_int(act_scale.y);
                 sum = EXACT ? (u32)step_of(MODE) * sum - (u32)zero_of(MODE) * values_sum
-                            : __float_as_int(summary.x * (line.x * sum + line.y * values_sum));
+                            : __float_as_int(act_scale.x * (affine.x * sum + affine.y * values_sum));
             }
 }
 
@@ -238,21 +238,21 @@ INLINE void gather_slices(Sums& sums, int slice) {
             }
 }
 
-KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
+KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Epilogue epi) {
     int slice = SLICES == 1 ? 0 : __shfl_sync(ALL_LANES, THREAD / SLICE_THREADS, 0);  // known to be uniform
     int own = THREAD % SLICE_THREADS, first_token = blockIdx.x * TOKENS;
     int first_pair = 16 * (blockIdx.y * TILES + WARP % TILES);
     int row = min(pair_row(first_pair + LANE % 16, LANE / 16), matrix.rows - 1);
-    float2* all_summaries = (float2*)(dynamic_shared() + STAGES * TOKENS * WIDTH);
-    u8* weights = (u8*)(all_summaries + STAGES * GROUPS * TOKENS) + WARP * WEIGHT_BYTES;
+    float2* all_act_scales = (float2*)(dynamic_shared() + STAGES * TOKENS * WIDTH);
+    u8* weights = (u8*)(all_act_scales + STAGES * GROUPS * TOKENS) + WARP * WEIGHT_BYTES;
     auto block_of = [&](int round) { return round * SLICES + slice; };
     auto stage = [&](u32 round) {
         int index = round % DEPTH * SLICES + slice;
-        return Stage{dynamic_shared() + index * TOKENS * WIDTH, all_summaries + index * GROUPS * TOKENS};
+        return Stage{dynamic_shared() + index * TOKENS * WIDTH, all_act_scales + index * GROUPS * TOKENS};
     };
 
     Strip strip = load_strip(matrix, row, min(slice, BLOCKS - 1));
-    int live = min(live_tokens(end) - first_token, TOKENS);
+    int live = min(live_tokens(epi) - first_token, TOKENS);
     wait_for_inputs();
     let_next_start();
     if (live <= 0) return;
@@ -280,30 +280,30 @@ KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Ending end) {
         if (WHOLE_SUMS)
             UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS))
                 if (int token = i * SLICE_THREADS + own; token < live)
-                    values_sums[i] += (int)stage(round).summaries[token].y;
+                    values_sums[i] += (int)stage(round).act_scales[token].y;
     }
     if (WHOLE_SUMS) {
-        float2* summaries = stage(0).summaries;
+        float2* act_scales = stage(0).act_scales;
         __syncthreads();
         UNROLLED(i, CEIL_DIV(TOKENS, SLICE_THREADS))
             if (int token = i * SLICE_THREADS + own; token < live)
-                summaries[token] = {x.summaries[first_token + token].x, __int_as_float(values_sums[i])};
+                act_scales[token] = {x.act_scales[first_token + token].x, __int_as_float(values_sums[i])};
         __syncthreads();
-        scale_whole_sums(sums, weights, summaries);
+        scale_whole_sums(sums, weights, act_scales);
     }
     if (SLICES > 1) gather_slices(sums, slice);
     if (slice) return;
 
     UNROLLED(batch, OCTETS / 4) {
-        Fetched fetched[16];
+        EpilogueInputs operands[16];
         auto token_of = [&](int i) { return 32 * batch + i / 4 * 8 + LANE % 4 * 2 + i % 2; };
         auto pair_of = [&](int i) { return first_pair + i / 2 % 2 * 8 + LANE / 4; };
         auto sum_of = [&](int i, int side) { return __int_as_float(sums[side][4 * batch + i / 4][i % 4]); };
         UNROLLED(i, 16)
-            fetched[i] = fetch_for_finish(end, first_token + min(token_of(i), live - 1), pair_of(i));
+            operands[i] = load_epilogue_inputs(epi, first_token + min(token_of(i), live - 1), pair_of(i));
         UNROLLED(i, 16)
             if (token_of(i) < live)
-                finish_pair<RAGGED>(end, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)},
-                                    fetched[i]);
+                apply_epilogue<RAGGED>(epi, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)},
+                                    operands[i]);
     }
 }

@@ -81,7 +81,7 @@ INLINE float table_entry(const u32* table, int group) {
 }
 
 // weight = x * code + y
-INLINE float2 line_of(const Matrix& matrix, const Strip& strip, int group) {
+INLINE float2 scale_and_offset(const Matrix& matrix, const Strip& strip, int group) {
     float scale = SCALES ? table_entry(strip.scales, group) : 1.0f;
     float offset = OFFSETS ? table_entry(strip.offsets, group) : 0.0f;
     float zero = zero_of(strip.mode) + (ZERO_POINTS ? offset : matrix.center);

@@ -1,9 +1,9 @@
 // The end of every matrix product. Kernels compute rows in pairs, PAIR_GAP apart, so that one
 // thread holds both numbers that RoPE turns, or a gate and what it gates.
-const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, HEADS = 4, ACTIVATE = 5;
+const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
 const uint SILU = 0, RELU2 = 1, GELU_TANH = 2;
 
-layout(constant_id = 30) const uint FINISH = 0;
+layout(constant_id = 30) const uint EPILOGUE = 0;
 layout(constant_id = 31) const uint ACTIVATION = 0;
 layout(constant_id = 32) const uint PAIR_GAP = 16;
 layout(constant_id = 33) const bool BIAS = false;
@@ -32,35 +32,35 @@ float activate(float x) {
     return x / (1.0 + exp(min(-slope, 80.0)));
 }
 
-// What `finish` reads. Decode kernels fetch it before the product, to hide its latency.
-struct Fetched {
+// What `apply_epilogue` reads. Decode kernels fetch it before the product, to hide its latency.
+struct EpilogueInputs {
     bool live;
     vec2 operand;
     vec2 bias;
     uint slot;
 };
 
-Fetched fetch_for_finish(uint token, uint pair) {
-    Fetched fetched = Fetched(token < step.count, vec2(0), vec2(0), 0);
+EpilogueInputs load_epilogue_inputs(uint token, uint pair) {
+    EpilogueInputs operands = EpilogueInputs(token < step.count, vec2(0), vec2(0), 0);
     UNROLLED(side, 2) {
         uint row = row_to_load(pair, side);
-        if (BIAS) fetched.bias[side] = uintBitsToFloat(weights.data[push.bias_at + row]);
-        if (FINISH == ADD || FINISH == GATE)
-            fetched.operand[side] = operand.data[token * push.out_stride + push.first_row + row];
-        if (FINISH == HEADS) {
+        if (BIAS) operands.bias[side] = uintBitsToFloat(weights.data[push.bias_at + row]);
+        if (EPILOGUE == ADD || EPILOGUE == GATE)
+            operands.operand[side] = operand.data[token * push.out_stride + push.first_row + row];
+        if (EPILOGUE == ROPE_STORE) {
             uint angle = step.row[token].position * PAIR_GAP + pair % PAIR_GAP;
-            fetched.operand[side] = operand.data[2 * angle + side];
+            operands.operand[side] = operand.data[2 * angle + side];
         }
     }
-    if (FINISH == HEADS) fetched.slot = step.row[token].slot;
-    return fetched;
+    if (EPILOGUE == ROPE_STORE) operands.slot = step.row[token].slot;
+    return operands;
 }
 
 uint head_of(uint pair) { return (push.first_row / 2 + pair) / PAIR_GAP; }  // among q, k and v
 
 // RoPE, which leaves values alone.
-vec2 turned(uint pair, vec2 y, Fetched fetched) {
-    vec2 turn = fetched.operand;
+vec2 apply_rope(uint pair, vec2 y, EpilogueInputs operands) {
+    vec2 turn = operands.operand;
     return head_of(pair) < QUERY_HEADS + KV_HEADS ? turn.x * y + turn.y * vec2(-y.y, y.x) : y;
 }
 
@@ -70,26 +70,26 @@ void store_in_cache(uint pair, vec2 y, uint slot) {
     cache.data[(plane * PAGE + slot % PAGE) * PAIR_GAP + pair % PAIR_GAP] = packHalf2x16(y);
 }
 
-void finish_heads(uint token, uint pair, vec2 y, Fetched fetched) {
-    y = turned(pair, y, fetched);
+void rope_and_store(uint token, uint pair, vec2 y, EpilogueInputs operands) {
+    y = apply_rope(pair, y, operands);
     uint at = token * push.out_stride + push.first_row + 2 * pair;
-    if (head_of(pair) >= QUERY_HEADS) store_in_cache(pair, y, fetched.slot);
+    if (head_of(pair) >= QUERY_HEADS) store_in_cache(pair, y, operands.slot);
     else UNROLLED(side, 2) result.data[at + side] = floatBitsToUint(y[side]);
 }
 
-void finish(uint token, uint pair, ivec2 sums, float factor, Fetched fetched) {
-    if (!fetched.live || pair_row(pair, 0) >= push.rows) return;
-    vec2 y = intBitsToFloat(sums) * factor + fetched.bias;
+void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInputs operands) {
+    if (!operands.live || pair_row(pair, 0) >= push.rows) return;
+    vec2 y = intBitsToFloat(sums) * factor + operands.bias;
     uint at = token * push.out_stride;
-    if (FINISH == HEADS) {
-        finish_heads(token, pair, y, fetched);
-    } else if (FINISH == GATE_PAIRS) {
+    if (EPILOGUE == ROPE_STORE) {
+        rope_and_store(token, pair, y, operands);
+    } else if (EPILOGUE == GATE_PAIRS) {
         result.data[at + push.first_row / 2 + pair] = floatBitsToUint(activate(y.x) * y.y);
     } else {
         UNROLLED(side, 2) if (pair_row(pair, side) < push.rows) {
-            if (FINISH == ADD) y[side] += fetched.operand[side];
-            if (FINISH == ACTIVATE) y[side] = activate(y[side]);
-            if (FINISH == GATE) y[side] *= activate(fetched.operand[side]);
+            if (EPILOGUE == ADD) y[side] += operands.operand[side];
+            if (EPILOGUE == ACTIVATE) y[side] = activate(y[side]);
+            if (EPILOGUE == GATE) y[side] *= activate(operands.operand[side]);
             result.data[at + push.first_row + pair_row(pair, side)] =
                 EXACT ? uint(sums[side]) : floatBitsToUint(y[side]);
         }

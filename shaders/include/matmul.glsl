@@ -1,5 +1,5 @@
 // multiply(): one block of SIDES rows times TOKENS tokens, in one of three ways.
-// The including kernel defines activation(), activation_word() and summary(), by token, block and index.
+// The including kernel defines activation(), activation_word() and act_scale(), by token, block and index.
 #include "sq.glsl"
 
 #if defined(POPCOUNT)
@@ -12,30 +12,30 @@
 
 uvec4 activation(uint token, uint block, uint index);
 uint activation_word(uint token, uint block, uint index);
-uvec2 summary(uint token, uint block, uint group);
+uvec2 act_scale(uint token, uint block, uint group);
 
 int sums[TOKENS][SIDES];
 int high_sums[TOKENS][SIDES], ratios[SIDES];  // of one block, in SQ-format
 
-#include "product_sq.glsl"
+#include "matmul_sq.glsl"
 
 // Floats enter here, once a group.
-void add_group(uint token, uint side, int product, uvec2 summary, vec2 affine) {
+void add_group(uint token, uint side, int product, uvec2 act_scale, vec2 affine) {
     // A low weight x was read as the bipolar value 2x + 1.
-    if (SQ) product = ratios[side] * (product - sum_of(summary) >> 1) + high_sums[token][side];
+    if (SQ) product = ratios[side] * (product - sum_of(act_scale) >> 1) + high_sums[token][side];
     if (EXACT) {
         sums[token][side] += product;
         return;
     }
     float y = affine.x * float(product);
-    if (HAS_OFFSET) y += affine.y * float(sum_of(summary));
-    sums[token][side] = floatBitsToInt(intBitsToFloat(sums[token][side]) + y * scale_of(summary));
+    if (HAS_OFFSET) y += affine.y * float(sum_of(act_scale));
+    sums[token][side] = floatBitsToInt(intBitsToFloat(sums[token][side]) + y * scale_of(act_scale));
 }
 
 #if defined(POPCOUNT)
-#include "product_popcount.glsl"
+#include "matmul_popcount.glsl"
 #elif defined(FLOATS)
-#include "product_float.glsl"
+#include "matmul_float.glsl"
 #else
-#include "product_dot.glsl"
+#include "matmul_dot.glsl"
 #endif

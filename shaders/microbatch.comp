@@ -3,7 +3,7 @@
 #include "common.glsl"
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
-layout(binding = 1) writeonly buffer Strand { uint count; uint unused[3]; Row row[]; } strand;
+layout(binding = 1) writeonly buffer Microbatch { uint count; uint unused[3]; Row row[]; } microbatch;
 
 layout(push_constant) uniform Push {
     uint first;
@@ -13,9 +13,9 @@ layout(push_constant) uniform Push {
 
 void main() {
     uint index = gl_GlobalInvocationID.x;
-    if (index == 0) strand.count = min(step.count - min(step.count, push.first), push.rows);
+    if (index == 0) microbatch.count = min(step.count - min(step.count, push.first), push.rows);
     if (index >= push.rows) return;
     Row row = step.row[push.first + index];
     if (push.staged != 0) row.slot = index;
-    strand.row[index] = row;
+    microbatch.row[index] = row;
 }

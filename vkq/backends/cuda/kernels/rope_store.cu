@@ -1,12 +1,12 @@
 // Ends a q/k/v product whose heads must be seen whole: for their norms, or for an 8-bit cache.
 // A warp does one head of one token.
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 constexpr int OWN = CEIL_DIV(PAIR_GAP, 32);
 
-KERNEL(THREADS) heads(const float* sums, const float* gains, float eps, float* cache_scales, Ending end) {
-    int token = blockIdx.y, index = blockIdx.x * (THREADS / 32) + WARP, head = end.first_head + index;
-    bool live = token < live_tokens(end) && index * 2 * PAIR_GAP < end.rows;
+KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, float* cache_scales, Epilogue epi) {
+    int token = blockIdx.y, index = blockIdx.x * (THREADS / 32) + WARP, head = epi.first_head + index;
+    bool live = token < live_tokens(epi) && index * 2 * PAIR_GAP < epi.rows;
     let_next_start();
     wait_for_inputs();
     if (!live) return;
@@ -15,12 +15,12 @@ KERNEL(THREADS) heads(const float* sums, const float* gains, float eps, float* c
     float squares = 0, largest = 1e-20f;
     UNROLLED(i, OWN)
         if (i * 32 + LANE < PAIR_GAP) {
-            const float* at = sums + (u64)token * end.rows + index * 2 * PAIR_GAP + i * 32 + LANE;
+            const float* at = sums + (u64)token * epi.rows + index * 2 * PAIR_GAP + i * 32 + LANE;
             y[i] = {at[0], at[PAIR_GAP]};
             squares += y[i].x * y[i].x + y[i].y * y[i].y;
         }
     float factor = rsqrtf(across_lanes<32>(squares, Sum()) / (2 * PAIR_GAP) + eps);
-    int slot = end.step->rows[token].slot;
+    int slot = epi.step->rows[token].slot;
     bool to_bytes = cache_scales && head >= QUERY_HEADS;
     UNROLLED(i, OWN)
         if (int element = i * 32 + LANE; element < PAIR_GAP) {
@@ -28,8 +28,8 @@ KERNEL(THREADS) heads(const float* sums, const float* gains, float eps, float* c
                 const float* gain = gains + (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + element;
                 y[i] = {y[i].x * factor * gain[0], y[i].y * factor * gain[PAIR_GAP]};
             }
-            y[i] = turned(y[i], head, fetch_for_finish(end, token, element));
-            if (!to_bytes) store_head(end, token, head, element, y[i], slot);
+            y[i] = apply_rope(y[i], head, load_epilogue_inputs(epi, token, element));
+            if (!to_bytes) store_head(epi, token, head, element, y[i], slot);
             y[i] = {from_half(to_half(y[i].x)), from_half(to_half(y[i].y))};
             largest = max_or_nan(largest, max_or_nan(fabsf(y[i].x), fabsf(y[i].y)));
         }
@@ -40,7 +40,7 @@ KERNEL(THREADS) heads(const float* sums, const float* gains, float eps, float* c
     if (LANE == 0) cache_scales[line] = scale;
     UNROLLED(i, OWN)
         if (i * 32 + LANE < PAIR_GAP) {
-            u8* at = end.cache + line * STORED_HEAD + i * 32 + LANE;
+            u8* at = epi.cache + line * STORED_HEAD + i * 32 + LANE;
             at[0] = __float_as_uint(y[i].x / scale + MAGIC);
             at[PAIR_GAP] = __float_as_uint(y[i].y / scale + MAGIC);
         }

@@ -56,7 +56,7 @@ void multiply(Strip strips[SIDES], uint block) {
                 differing[side][g] += differences(strips[side], planes[side], a, live[side], g) << j;
         }
         UNROLLED(g, GROUPS) {
-            uvec2 about = summary(token, block, g);
+            uvec2 about = act_scale(token, block, g);
             UNROLLED(side, SIDES) {
                 // Both sides were read as bipolar. Undo that for whichever is not.
                 int product = most[side][g] * act_top - 2 * differing[side][g];

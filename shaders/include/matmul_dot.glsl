@@ -21,7 +21,7 @@ void multiply_fields(Strip strips[SIDES], uint block, uint field) {
             }
             if ((run + 1) * 16 % GROUP == 0) {
                 uint group = run * 16 / GROUP;
-                uvec2 about = summary(token, block, group);
+                uvec2 about = act_scale(token, block, group);
                 UNROLLED(side, SIDES) {
                     int total = 0;
                     UNROLLED(shift, 8) total += dots[token][side][shift] >> shift;

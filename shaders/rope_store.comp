@@ -4,7 +4,7 @@
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"  // here, the gains of queries and then of keys
-#include "finish.glsl"
+#include "epilogue.glsl"
 #include "exchange.glsl"
 
 layout(binding = 1) readonly buffer Source { float data[]; } source;
@@ -31,6 +31,6 @@ void main() {
         uint gain = (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + i;
         if (head < QUERY_HEADS + KV_HEADS)
             y *= factor * uintBitsToFloat(uvec2(weights.data[gain], weights.data[gain + PAIR_GAP]));
-        finish_heads(token, first + i, y, fetch_for_finish(token, first + i));
+        rope_and_store(token, first + i, y, load_epilogue_inputs(token, first + i));
     }
 }
