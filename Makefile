@@ -38,7 +38,8 @@ wheel-check: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python scripts/check_wheel.py
 
 kompute-test: $(KOMPUTE)/.installed $(TOOLS)
-	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest tests/backends/test_conformance.py
+	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest \
+		tests/backends/test_conformance.py tests/backends/test_ops.py
 
 # An environment of its own, as `kp` holds NumPy below 2. docs/backends.md lists what it builds with.
 $(KOMPUTE)/.installed: pyproject.toml

@@ -6,21 +6,22 @@ It fails if relative L2 with float activations, or mean KL with 8-bit ones, reac
 """
 
 from contextlib import closing
+from dataclasses import replace
 
 import click
 import numpy as np
 
 from vkq.api.loader import Loader
+from vkq.api.options import Options
 from vkq.backends.base import CacheShape, Step
-from vkq.quantize.precision import Precision
 
 TEXT = " ".join(f"Day {n} was {'warm' if n % 3 else 'cold'}, so we walked." for n in range(30))
 STEPS = [176, 12, 4, *[1] * 8]  # rows, so that prefill and each kind of decode have a part
 LIMIT = 0.01
 
 
-def logits(model: str, precision: Precision, **placement: str | None) -> tuple[np.ndarray, str]:
-    with closing(Loader(model, precision, context=sum(STEPS), **placement)) as loader:
+def logits(model: str, options: Options, **placement: str | None) -> tuple[np.ndarray, str]:
+    with closing(Loader(model, replace(options, context=sum(STEPS), **placement))) as loader:
         runner, ids = loader.start().runner, np.array(loader.encode(TEXT), np.int32)
         table = np.arange(CacheShape(1, sum(STEPS), 0).pages_per_sequence, dtype=np.int32)[None]
         out = []
@@ -42,9 +43,9 @@ def log_softmax(x: np.ndarray) -> np.ndarray:
 def main(model: str, bits: float | None, backend: str, profile: str | None) -> None:
     errors = {}
     for act_bits in 16, 8:
-        precision = Precision(bits, act_bits=act_bits)
-        got, device = logits(model, precision, backend=backend, profile=profile)
-        wanted, _ = logits(model, precision, backend="numpy")
+        options = Options(bits, act_bits=act_bits)
+        got, device = logits(model, options, backend=backend, profile=profile)
+        wanted, _ = logits(model, options, backend="numpy")
         if act_bits == 16:
             errors["relative L2, floats"] = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
         else:

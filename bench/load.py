@@ -17,8 +17,8 @@ import click
 from synthetic_gguf import write_gguf
 
 from vkq.api.loader import Loader
+from vkq.api.options import Options
 from vkq.errors import Error
-from vkq.quantize.precision import Precision
 from vkq.tools.random_weights import SHAPES
 
 _SAMPLE_SECONDS = 0.005
@@ -39,14 +39,14 @@ def measure(model: str, head_bits: int | None) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    with closing(Loader(model, Precision(head_bits=head_bits), backend="vulkan")) as loader:
+    with closing(Loader(model, Options(head_bits=head_bits, backend="vulkan"))) as loader:
         opened = time.perf_counter() - start
         runner = loader.start().runner
         loaded = time.perf_counter() - start
         done.set()
         click.echo(f"Device: {loader.backend.device}")
         click.echo(f"Opened in {opened:.1f} s, loaded in {loaded:.1f} s")
-        click.echo(f"Device buffers: {runner.space.heap.allocated / 1e6:,.0f} MB")
+        click.echo(f"Device buffers: {runner.device.space.heap.allocated / 1e6:,.0f} MB")
         click.echo(f"Peak host memory (RssAnon): {max(samples) / 1e6:,.0f} MB")
 
 

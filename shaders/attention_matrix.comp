@@ -8,10 +8,12 @@
 #include "common.glsl"
 #include "exchange.glsl"
 #include "attention_inputs.glsl"
+#include "soft_cap.glsl"
 
 layout(constant_id = 2) const uint UNIT_M = 16;
 layout(constant_id = 3) const uint UNIT_N = 16;
 layout(constant_id = 4) const uint UNIT_K = 16;
+layout(constant_id = 54) const float CAP = 0.0;  // if not 0, a soft cap on the scaled scores
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
@@ -95,7 +97,8 @@ void main() {
         float top = largest;
         UNROLLED(i, OWN / 4) {
             bvec4 seen = sees(position, first + lane * OWN + 4 * i);
-            own[i] = mix(vec4(LOWEST), scores[row * SCORE_LINE + lane * OWN / 4 + i], seen);
+            own[i] = scores[row * SCORE_LINE + lane * OWN / 4 + i];
+            own[i] = mix(vec4(LOWEST), CAP == 0.0 ? own[i] : soft_cap(own[i], CAP), seen);
             top = max(top, max4(own[i]));
         }
         top = max_lanes(top, LANES);

@@ -1,11 +1,13 @@
 #version 450
-// For models that normalize each query and key before RoPE. A product's threads hold only two
-// elements of a head, so this takes over its ending. A workgroup does one head of one row.
+// The RoPE and store epilogue as a kernel of its own, which can first normalize each query and key:
+// a matmul's threads hold too little of a head for that. A workgroup does one head of one token.
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"  // here, the gains of queries and then of keys
 #include "epilogue.glsl"
 #include "exchange.glsl"
+
+layout(constant_id = 2) const bool NORM = true;
 
 layout(binding = 1) readonly buffer Source { float data[]; } source;
 
@@ -20,16 +22,16 @@ void main() {
     uint head = push.first_row / (2 * PAIR_GAP) + gl_WorkGroupID.x;
 
     float squares = 0.0;
-    for (uint i = THREAD; i < PAIR_GAP; i += THREADS) {
+    for (uint i = THREAD; NORM && i < PAIR_GAP; i += THREADS) {
         vec2 y = load_pair(token, first + i);
         squares += dot(y, y);
     }
-    float factor = inversesqrt(sum_lanes(squares, THREADS) / (2 * PAIR_GAP) + push.eps);
+    float factor = NORM ? inversesqrt(sum_lanes(squares, THREADS) / (2 * PAIR_GAP) + push.eps) : 1.0;
 
     for (uint i = THREAD; i < PAIR_GAP; i += THREADS) {
         vec2 y = load_pair(token, first + i);
         uint gain = (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + i;
-        if (head < QUERY_HEADS + KV_HEADS)
+        if (NORM && head < QUERY_HEADS + KV_HEADS)
             y *= factor * uintBitsToFloat(uvec2(weights.data[gain], weights.data[gain + PAIR_GAP]));
         rope_and_store(token, first + i, y, load_epilogue_inputs(token, first + i));
     }

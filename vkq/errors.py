@@ -43,6 +43,10 @@ class DeviceLimitError(DeviceError):
     """A kernel or a dispatch that is beyond the limits of the device or of its profile."""
 
 
+class UnsupportedOpError(DeviceError):
+    """An op that a backend, or the reference, has no entry for."""
+
+
 class KernelError(DeviceError):
     """A kernel that the driver cannot build, or that gives wrong results."""
 

@@ -1,10 +1,10 @@
 // The end of every matrix product. Kernels compute rows in pairs, PAIR_GAP apart, so that one
 // thread holds both numbers that RoPE turns, or a gate and what it gates.
+#include "functions.glsl"
+
 const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
-const uint SILU = 0, RELU2 = 1, GELU_TANH = 2;
 
 layout(constant_id = 30) const uint EPILOGUE = 0;
-layout(constant_id = 31) const uint ACTIVATION = 0;
 layout(constant_id = 32) const uint PAIR_GAP = 16;
 layout(constant_id = 33) const bool BIAS = false;
 layout(constant_id = 34) const bool EXACT = false;  // sums are int32, carried in a float's bits
@@ -25,12 +25,6 @@ uint pair_row(uint pair, uint side) { return (pair / PAIR_GAP * 2 + side) * PAIR
 
 // Threads past the end of the matrix compute its last row, and store nothing.
 uint row_to_load(uint pair, uint side) { return min(pair_row(pair, side), push.rows - 1); }
-
-float activate(float x) {
-    if (ACTIVATION == RELU2) return max(x, 0.0) * x;
-    float slope = ACTIVATION == SILU ? x : 1.5957691216 * (x + 0.044715 * x * x * x);
-    return x / (1.0 + exp(min(-slope, 80.0)));
-}
 
 // What `apply_epilogue` reads. Decode kernels fetch it before the product, to hide its latency.
 struct EpilogueInputs {

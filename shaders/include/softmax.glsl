@@ -1,6 +1,9 @@
 // Online-softmax attention for HEADS query heads of one KV head. HEAD_LANES threads take a position,
 // eight elements each, four positions at a time.
+#include "soft_cap.glsl"
+
 layout(constant_id = 50) const uint HEAD_LANES = 16;  // HEAD_SIZE / 8, rounded up to a power of two
+layout(constant_id = 54) const float CAP = 0.0;  // if not 0, a soft cap on the scaled scores
 
 #ifdef SUBGROUPS
 #define TEAM SUBGROUP  // threads that merge their results before shared memory is used
@@ -31,7 +34,8 @@ void attend(uvec4 keys[4], uvec4 values[4], bvec4 seen) {
     UNROLLED(h, HEADS) {
         vec4 scores;
         UNROLLED(i, 4) scores[i] = dot(q[h][0], widen(keys[i].xy)) + dot(q[h][1], widen(keys[i].zw));
-        scores = mix(vec4(LOWEST), sum_lanes(scores, HEAD_LANES), seen);
+        scores = sum_lanes(scores, HEAD_LANES);
+        scores = mix(vec4(LOWEST), CAP == 0.0 ? scores : soft_cap(scores, CAP), seen);
         float top = max(largest[h], max4(scores)), shrink = exp2(largest[h] - top);
         vec4 shares = mix(vec4(0), exp2(scores - top), seen);
         largest[h] = top;

@@ -7,8 +7,8 @@ import pytest
 
 import vkq
 from vkq.api import matmul as matmul_module
-from vkq.backends.numpy import weights
 from vkq.errors import DeviceError
+from vkq.weights import float_cache as weights
 
 matmul = partial(vkq.matmul, backend="numpy")
 VALUES = np.random.default_rng(0).integers(-1, 2, (70, 150))

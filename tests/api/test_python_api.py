@@ -14,7 +14,7 @@ from vkq.backends.base import Sampling
 from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine
 from vkq.models import build_graph
-from vkq.quantize.precision import Precision
+from vkq.quantize.options import QuantizeOptions
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "the sky"}]
@@ -175,10 +175,10 @@ def test_a_budget_is_kept_and_progress_reported(folder):
 def test_act_bits_spare_the_head_and_float_layers(folder):
     stored = build_graph(open_checkpoint(folder))
     for mode, act_bits, wanted in [("ternary", 4, (4, 8)), ("ternary", 16, (16, 16))]:
-        graph = Precision(mode=mode, act_bits=act_bits).apply(stored, "test")
+        graph = QuantizeOptions(mode=mode, act_bits=act_bits).quantize(stored, "test")
         (blocks,) = {p.transform.act_bits for p, _ in graph.block_projections()}
-        assert (blocks, graph.head.projections[0].transform.act_bits) == wanted
-    graph = Precision(act_bits=4).apply(stored, "test")
+        assert (blocks, graph.vocabulary_projections()[-1].transform.act_bits) == wanted
+    graph = QuantizeOptions(act_bits=4).quantize(stored, "test")
     assert {p.transform.act_bits for p, _ in graph.block_projections()} == {16}
 
 

@@ -16,7 +16,7 @@ from every_format import CONTEXT, FORMATS, VOCABULARY, gated_model, irregular_mo
 from matrices import VALUES, mean_kl, random_values, relative_error
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
-from vkq.quantize.precision import with_act_bits
+from vkq.quantize.options import with_act_bits
 from vkq.tools.random_weights import Recipe, Shape, head_recipe, random_model
 
 SAVED = DATA / "saved-v1"
@@ -104,10 +104,10 @@ def test_every_format_gives_numpys_products(name, form):
     assert np.median(errors) < (5e-4 if form == "bfloat16" else 1e-5)
 
 
-def logits_in_steps(backend, graph, sizes):
+def logits_in_steps(backend, graph, sizes, kv_bits):
     """Of each step's last row."""
     table, tokens = np.arange(6, dtype=np.int32)[None, ::-1], np.arange(CONTEXT) * 7 % VOCABULARY
-    with closing(backend.load(graph, CacheShape(1, CONTEXT, 6))) as runner:
+    with closing(backend.load(graph, CacheShape(1, CONTEXT, 6, kv_bits))) as runner:
         for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
             positions = np.arange(stop - size, stop, dtype=np.int32)
             runner.forward(
@@ -117,9 +117,11 @@ def logits_in_steps(backend, graph, sizes):
 
 
 @beside_numpy
-@pytest.mark.parametrize(("make", "tolerance"), [(gated_model, 4e-2), (irregular_model, 1e-2)])
-def test_every_operation_gives_numpys_logits(name, make, tolerance):
+@pytest.mark.parametrize(
+    ("make", "kv_bits", "tolerance"), [(gated_model, 16, 4e-2), (irregular_model, 8, 1e-2)]
+)
+def test_every_operation_gives_numpys_logits(name, make, kv_bits, tolerance):
     graph, sizes = make(), [1, 128, 127, 1]
     with closing(open_backend(name)) as backend:
-        got = list(logits_in_steps(backend, graph, sizes))
-    assert max(map(relative_error, got, logits_in_steps(NUMPY, graph, sizes))) < tolerance
+        got = list(logits_in_steps(backend, graph, sizes, kv_bits))
+    assert max(map(relative_error, got, logits_in_steps(NUMPY, graph, sizes, kv_bits))) < tolerance

@@ -100,7 +100,7 @@ def test_a_bad_tensor_is_refused_by_name(folder, changes, message):
 
 def test_stored_rope_frequencies_are_not_counted_as_unused(folder):
     edit_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(16, np.float32)})
-    assert len(load(folder).cache_layers) == 2
+    assert len(load(folder).layers) == 2
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])

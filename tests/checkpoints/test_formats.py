@@ -84,7 +84,7 @@ def test_weights_are_exact_and_logits_equal_those_of_the_float_twin(case, name):
 
 @pytest.mark.parametrize("name", ["bitnet-packed", "unpacked-ternary", "gptq2", "awq"])
 def test_projections_with_scales_of_their_own_still_fuse(case, name):
-    assert len(fuse(graph_of(case(name)[0])).body) == 1 + 2 * 5
+    assert len(fuse(graph_of(case(name)[0])).body.ops) == 1 + 2 * 5
 
 
 @pytest.mark.parametrize("name", ["bitnet-packed", "bitnet-master", "falcon-e-packed"])
@@ -228,7 +228,7 @@ def test_the_scan_tells_the_largest_floats_from_what_is_not_finite(dtype, value)
 def test_head_bits_alone_change_only_the_head(case):
     stored, _ = case("bitnet-packed")
     before, after = graph_of(stored), graph_of(stored, head_bits=6)
-    assert isinstance(before.head.projections[0].matrix, DenseMatrix)
+    assert isinstance(before.vocabulary_projections()[-1].matrix, DenseMatrix)
     (table,) = after.vocabulary_projections()
     assert table.matrix.modes_used[0].name == "bipolar6"
     for (a, _), (b, _) in zip(before.block_projections(), after.block_projections(), strict=True):
@@ -250,7 +250,9 @@ def test_head_bits_alone_change_only_the_head(case):
 def test_a_request_that_the_weights_already_meet_leaves_them_alone(case, caplog, name, request_):
     stored, _ = case(name)
     np.testing.assert_array_equal(logits_of(stored, head_bits=16, **request_), logits_of(stored))
-    assert graph_of(stored, **request_).head.projections[0].matrix.modes_used[0].planes == 8
+    assert (
+        graph_of(stored, **request_).vocabulary_projections()[-1].matrix.modes_used[0].planes == 8
+    )
     assert not caplog.records
 
 

@@ -6,12 +6,12 @@ something else, so it needs a new format version.
 """
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 
+from environment import DATA
 from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.saved import write_saved
 from vkq.weights.dense import DenseMatrix
@@ -20,7 +20,7 @@ from vkq.weights.projection import Projection
 from vkq.weights.sq import SqFormat, pack_sq
 from vkq.weights.transform import InputTransform
 
-SOURCE = Path(__file__).parent / "data/saved-v1"
+SOURCE = DATA / "saved-v1"
 TABLE = np.ones((32, 1), np.float16)
 PLANES = {"w.modes": "U8", "w.words": "U32"}
 ENTRY = {

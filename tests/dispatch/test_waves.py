@@ -1,26 +1,18 @@
-"""Waves and the memory plan, on random graphs of reads and writes, and the choice of kernel."""
+"""Waves and the memory plan, on random graphs of reads and writes."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devices import LARGE
-from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import MatmulProblem, default_config
 from vkq.dispatch.arena import plan_scratch
 from vkq.dispatch.tasks import Buffer, Range, Task, scratch
 from vkq.dispatch.waves import schedule
-from vkq.tools.random_weights import Recipe, random_matrix
-from vkq.weights.layout import format_of
-
-COPY = pipeline("ceiling_copy")  # it reads `source` and writes `result`
 
 
 def task(source, result):
-    return Task(COPY, {}, {"source": source, "result": result}, (1, 1, 1))
+    return Task("copy", {}, (1, 1, 1), {}, (source,), (result,))
 
 
 def run(tasks, memory):
@@ -65,7 +57,7 @@ def test_scratch_is_never_shared_by_buffers_that_are_alive_together(links):
     offsets, total = plan_scratch(waves, 256)
     lives = {buffer: [] for buffer in offsets}
     for index, wave in enumerate(waves):
-        for at in (at for one in wave for at in one.bindings.values() if at.buffer in lives):
+        for at in (at for one in wave for at in one.reads + one.writes if at.buffer in lives):
             lives[at.buffer].append(index)
     assert all(start % 256 == 0 and start + b.size <= total for b, start in offsets.items())
     for a, b in itertools.combinations(offsets, 2):
@@ -78,14 +70,3 @@ def test_a_long_chain_needs_room_for_two_values():
     assert (
         plan_scratch(schedule([task(a, b) for a, b in itertools.pairwise(values)]), 256)[1] == 512
     )
-
-
-def test_taller_matrices_leave_the_small_batch_kernel_sooner():
-    h100 = replace(LARGE, units=132)
-    form = format_of(random_matrix(np.random.default_rng(0), 32, 4096, Recipe.named("bipolar4")))
-
-    def kernel(rows, tokens):
-        return default_config(MatmulProblem(rows, form, tokens, 8, False), h100).pipeline
-
-    assert kernel(4096, 128) == kernel(6144, 64) == kernel(128256, 16) == "decode_matrix"
-    assert kernel(4096, 512) == kernel(6144, 128) == kernel(28672, 32) == "prefill_matrix"

@@ -7,13 +7,13 @@ import torch
 from tiny_models import VOCABULARY, oracle_logits, write_llama
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
-from vkq.backends.numpy import weights
-from vkq.backends.numpy.functions import ACTIVATIONS
 from vkq.backends.numpy.sampler import sample
 from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine, perplexity
 from vkq.errors import InputError
+from vkq.graph.functions import UNARY
 from vkq.models import build_graph
+from vkq.weights import float_cache as weights
 
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, 150).tolist()
 WARM = Sampling(temperature=1.0, repeat_penalty=1.5, seed=5)
@@ -69,7 +69,7 @@ def test_activations_match_torch():
         "relu2": functional.relu(x) ** 2,
         "gelu_tanh": functional.gelu(x, approximate="tanh"),
     }
-    for name, function in ACTIVATIONS.items():
+    for name, function in UNARY.items():
         np.testing.assert_allclose(function(x.numpy()), oracle[name], rtol=1e-5, atol=1e-6)
 
 

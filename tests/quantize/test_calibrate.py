@@ -115,7 +115,7 @@ def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, model_type)
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
     expected = logits_of(source)
     assert np.linalg.norm(logits_of(out) - expected) < 0.06 * np.linalg.norm(expected)
-    assert len(fuse(graph_of(out)).body) == 1 + 2 * 5
+    assert len(fuse(graph_of(out)).body.ops) == 1 + 2 * 5
 
 
 @pytest.mark.parametrize("bits", [1.2, 2.06, 5.5])
@@ -163,7 +163,7 @@ def test_a_named_mode(llama, out, mode):
 def test_activation_bits_are_saved(llama, out, act_bits):
     quantize(llama, out, "--bits", 4, "--act-bits", act_bits)
     assert {p.transform.act_bits for p, _ in matrices_of(out).values()} == {act_bits}
-    assert graph_of(out).head.projections[0].transform.act_bits == max(8, act_bits)
+    assert graph_of(out).vocabulary_projections()[-1].transform.act_bits == max(8, act_bits)
 
 
 @pytest.mark.parametrize("scale", [0.125, 0.1])  # float16 holds only the first

@@ -2,17 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
-from tiny_models import ARCHITECTURES, VOCABULARY, oracle_logits, write_model
-from vkq.backends.numpy.functions import normalize
-from vkq.checkpoints import open_checkpoint
-from vkq.models import build_graph
 from vkq.quantize.allocation import allocate, least_bits
-from vkq.quantize.basis import float_weights, in_basis, out_of_basis
-from vkq.quantize.calibrate import blocks as stages
-from vkq.quantize.calibrate import gradients
+from vkq.quantize.basis import in_basis, out_of_basis
 from vkq.quantize.calibrate.fitting import _agreed
 from vkq.quantize.error_estimate import estimate_error
 from vkq.quantize.gptq import Factor, Layout, round_matrix
@@ -100,38 +92,3 @@ def test_bits_go_to_the_rows_and_layers_that_matter(random):
     assert PLANES_BY_ID[second.modes].max() < planes[3].min()
     for (layout,) in allocate(estimates, 2 * least_bits([128], 256)):
         assert (layout.group, layout.modes.max()) == (WHOLE_ROW, 0)
-
-
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_stages_and_their_gradients_match_transformers(tmp_path, random, monkeypatch, model_type):
-    for module in (stages, gradients):
-        monkeypatch.setattr(module, "QUERIES_AT_ONCE", 32)
-    folder = write_model(tmp_path, model_type, tokenizer=False)
-    graph, ids = build_graph(open_checkpoint(folder)), random.integers(VOCABULARY, size=70)
-    x, lives = stages.embed(graph, ids[None])[0], []
-    for stage in stages.split(graph):
-        lives.append((stage, stages.run(stage, x, stages.stage_weights())))
-        x = lives[-1][1][stage.out]
-    head = float_weights(graph.head.projections[0], 128)
-    logits = normalize(x, graph.head.norm) @ head.T
-    assert np.allclose(logits, oracle_logits(folder, ids), atol=2e-3)
-
-    class Middle:
-        def random(self):
-            return 0.5
-
-    gradient = gradients.from_head(graph.head, x, Middle())
-    for stage, live in reversed(lives):
-        ops = [op for readers in stage.readers for op in readers]
-        floats = {
-            op.projections[0]: float_weights(op.projections[0], op.source.width) for op in ops
-        }
-        gradient = gradients.through_stage(stage, live, gradient, floats)[stage.source]
-
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    rows = oracle.get_input_embeddings()(torch.tensor(ids[None])).detach().requires_grad_()
-    medians = (torch.tensor(logits).double().softmax(1).cumsum(1) < 0.5).sum(1)
-    scores = oracle(inputs_embeds=rows).logits[0]
-    torch.nn.functional.cross_entropy(scores, medians, reduction="sum").backward()
-    expected = rows.grad[0].numpy()
-    assert np.linalg.norm(gradient - expected) < 5e-3 * np.linalg.norm(expected)

@@ -7,7 +7,7 @@ import pytest
 from tiny_models import write_llama
 from vkq.checkpoints import open_checkpoint
 from vkq.errors import InputError, ModelError
-from vkq.graph.ops import Linear
+from vkq.graph.ops import Matmul
 from vkq.models import build_graph
 from vkq.quantize import describe, quantize_graph, rtn
 from vkq.weights.dense import DenseMatrix
@@ -139,10 +139,10 @@ def test_ragged_matrices_keep_their_product(ragged):
 def test_readers_of_one_input_share_a_transform_and_keep_their_bias(graph):
     result = quantize(graph, bits=4.5)
     transforms = {}
-    for op in (op for op in result.body if isinstance(op, Linear)):
-        transform = op.projections[0].transform
+    for op in result.body.find(Matmul):
+        transform = op.projection.transform
         assert transform.rotate and transform.act_bits == 8
-        assert transforms.setdefault(op.source, transform).agrees_with(transform)
+        assert transforms.setdefault(op.inputs[0], transform).agrees_with(transform)
     assert len(transforms) == 8
     np.testing.assert_equal([p.bias for p in blocks(result)], [p.bias for p in blocks(graph)])
 

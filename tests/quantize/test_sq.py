@@ -173,7 +173,7 @@ def test_sq_weights_are_saved_opened_fused_inspected_and_compared(llama, tmp_pat
     assert made["sq"] == [{"bank": 32, "sparsity": 0.75, "high_bits": 8, "low_bits": 4}]
     assert relative_error(logits_of(out), oracle_logits(source, IDS)) < 0.1
     graph = build_graph(open_checkpoint(out))
-    assert len(fuse(graph).body) == (1 + 5 if model_type == "gpt2" else 1 + 6)
+    assert len(fuse(graph).body.ops) == (1 + 5 if model_type == "gpt2" else 1 + 6)
 
     tensors = safetensors.numpy.load_file(out / "model.safetensors")
     parts = (".words", ".highs", ".ratios", ".scales", ".smoothing")

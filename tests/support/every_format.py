@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from vkq.graph.builder import Builder
-from vkq.graph.ops import CacheLayer, Norm, Rope
+from vkq.graph.ops import Rotary
 from vkq.graph.passes.parallel_layers import side_by_side
 from vkq.tools.random_weights import Recipe, random_matrix
 from vkq.weights.dense import DenseMatrix
@@ -78,47 +78,49 @@ FORMATS = {
 }
 
 
-def _norm(rng, width, bias=False):
-    gain = rng.uniform(0.5, 1.5, width).astype(np.float32)
-    return Norm(gain, 1e-5, rng.normal(0, 0.3, width).astype(np.float32) if bias else None)
+def norm(rng, x, size=None, bias=False):
+    size = size or x.width
+    gain = rng.uniform(0.5, 1.5, size).astype(np.float32)
+    return x.norm(gain, 1e-5, rng.normal(0, 0.3, size).astype(np.float32) if bias else None)
 
 
-def _attention(graph, rng, x, layer, modes, **settings):
-    widths = [layer.heads * layer.head_size] + 2 * [layer.kv_heads * layer.head_size]
-    q, k, v = (
-        projection(rng, n, x.width, m, **settings) for n, m in zip(widths, modes, strict=True)
-    )
-    mixed = graph.attention(x, q, k, v, _norm(rng, x.width, settings.get("bias", False)), layer)
-    return graph.linear(mixed, projection(rng, x.width, mixed.width, modes[0], **settings), add=x)
+def linear(rng, x, rows, mode, **settings):
+    return x.matmul(projection(rng, rows, x.width, mode, **settings))
+
+
+def rotary(pairs, magnitude=1.0):
+    return Rotary(100.0 ** -np.linspace(0, 1, pairs), magnitude)
 
 
 def gated_model():
     """Fused low-bit layers, side by side, with a rotated embedding that is also the head."""
-    rng, graph, width = np.random.default_rng(0), Builder(), 128
-    rope = Rope(100.0 ** -np.linspace(0, 1, 16))
+    rng, g, width, angles = np.random.default_rng(0), Builder(), 128, rotary(16)
+    ternary = partial(linear, rng, mode="ternary", rotate=True)
     table = projection(rng, VOCABULARY, width, "bipolar4", 32, rotate=True)
-    x = graph.embed(table, width)
-    for _ in range(2):
-        x = _attention(graph, rng, x, CacheLayer(4, 2, 32, rope), ["ternary"] * 3, rotate=True)
-        gate, up = (projection(rng, 128, width, "ternary", rotate=True) for _ in range(2))
-        inner = graph.gated(x, gate, up, _norm(rng, width), "silu")
-        x = graph.linear(inner, projection(rng, width, 128, "ternary", rotate=True), add=x)
-    return side_by_side(graph.finish(x, table, _norm(rng, width), CONTEXT), range(2))
+    x = g.embed(table, width)
+    for _ in g.layers(2):
+        h = norm(rng, x)
+        q, k, v = (ternary(h, rows) for rows in (128, 64, 64))
+        x = x + ternary(q.rope(angles, 32).attend(k.rope(angles, 32), v, 32), width)
+        h = norm(rng, x)
+        x = x + ternary(ternary(h, 128).activate("silu") * ternary(h, 128), width)
+    return side_by_side(g.graph(norm(rng, x).matmul(table), CONTEXT), range(2))
 
 
 def irregular_model():
-    """Floats and sizes that suit no tile, learned positions, LayerNorm, biases, head norms, a
-    window and an 8-bit cache. Nothing in it fuses.
+    """Floats and sizes that suit no tile, learned positions, LayerNorm, biases, head norms and a
+    window. No two of its matrices can be stacked.
     """
-    rng, graph, width = np.random.default_rng(1), Builder(), 70
-    norms, rope = (_norm(rng, 24), _norm(rng, 24)), Rope(100.0 ** -np.linspace(0, 1, 12), 1.1)
-    positions = rng.normal(0, 0.1, (CONTEXT, width)).astype(np.float32)
-    x = graph.embed(projection(rng, VOCABULARY, width, "float32"), width, positions)
-    layer = CacheLayer(3, 1, 24, rope, window=100, head_norms=norms, bits=8)
-    x = _attention(graph, rng, x, layer, ["float16", "bfloat16", "float16"], bias=True)
-    gate, up = (projection(rng, 50, width, "float16") for _ in range(2))
-    inner = graph.gated(x, gate, up, _norm(rng, width), "relu2")
-    inner = graph.activated(inner, projection(rng, 70, 50, "float16"), None, "gelu_tanh")
-    x = graph.linear(inner, projection(rng, width, 70, "float16", bias=True), add=x)
-    head = projection(rng, VOCABULARY, width, "float16")
-    return graph.finish(x, head, _norm(rng, width), CONTEXT)
+    rng, g, width, angles = np.random.default_rng(1), Builder(), 70, rotary(12, 1.1)
+    half = partial(linear, rng, mode="float16")
+    x = g.embed(projection(rng, VOCABULARY, width, "float32"), width)
+    x = x + g.embed_position(rng.normal(0, 0.1, (CONTEXT, width)).astype(np.float32))
+    for _ in g.layers(1):
+        h = norm(rng, x, bias=True)
+        q, k = half(h, 72, bias=True), linear(rng, h, 24, "bfloat16", bias=True)
+        q, k = (norm(rng, one, 24).rope(angles, 24) for one in (q, k))
+        x = x + half(q.attend(k, half(h, 24, bias=True), 24, window=100), width, bias=True)
+        h = norm(rng, x)
+        h = half(half(h, 50).activate("relu2") * half(h, 50), 70).activate("gelu_tanh")
+        x = x + half(h, width, bias=True)
+    return g.graph(half(norm(rng, x), VOCABULARY), CONTEXT)

@@ -23,12 +23,15 @@ from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.launch import Pointer
 from vkq.backends.spirv.capabilities import TIER_FEATURES, Capabilities
 from vkq.backends.spirv.limits import specialization
+from vkq.backends.spirv.overlap import default_overlap
 from vkq.backends.spirv.profiles import PROFILES, held_to
+from vkq.backends.spirv.tasks import push_bytes, slots_of
 from vkq.backends.spirv.tiles import default_config
-from vkq.backends.vulkan.runner import VulkanRunner
+from vkq.backends.vulkan.device import VulkanDevice
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
 from vkq.dispatch.arena import plan_scratch
+from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.tasks import Buffer
 from vkq.graph.passes.parallel_layers import side_by_side
 from vkq.models import build_graph
@@ -191,15 +194,14 @@ class _Gpu:
 
 
 class _Workspace:
-    """A Vulkan workspace that is its own heap, its own transfers and each of its programs."""
+    """A Vulkan workspace that is its own heap, and each of its programs."""
 
     closed = False
 
     def __init__(self, notes, caps):
         self._notes, self._caps = notes, caps
-        physical = SimpleNamespace(identity="notes")
-        self.device = SimpleNamespace(lock=threading.RLock(), capabilities=caps, physical=physical)
-        self.heap = self.transfers = self
+        self.device = SimpleNamespace(lock=threading.RLock(), capabilities=caps)
+        self.heap = self
 
     def __getattr__(self, name):
         return lambda *_, **__: True
@@ -226,11 +228,11 @@ class _Workspace:
                 ranges = [
                     f"b{self._notes.number(at.buffer)}@{offsets.get(at.buffer)}"
                     f"+{at.offset}:{at.size}{'w' * (at in task.writes)}"
-                    for at in task.slots
+                    for at in slots_of(task)
                 ]
                 # Constants go by their ids and push constants by their bytes, as to a driver.
                 constants = [f"{i}={value + 0}" for i, value in specialization(task, self._caps)]
-                facts = task.pipeline.name, *sorted(constants), task.groups, task.push_bytes.hex()
+                facts = task.kernel, *sorted(constants), task.grid, push_bytes(task).hex()
                 cost = tuple(vars(task.cost).values())
                 self._notes.lines.append(" ".join(map(str, (index, *facts, *ranges, cost))))
         return self
@@ -241,14 +243,16 @@ def _runner(case, notes):
     graph = build_graph(_MadeUp(family, form))
     if variant == "pairs":
         graph = side_by_side(graph, range(2))
-    graph = graph.with_cache_bits(8 if variant == "kv8" else 16)
     # So many pages that a phone's bindings split the 8B's cache.
-    shape = CacheShape(SEQUENCES, CONTEXT, 1024)
+    shape = CacheShape(SEQUENCES, CONTEXT, 1024, 8 if variant == "kv8" else 16)
     order = "serial" if variant == "serial" else "overlap"
     if device == "cuda":
         return CudaBackend(_Gpu(notes)).load(graph, shape, order)
     caps = H100 if device == "vulkan" else held_to(H100, device)
-    return VulkanRunner(_Workspace(notes, caps), graph, shape, order, default_config)
+    overlap = replace(default_overlap(caps), serial=order == "serial")
+    return DeviceRunner(
+        VulkanDevice(_Workspace(notes, caps), shape, default_config), graph, overlap
+    )
 
 
 def dump(case):

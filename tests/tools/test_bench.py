@@ -13,16 +13,12 @@ from devices import LARGE
 from tiny_models import write_llama
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.lowering import ROW_BUCKETS
-from vkq.backends.spirv.tiles import (
-    KernelConfig,
-    MatmulProblem,
-    candidates,
-    default_config,
-    default_configs,
-)
+from vkq.backends.spirv.overlap import stored_overlap
+from vkq.backends.spirv.tiles import MatmulProblem, candidates, default_config, default_configs
 from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import find_device
-from vkq.dispatch.overlap import OverlapConfig, stored_overlap
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import KernelError
 from vkq.tools import random_weights, speed
 from vkq.tools.benchmarks.ablation import Ablation

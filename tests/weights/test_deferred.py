@@ -13,11 +13,13 @@ from running import graph_of
 from tiny_formats import write_case
 from tiny_models import write_llama
 from vkq.backends.base import CacheShape
+from vkq.backends.spirv.matmul import upload_for
 from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.gguf import matrices
+from vkq.dispatch import upload
 from vkq.models import build_graph
 from vkq.quantize import describe
-from vkq.weights import deferred, layout
+from vkq.weights import deferred
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.pack import pack
 from vkq.weights.projection import Projection, stack
@@ -78,12 +80,12 @@ def test_runs_of_rows_land_where_the_whole_matrix_would(
 
     def uploaded(*arguments, **options):
         with backend.workspace() as space:
-            weights = layout.upload_weights(*arguments, space.heap, device, **options)
+            weights = upload_for(*arguments, space.heap, device, **options)
             return [(p.push, space.transfers.read(p.at).tobytes()) for p in weights.shards]
 
     wanted = uploaded([whole])
     assert len(wanted) == 2
-    monkeypatch.setattr(layout, "_WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr(upload, "_WEIGHTS_AT_ONCE", 1)
     assert uploaded(parts, interleave=interleave) == wanted
 
 
@@ -111,7 +113,7 @@ def test_loading_never_holds_a_whole_matrix(open_vulkan, tmp_path, monkeypatch, 
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 16}
     converted = convert(write_llama(tmp_path, tokenizer=False, **sizes), kind)
     path, backend = converted.write(tmp_path / "model.gguf"), open_vulkan("dot")
-    for module in deferred, layout:
+    for module in deferred, upload:
         monkeypatch.setattr(module, "_WEIGHTS_AT_ONCE", 1 << 16)
     tracemalloc.start()
     try:

@@ -3,19 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import get_args
 
-from vkq.api.options import Variant
+from vkq.api.options import Options
 from vkq.backends import open_backend
-from vkq.backends.base import DispatchOrder
 from vkq.checkpoints import Tokenizer, open_checkpoint
-from vkq.engine import checks
 from vkq.engine.engine import Engine
-from vkq.errors import ContextError, DeviceError, InputError, ModelError
-from vkq.graph.ops import Graph
+from vkq.errors import ContextError, DeviceMemoryError, ModelError
+from vkq.graph.graph import Graph
 from vkq.models import build_graph
 from vkq.quantize import describe
-from vkq.quantize.precision import Precision, Progress
+from vkq.quantize.options import Progress
 
 DEFAULT_CONTEXT = 4096
 
@@ -29,38 +26,16 @@ class Loader:
     bits_per_weight: float
     modes: dict[str, float]
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        precision: Precision,
-        backend: str = "auto",
-        device: int | str | None = None,
-        context: int | None = None,
-        dispatch: DispatchOrder = "overlap",
-        profile: str | None = None,
-        parallel_layers: str | None = None,
-        kv_bits: int = 16,
-        parallel: int = 1,
-        dense_precision: str | None = None,
-    ) -> None:
-        if dispatch not in get_args(DispatchOrder):
-            raise InputError(f'dispatch must be "overlap" or "serial", not {dispatch!r}')
-        if context is not None:
-            context = checks.whole_number(context, "context", 1)
-        self.precision = precision
-        self._parallel = checks.parallel(parallel)
-        self._dispatch = dispatch
-        self._variant = Variant(parallel_layers, kv_bits, dense_precision)
-        self._variant.check_backend(backend)
-        self._closed = False
+    def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
+        self.options, self._closed = options, False
         # First, as a download takes longer to fail.
-        self.backend = open_backend(backend, device, profile)
+        self.backend = open_backend(options.backend, options.device, options.profile)
         try:
             checkpoint = open_checkpoint(model)
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
-            self.context = _fit_context(context, self._stored.max_context)
-            self._variant.pairs(self._stored)  # a bad range is refused before quantizing
+            self.context = _fit_context(options.context, self._stored.max_context)
+            options.paired_layers(self._stored)  # a bad range is refused before quantizing
         except BaseException:
             self.close()
             raise
@@ -79,10 +54,9 @@ class Loader:
     def start(self, progress: Progress | None = None) -> Engine:
         """Quantize if asked to, and put the weights on the device."""
         try:
-            graph = self.precision.apply(self._stored, self._fingerprint, progress)
+            graph = self.options.quantize(self._stored, self._fingerprint, progress)
             del self._stored  # lets go of the checkpoint's files
             self.bits_per_weight, self.modes = describe(graph)
-            graph = self._variant.apply(graph)
             self.engine = self._open_engine(graph)
         except BaseException:
             self.close()
@@ -91,10 +65,10 @@ class Loader:
 
     def _open_engine(self, graph: Graph) -> Engine:
         try:
-            return Engine(self.backend, graph, self.context, self._dispatch, self._parallel)
-        except DeviceError as error:
-            if self._parallel > 1 and "context" in str(error):  # there is a second cure
-                error.args = (f"{error}. Or lower --parallel from {self._parallel}",)
+            return self.options.open_engine(self.backend, graph, self.context)
+        except DeviceMemoryError as error:
+            if self.options.parallel > 1:  # there is a second cure
+                error.args = (f"{error}. Or lower --parallel from {self.options.parallel}",)
             raise
 
     def close(self) -> None:
@@ -108,4 +82,4 @@ class Loader:
 def _fit_context(context: int | None, most: int) -> int:
     if context is not None and context > most:
         raise ContextError(context, most)
-    return context or min(most, DEFAULT_CONTEXT)
+    return int(context or 0) or min(most, DEFAULT_CONTEXT)

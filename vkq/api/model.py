@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkq.api.loader import Loader, Messages
+from vkq.api.options import Options
 from vkq.backends.base import DispatchOrder
 from vkq.engine import checks
 from vkq.engine.request import Request
 from vkq.errors import InputError
-from vkq.quantize.precision import Precision, Progress
+from vkq.quantize.options import Progress
 from vkq.text.streaming import Answer, Detokenizer
 
 
@@ -43,19 +44,22 @@ def load(
     """
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of (done, total), not {progress!r}")
-    loader = Loader(
-        model,
-        Precision(bits, mode, head_bits, act_bits),
-        backend,
-        device,
-        context,
-        dispatch,
-        profile,
-        parallel_layers,
-        kv_bits,
-        parallel,
-        precision,
+    options = Options(
+        bits=bits,
+        mode=mode,
+        head_bits=head_bits,
+        act_bits=act_bits,
+        precision=precision,
+        backend=backend,
+        device=device,
+        profile=profile,
+        context=context,
+        parallel=parallel,
+        kv_bits=kv_bits,
+        parallel_layers=parallel_layers,
+        dispatch=dispatch,
     )
+    loader = Loader(model, options)
     loader.start(progress)
     return Model(loader)
 

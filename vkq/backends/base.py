@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.graph.state import PAGE as PAGE
 from vkq.graph.state import CacheShape as CacheShape
 from vkq.weights.modes import Mode

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -107,7 +107,7 @@ def bench_model(
             decode_speed(engine, tokens, depth, repeats) if tokens else None
         )
         if backend.name == "vulkan":
-            result["device_bytes"] = engine.runner.space.heap.allocated  # type: ignore[attr-defined]
+            result["device_bytes"] = engine.runner.device.space.heap.allocated  # type: ignore[attr-defined]
         if not as_json:
             _print_speeds(result, prompt, tokens, depth)
         if breakdown or trace:
@@ -144,23 +144,22 @@ def _real_model(model: str, settings: dict[str, Any]) -> _Opened:
 
 @contextmanager
 def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
-    from vkq.api.options import Variant
+    from vkq.api.options import Options
     from vkq.backends import open_backend
-    from vkq.engine import Engine
     from vkq.quantize import describe
+    from vkq.quantize.options import QuantizeOptions
 
-    variant = Variant(settings["parallel_layers"], settings["kv_bits"], settings["dense_precision"])
-    variant.check_backend(settings["backend"])
-    with closing(
-        open_backend(settings["backend"], settings["device"], settings["profile"])
-    ) as backend:
+    # A random model takes modes that a real one does not, so `random_graph` checks those options.
+    quantizing = {field.name for field in fields(QuantizeOptions)}
+    options = Options(**{key: value for key, value in settings.items() if key not in quantizing})
+    with closing(open_backend(options.backend, options.device, options.profile)) as backend:
         graph = random_graph(shape, settings, settings["context"])
         bits, modes = describe(graph)
-        head = graph.head.projections[0]
-        head_bits = 8 * head.matrix.nbytes / (head.rows * graph.head.source.width)
+        head = graph.vocabulary_projections()[-1]
+        head_bits = 8 * head.matrix.nbytes / (head.rows * graph.hidden.width)
         note(f"Backend: {backend.name} on {backend.device}")
         note(f"Random weights: {bits:.3f} bits each ({', '.join(modes)}), head {head_bits:.3f}")
-        engine = Engine(backend, variant.apply(graph), settings["context"], settings["dispatch"])
+        engine = options.open_engine(backend, graph, settings["context"])
         with closing(engine):
             yield backend, engine, {"bits_per_weight": bits, "head_bits_per_weight": head_bits}
 

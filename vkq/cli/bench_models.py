@@ -8,7 +8,7 @@ import click
 from vkq.cli.terminal import progress_bar
 
 if TYPE_CHECKING:
-    from vkq.graph.ops import Graph
+    from vkq.graph.graph import Graph
 
 shape_option = click.option(
     "--shape",
@@ -22,11 +22,11 @@ def stored_graph(model: str, precision: Mapping[str, Any]) -> "Graph":
     """The graph that MODEL and the precision options describe."""
     from vkq.checkpoints import open_checkpoint
     from vkq.models import build_graph
-    from vkq.quantize.precision import Precision
+    from vkq.quantize.options import QuantizeOptions
 
-    wanted, checkpoint = Precision(**precision), open_checkpoint(model)
+    wanted, checkpoint = QuantizeOptions(**precision), open_checkpoint(model)
     with progress_bar("Quantizing") as report:
-        return wanted.apply(build_graph(checkpoint), checkpoint.fingerprint, report)
+        return wanted.quantize(build_graph(checkpoint), checkpoint.fingerprint, report)
 
 
 def random_graph(
@@ -35,7 +35,7 @@ def random_graph(
     """The graph that --shape and the precision options describe."""
     from dataclasses import replace
 
-    from vkq.quantize.precision import with_act_bits
+    from vkq.quantize.options import with_act_bits
     from vkq.tools.random_weights import SHAPES, head_recipe, random_model, recipe_for
     from vkq.weights.transform import check_act_bits
 

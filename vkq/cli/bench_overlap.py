@@ -19,7 +19,7 @@ from vkq.errors import Error, InputError
 
 if TYPE_CHECKING:
     from vkq.backends.vulkan import VulkanBackend
-    from vkq.graph.ops import Graph
+    from vkq.graph.graph import Graph
     from vkq.tools.benchmarks.comparison import Comparison, Result
     from vkq.tools.benchmarks.overlap_model import Case
 
@@ -240,7 +240,7 @@ def _model(
         # A longer attention hides more of a prefetch. The last case has the say.
         for depth in [position] if quick else [position, context // 2]:
             yield f"decode after {depth}", bench.decode(depth), True
-        if bench.runner.model.head_rows >= SEQUENCES:
+        if bench.runner.max_sampled >= SEQUENCES:
             yield f"decode of {SEQUENCES} sequences", bench.sequences(position), True
 
     winners = {}
@@ -257,7 +257,7 @@ def _model(
 
 
 def _save(backend: "VulkanBackend", winners: dict[str, Any]) -> None:
-    from vkq.dispatch.overlap import store_overlap, stored_overlap
+    from vkq.backends.spirv.overlap import store_overlap, stored_overlap
 
     identity = backend.physical.identity
     stored = stored_overlap(identity, backend.capabilities)

@@ -41,12 +41,14 @@ def compare(
     from vkq.engine import Engine
     from vkq.models import build_graph
     from vkq.quantize import comparison
-    from vkq.quantize.precision import Precision
+    from vkq.quantize.options import QuantizeOptions
 
     if not text and (context is not None or chunks is not None):
         raise InputError("--context and --chunks say how to score a text: add --text FILE")
     sources = open_checkpoint(a), open_checkpoint(b)
-    graphs = [Precision().apply(build_graph(source), source.fingerprint) for source in sources]
+    graphs = [
+        QuantizeOptions().quantize(build_graph(source), source.fingerprint) for source in sources
+    ]
     pieces = None
     if text:
         limit = min(graph.max_context for graph in graphs)

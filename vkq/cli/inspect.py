@@ -29,7 +29,7 @@ def inspect(model: str, plot: Path | None, as_json: bool, **settings: Any) -> No
 
     It needs no device. With --bits or --mode, it shows the quantized model.
     """
-    from vkq.quantize.precision import Precision
+    from vkq.quantize.options import QuantizeOptions
     from vkq.tools.inspection import inspect_model
     from vkq.tools.plots.bars import check_plot
     from vkq.tools.plots.mode_map import plot_modes
@@ -37,7 +37,7 @@ def inspect(model: str, plot: Path | None, as_json: bool, **settings: Any) -> No
     if plot:
         check_plot(plot)
     with progress_bar("Quantizing") as report:
-        facts, graph = inspect_model(model, Precision(**settings), report)
+        facts, graph = inspect_model(model, QuantizeOptions(**settings), report)
     if plot:
         plot_modes(plot, graph, f"{model}: {facts['bits_per_weight']:.2f} bits per weight")
     if as_json:

@@ -10,20 +10,12 @@ if TYPE_CHECKING:
     from vkq.engine import Engine
 
 
-def open_loader(
-    model: str,
-    *,
-    bits: float | None,
-    mode: str | None,
-    head_bits: int | None,
-    act_bits: int | None,
-    **placement: Any,
-) -> "AbstractContextManager[Loader]":
-    """The quick half of loading. `placement` holds the other keywords of `Loader`."""
+def open_loader(model: str, **options: Any) -> "AbstractContextManager[Loader]":
+    """The quick half of loading. The keywords are the fields of `Options`."""
     from vkq.api.loader import Loader
-    from vkq.quantize.precision import Precision
+    from vkq.api.options import Options
 
-    return closing(Loader(model, Precision(bits, mode, head_bits, act_bits), **placement))
+    return closing(Loader(model, Options(**options)))
 
 
 def start(loader: "Loader") -> "Engine":
@@ -34,6 +26,6 @@ def start(loader: "Loader") -> "Engine":
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")
     if "llvmpipe" in loader.backend.device:
         note("This driver runs on the CPU, and may compile kernels for minutes before it answers")
-    if loader.precision.act_bits not in (None, 16) and loader.bits_per_weight >= 16:
+    if loader.options.act_bits not in (None, 16) and loader.bits_per_weight >= 16:
         note("--act-bits changes nothing in float layers: add --bits or --mode")
     return engine

@@ -88,7 +88,6 @@ step_options = _together(
     click.option("--kv-bits", default=16, show_default=True, help="Of the KV cache: 16 or 8."),
     click.option(
         "--precision",
-        "dense_precision",
         metavar="P[,NAME=P]",
         help="Of float layers on CUDA: fp32, tf32 or fp16 (the default). "
         "NAME=P is for layers whose names contain NAME.",

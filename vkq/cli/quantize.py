@@ -76,8 +76,8 @@ def quantize(
     """
     from vkq.backends import open_backend
     from vkq.quantize.calibrate.job import quantize_model
+    from vkq.quantize.options import QuantizeOptions
     from vkq.quantize.outliers import Outliers
-    from vkq.quantize.precision import Precision
     from vkq.weights.sq import SqFormat
 
     given = {name: value for name in _SQ_OPTIONS if (value := settings.pop(name)) is not None}
@@ -87,7 +87,7 @@ def quantize(
         raise InputError("--act-masks needs a share of activations: add --act-sparsity 0.75")
     sq = SqFormat.of(**given) if form == "sq" else None
     outliers = None if act_sparsity is None else Outliers(act_sparsity, act_masks == "dynamic")
-    precision, text = Precision(**settings), None
+    precision, text = QuantizeOptions(**settings), None
     if calibration:
         text = decode_text(calibration.read(), getattr(calibration, "name", "standard input"))
     with closing(open_backend(backend, device, profile)) as opened:

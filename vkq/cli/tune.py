@@ -13,7 +13,7 @@ from vkq.cli.terminal import note, print_json
 from vkq.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from vkq.graph.ops import Graph
+    from vkq.graph.graph import Graph
 
 
 @click.command()
@@ -40,7 +40,7 @@ def tune(
     if model and shape:
         raise InputError("give either a MODEL or --shape")
     with closing(open_timed(backend, device, profile)) as opened:
-        from vkq.backends.spirv.lowering import MAX_HEAD_ROWS
+        from vkq.dispatch.steps import MAX_HEAD_ROWS
         from vkq.quantize import describe
         from vkq.tools.tune.search import distinct_matmuls
 
@@ -48,7 +48,7 @@ def tune(
         for graph in _graphs(model, shape, precision):
             modes = "+".join(describe(graph)[1])
             for op, projection in distinct_matmuls(graph):
-                is_head = op is graph.head
+                is_head = op.source is graph.hidden
                 most = MAX_HEAD_ROWS if is_head else max(batches)
                 for batch in dict.fromkeys(min(batch, most) for batch in batches):
                     if not (found := tuner.search(op, projection, batch)):

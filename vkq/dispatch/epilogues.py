@@ -1,36 +1,39 @@
-"""What kernels are told of the work that ends a product. It is the same on every device."""
+"""The numbers by which kernels know epilogues and functions. They are the same on every device."""
 
-from vkq.graph.ops import Activate, Add, Finish, Gate, Heads, Value
+from collections.abc import Callable
+from typing import Any
 
-_STORE, _ADD, _GATE, _GATE_PAIRS, _HEADS, _ACTIVATE = range(6)
+from vkq.graph.fused import Activate, AddResidual, Epilogue, Gate, GatePair, RopeAndStore, Store
+from vkq.graph.table import OpTable
+
+_STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
 _ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2}
+# The elementwise kernel's other functions. Its function 0 is the activation.
+_FUNCTIONS = {"scale": 1, "soft_cap": 2, "look_up": 3, "add": 4, "subtract": 5, "multiply": 6}
+
+_CONSTANTS: OpTable[Callable[[Any], dict[str, int]]] = OpTable(
+    "the table of epilogues",
+    {
+        Store: lambda e: {"EPILOGUE": _STORE},
+        AddResidual: lambda e: {"EPILOGUE": _ADD},
+        Activate: lambda e: {"EPILOGUE": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[e.activation]},
+        Gate: lambda e: {"EPILOGUE": _GATE, "ACTIVATION": _ACTIVATIONS[e.activation]},
+        GatePair: lambda e: {"EPILOGUE": _GATE_PAIRS, "ACTIVATION": _ACTIVATIONS[e.activation]},
+        RopeAndStore: lambda e: {
+            "EPILOGUE": _ROPE_STORE,
+            "QUERY_HEADS": e.heads,
+            "KV_HEADS": e.cache.kv_heads,
+        },
+    },
+)
 
 
-def epilogue_constants(finish: Finish) -> dict[str, int]:
-    match finish:
-        case Add():
-            return {"EPILOGUE": _ADD}
-        case Activate(activation):
-            return {"EPILOGUE": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[activation]}
-        case Gate(activation, gate):
-            return {
-                "EPILOGUE": _GATE if gate else _GATE_PAIRS,
-                "ACTIVATION": _ACTIVATIONS[activation],
-            }
-        case Heads(layer):
-            return {"EPILOGUE": _HEADS, "QUERY_HEADS": layer.heads, "KV_HEADS": layer.kv_heads}
-    return {"EPILOGUE": _STORE}
+def epilogue_constants(epilogue: Epilogue) -> dict[str, int]:
+    return _CONSTANTS[type(epilogue)](epilogue)
 
 
-def operand_of(finish: Finish) -> Value | None:
-    """The residual or the gate."""
-    match finish:
-        case Add(operand) | Gate(_, Value() as operand):
-            return operand
-    return None
-
-
-def heads_before(finish: Heads) -> int:
-    """Queries come first, then keys, then values."""
-    layer = finish.layer
-    return {"k": layer.heads, "v": layer.heads + layer.kv_heads}.get(finish.part, 0)
+def function_constants(function: str) -> dict[str, int]:
+    """The elementwise kernel's constants for a unary or binary function, or for "look_up"."""
+    if function in _ACTIVATIONS:
+        return {"FUNCTION": 0, "ACTIVATION": _ACTIVATIONS[function]}
+    return {"FUNCTION": _FUNCTIONS[function], "ACTIVATION": 0}

@@ -1,15 +1,15 @@
 """The device memory that a model will take, worked out before any of it is loaded."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vkq.backends.spirv.lowering import MAX_HEAD_ROWS, MAX_ROWS
+from vkq.dispatch.steps import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.errors import DeviceMemoryError
-from vkq.graph.ops import Graph, Merge
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Attention, Rope
 from vkq.graph.state import PAGE, CacheShape
-from vkq.quantize.summary import stored_bytes
 from vkq.weights.dense import DenseMatrix
-from vkq.weights.projection import Projection
+from vkq.weights.projection import Projection, stored_bytes
 
 _MIN_BITS = 1.25  # one plane, and a scale for each 64 weights
 _QUANTIZED_HEAD_BITS = 8.25
@@ -29,18 +29,18 @@ class Footprint:
 
 def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     layers, slots = list(graph.block_projections()), shape.pages * PAGE
-    hidden = graph.head.source.width
+    hidden = graph.hidden.width
     widest = max((projection.rows for projection, _ in layers), default=0)
-    angles = {layer.rope: 4 * layer.head_size * shape.context for layer in graph.cache_layers}
-    per_slot = sum(layer.kv_heads * layer.head_bytes for layer in graph.cache_layers)
+    rope_tables = {op.rotary: 8 * op.pairs * shape.context for op in graph.body.find(Rope)}
+    per_slot = sum(cache.kv_heads * cache.head_bytes(shape.bits) for cache in graph.caches)
     # The widest activation, as floats and as bytes, and a few as wide as the residual. The gaps
     # between allocations add about half of that, and layers side by side nearly as much again.
-    paired = any(isinstance(op, Merge) for op in graph.body)
+    paired = any(len(block.find(Attention)) > 1 for block in graph.layers)
     scratch = (2.2 if paired else 1.5) * min(slots, MAX_ROWS) * (5 * widest + 12 * hidden)
     return Footprint(
         blocks=sum(_device_bytes(projection) for projection, _ in layers),
         vocabulary=sum(map(_device_bytes, graph.vocabulary_projections())),
-        cache=slots * per_slot + sum(angles.values()),
+        cache=slots * per_slot + sum(rope_tables.values()),
         working=int(scratch) + 4 * (MAX_ROWS * hidden + MAX_HEAD_ROWS * graph.vocabulary),
     )
 
@@ -69,7 +69,7 @@ def _cure(graph: Graph, shape: CacheShape, free: int) -> str:
     cures = []
     if context := _longest_context(graph, shape, free):
         cures.append(f"--context {context}")
-    if footprint(graph.with_cache_bits(8), shape).total <= free:
+    if footprint(graph, replace(shape, bits=8)).total <= free:
         cures.append("--kv-bits 8")
     if bits := _most_bits(graph, shape, free):
         cures.append(f"--bits {bits:g}")
@@ -84,7 +84,7 @@ def _cure(graph: Graph, shape: CacheShape, free: int) -> str:
 def _shortened(shape: CacheShape, context: int) -> CacheShape:
     context = min(context, shape.context)
     pages = min(shape.pages, shape.sequences * math.ceil(context / PAGE))
-    return CacheShape(shape.sequences, context, pages)
+    return replace(shape, context=context, pages=pages)
 
 
 def _longest_context(graph: Graph, shape: CacheShape, free: int) -> int:

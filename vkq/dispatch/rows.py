@@ -1,4 +1,4 @@
-"""A step's rows and sampling settings, as the shaders read them."""
+"""A step's rows and sampling settings, as the kernels read them."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from vkq.backends.base import PAGE, Sampling, Step
-from vkq.backends.spirv.lowering import SETTINGS
+from vkq.dispatch.steps import StepRows
+
+ROW_BYTES = 16  # of a row's state, and of the header before the rows
+SETTINGS = np.dtype("f4, u4, f4, f4, f4, u4")  # as sampling.glsl has them
+RING = 4  # sampled tokens that each row keeps for the host
+SAMPLE_CHUNK = 256  # logits that one workgroup of the sampler scans
 
 
 def row_states(step: Step) -> np.ndarray:
@@ -20,8 +25,12 @@ def with_count(rows: np.ndarray) -> np.ndarray:
     return np.vstack([np.array([len(rows), 0, 0, 0], np.uint32), rows])
 
 
-def is_one_run(rows: np.ndarray) -> bool:
-    return bool((np.diff(rows[:, 1:3], axis=0) == (0, 1)).all())
+def describe_rows(step: Step) -> StepRows:
+    breaks = (np.diff(step.sequences) != 0) | (np.diff(step.positions) != 1)
+    sequences = len(set(step.sequences.tolist()))
+    return StepRows(
+        len(step.tokens), int(step.positions.max()) + 1, int(breaks.sum()) + 1, sequences
+    )
 
 
 def sampler_settings(sampling: Sequence[Sampling]) -> np.ndarray:

@@ -2,25 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
 
-from vkq.dispatch.tasks import Access, Buffer, Range, Task
+from vkq.dispatch.tasks import Buffer, Range, Task
 
 Wave = list[Task]
-T = TypeVar("T", bound=Access)
 
 
-def schedule(tasks: Sequence[T], serial: bool = False) -> list[list[T]]:
+def schedule(tasks: Sequence[Task], serial: bool = False) -> list[list[Task]]:
     """Each task goes in the first wave after every earlier task that it conflicts with."""
     return [[task] for task in tasks] if serial else interleave([tasks])
 
 
-def interleave(microbatches: Sequence[Sequence[T]], stagger: int = 0) -> list[list[T]]:
+def interleave(microbatches: Sequence[Sequence[Task]], stagger: int = 0) -> list[list[Task]]:
     """Schedules microbatches of tasks into shared waves, with the result of running them in order.
 
     Microbatch i starts no earlier than wave i * stagger.
     """
-    waves: dict[int, list[T]] = defaultdict(list)
+    waves: dict[int, list[Task]] = defaultdict(list)
     # The last wave to read and to write each range.
     read: dict[Buffer, dict[Range, int]] = defaultdict(dict)
     written: dict[Buffer, dict[Range, int]] = defaultdict(dict)

@@ -12,7 +12,7 @@ from vkq.engine.request import Request
 from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
 from vkq.errors import InputError, ModelError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.packed import ceil_div
 
 _AHEAD = 16  # tokens that a request may get before its reader; then it pauses
@@ -28,10 +28,11 @@ class Engine:
         context: int,
         order: DispatchOrder = "overlap",
         sequences: int = 1,
+        kv_bits: int = 16,
     ) -> None:
         self.context = context
         self.vocabulary = graph.vocabulary
-        shape = CacheShape(sequences, context, sequences * ceil_div(context, PAGE))
+        shape = CacheShape(sequences, context, sequences * ceil_div(context, PAGE), kv_bits)
         self.runner = backend.load(graph, shape, order)
         self.scheduler = Scheduler(self.runner, shape)
         self._lock = FairLock()

@@ -1,1 +1,1 @@
-"""Operations as data, and their fusion."""
+"""A model as data: its ops, what each means, and the passes that rewrite them."""

@@ -1,63 +1,135 @@
-"""The calls that a model file makes to describe its forward pass."""
+"""The calls that a model makes to describe its forward pass. Each adds an op to the graph."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import (
-    Activate,
     Activation,
-    Add,
     Attention,
-    CacheLayer,
+    Binary,
+    BinaryFunction,
     Embed,
-    Finish,
-    Gate,
-    Graph,
-    Heads,
-    Linear,
+    EmbedPosition,
+    Matmul,
     Norm,
     Op,
+    Rope,
+    Rotary,
+    StoreKV,
+    Unary,
     Value,
 )
+from vkq.graph.state import KVCache
 from vkq.weights.projection import Projection
 
 
 class Builder:
+    """Ops before `layers` make the embedding, and ops after it make the head."""
+
     def __init__(self) -> None:
-        self._ops: list[Op] = []
+        self._blocks: list[list[Op]] = [[]]
+        self._visible: set[Value] = set()
 
-    def embed(self, table: Projection, width: int, positions: np.ndarray | None = None) -> Value:
-        out = Value(width)
-        self._ops.append(Embed(table, out, positions))
-        return out
+    def embed(self, table: Projection, width: int) -> "Tensor":
+        return self.add(Embed((), Value(width), table))
 
-    def linear(
-        self, x: Value, weights: Projection, norm: Norm | None = None, add: Value | None = None
-    ) -> Value:
-        return self._linear(x, weights, norm, Add(add) if add else None)
+    def embed_position(self, table: np.ndarray) -> "Tensor":
+        return self.add(EmbedPosition((), Value(table.shape[1]), table))
 
-    def activated(self, x: Value, weights: Projection, norm: Norm, activation: Activation) -> Value:
-        return self._linear(x, weights, norm, Activate(activation))
+    def layers(self, count: int) -> Iterator[int]:
+        """Counts the layers. The ops of each turn of the loop make one block."""
+        for index in range(count):
+            self._begin_block()
+            yield index
+        self._begin_block()
 
-    def gated(
-        self, x: Value, gate: Projection, up: Projection, norm: Norm, activation: Activation
-    ) -> Value:
-        """activation(gate(x)) * up(x)."""
-        return self._linear(x, up, norm, Gate(activation, self.linear(x, gate, norm)))
+    def graph(self, logits: "Tensor", max_context: int) -> Graph:
+        embedding, *layers, head = (Block(tuple(ops)) for ops in self._blocks)
+        if head.output is not logits.value:
+            raise ValueError("the logits must come from the head's last op")
+        return Graph(embedding, tuple(layers), head, max_context)
 
-    def attention(
-        self, x: Value, q: Projection, k: Projection, v: Projection, norm: Norm, layer: CacheLayer
-    ) -> Value:
-        query = self._linear(x, q, norm, Heads(layer, "q"))
-        self._ops.append(Linear(x, (k,), None, norm, Heads(layer, "k")))
-        self._ops.append(Linear(x, (v,), None, norm, Heads(layer, "v")))
-        out = Value(q.rows)
-        self._ops.append(Attention(query, layer, out))
-        return out
+    def add(self, op: Op) -> "Tensor":
+        if not self._visible.issuperset(op.inputs):
+            raise ValueError("an op may read only its own block, and the output of the one before")
+        self._blocks[-1].append(op)
+        self._visible.add(op.out)
+        return Tensor(self, op.out)
 
-    def finish(self, x: Value, head: Projection, norm: Norm, max_context: int) -> Graph:
-        return Graph(tuple(self._ops), Linear(x, (head,), Value(head.rows), norm), max_context)
+    def _begin_block(self) -> None:
+        self._visible = {self._blocks[-1][-1].out}
+        self._blocks.append([])
 
-    def _linear(self, x: Value, weights: Projection, norm: Norm | None, finish: Finish) -> Value:
-        out = Value(weights.rows)
-        self._ops.append(Linear(x, (weights,), out, norm, finish))
-        return out
+
+@dataclass(frozen=True)
+class Tensor:
+    """A value of the graph that is being built. `+`, `-` and `*` work element by element."""
+
+    builder: Builder
+    value: Value
+
+    @property
+    def width(self) -> int:
+        return self.value.width
+
+    def __add__(self, other: "Tensor") -> "Tensor":
+        return self._binary("add", other)
+
+    def __sub__(self, other: "Tensor") -> "Tensor":
+        return self._binary("subtract", other)
+
+    def __mul__(self, other: "Tensor | float") -> "Tensor":
+        if isinstance(other, Tensor):
+            return self._binary("multiply", other)
+        return self if other == 1 else self._then(Unary, "scale", float(other))
+
+    def matmul(self, projection: Projection) -> "Tensor":
+        return self.builder.add(Matmul((self.value,), Value(projection.rows), projection))
+
+    def norm(self, gain: np.ndarray, eps: float, bias: np.ndarray | None = None) -> "Tensor":
+        self._require_heads(len(gain))
+        return self._then(Norm, gain, eps, bias)
+
+    def activate(self, activation: Activation) -> "Tensor":
+        return self._then(Unary, activation)
+
+    def soft_cap(self, cap: float | None) -> "Tensor":
+        return self if cap is None else self._then(Unary, "soft_cap", float(cap))
+
+    def rope(self, rotary: Rotary, head_size: int) -> "Tensor":
+        self._require_heads(head_size)
+        return self._then(Rope, rotary, head_size)
+
+    def attend(
+        self,
+        keys: "Tensor",
+        values: "Tensor",
+        head_size: int,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        cap: float | None = None,
+    ) -> "Tensor":
+        """Stores the keys and values in a new cache, and attends to it with these queries."""
+        keys._require_heads(head_size)
+        self._require_heads(keys.width)
+        cache = KVCache(keys.width // head_size, head_size)
+        stored = keys._then(StoreKV, cache, "k").value, values._then(StoreKV, cache, "v").value
+        scale = head_size**-0.5 if scale is None else scale
+        op = Attention((self.value, *stored), Value(self.width), cache, scale, window, cap)
+        return self.builder.add(op)
+
+    def _then(self, kind: Callable[..., Op], *fields: object) -> "Tensor":
+        return self.builder.add(kind((self.value,), Value(self.width), *fields))
+
+    def _binary(self, function: BinaryFunction, other: "Tensor") -> "Tensor":
+        if other.width not in (1, self.width):
+            raise ValueError(f"cannot {function} widths of {self.width} and {other.width}")
+        return self.builder.add(Binary((self.value, other.value), Value(self.width), function))
+
+    def _require_heads(self, size: int) -> None:
+        if self.width % size:
+            raise ValueError(f"a width of {self.width} is not a multiple of {size}")

@@ -1,189 +1,129 @@
-"""A model as data: a few operations over rows of activations. docs/architecture.md has the map."""
+"""The primitive ops that models are written in. reference.py says what each computes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from vkq.graph.state import KVCache
 from vkq.weights.projection import Projection
 
 Activation = Literal["silu", "relu2", "gelu_tanh"]
+UnaryFunction = Literal[Activation, "scale", "soft_cap"]
+BinaryFunction = Literal["add", "subtract", "multiply"]
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Float32 activations [rows of the step, width], written by one operation."""
+    """Float32 activations [tokens of the step, width], written by one op."""
 
     width: int
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
-    """RMSNorm; or, with a bias, LayerNorm, which subtracts the mean first."""
+class Op:
+    inputs: tuple[Value, ...]
+    out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Embed(Op):
+    """Looks up each token's row of the table, and undoes the table's rotation."""
+
+    table: Projection
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedPosition(Op):
+    """Looks up a row for each token's position."""
+
+    table: np.ndarray  # float32 [the model's longest context, width]
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Op):
+    """Multiplies by one matrix, with its input transform and its bias."""
+
+    projection: Projection
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Op):
+    """RMSNorm; or, with a bias, LayerNorm, which subtracts the mean first.
+
+    If the gain is narrower than the input, each head of that width is normalized by itself.
+    """
 
     gain: np.ndarray
     eps: float
     bias: np.ndarray | None = None
 
+    @property
+    def size(self) -> int:
+        return len(self.gain)
+
 
 @dataclass(frozen=True, eq=False)
-class Rope:
-    """FairLock elements i and i + head_size / 2 by the angle position * frequencies[i]."""
+class Unary(Op):
+    """An activation; or `constant` * x; or the soft cap, `constant` * tanh(x / `constant`)."""
+
+    function: UnaryFunction
+    constant: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Op):
+    """Combines two inputs, element by element. The second may have one element for each token."""
+
+    function: BinaryFunction
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """RoPE's settings: pair i turns by position * frequencies[i], and grows by the magnitude."""
 
     frequencies: np.ndarray
-    magnitude: float = 1.0
+    magnitude: float | np.ndarray = 1.0  # for all pairs, or for each
 
     def table(self, positions: np.ndarray) -> np.ndarray:
-        """float32 [positions, head_size / 2, (cos, sin)]."""
+        """The RoPE table, as float32 [positions, pairs, (cos, sin)]."""
         angles = positions[:, None] * self.frequencies.astype(np.float64)
-        return (np.stack([np.cos(angles), np.sin(angles)], -1) * self.magnitude).astype(np.float32)
+        table = np.stack([np.cos(angles), np.sin(angles)], -1)
+        return (table * np.reshape(self.magnitude, (-1, 1))).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
-class CacheLayer:
-    """One layer's heads, and the identity of its part of the KV cache."""
+class Rope(Op):
+    """Rotates elements i and i + `pairs` of each head. Those past the pairs stay as they are."""
 
-    heads: int
-    kv_heads: int
+    rotary: Rotary
     head_size: int
-    rope: Rope  # frequencies of zero turn nothing
-    window: int | None = None  # a row sees only this many positions, its own included
-    head_norms: tuple[Norm, Norm] | None = None  # RMSNorm of each query and key, before RoPE
-    bits: int = 16  # of a stored element: a float, or with 8 an integer under one scale a head
 
     @property
-    def head_bytes(self) -> int:
-        """Of one head's key and value at one position."""
-        return 4 * self.head_size if self.bits == 16 else 2 * (self.head_size + 4)
-
-
-# What a Linear does with its product. Kernels do it while the sums are still in registers.
-
-
-@dataclass(frozen=True)
-class Add:
-    """out = residual + product."""
-
-    residual: Value
-
-
-@dataclass(frozen=True)
-class Activate:
-    """out = activation(product)."""
-
-    activation: Activation
-
-
-@dataclass(frozen=True)
-class Gate:
-    """out = activation(gate) * product. With no `gate`, the first projection gates the second."""
-
-    activation: Activation
-    gate: Value | None
-
-
-@dataclass(frozen=True)
-class Heads:
-    """Queries get RoPE and go to `out`. Keys get RoPE and, like values, go to the cache."""
-
-    layer: CacheLayer
-    part: Literal["q", "k", "v", "qkv"]
-
-
-Finish = Add | Activate | Gate | Heads | None
+    def pairs(self) -> int:
+        return len(self.rotary.frequencies)
 
 
 @dataclass(frozen=True, eq=False)
-class Embed:
-    """out = the table's row for each token, with its rotation undone."""
+class StoreKV(Op):
+    """Writes keys or values to the cache. Its output stands for them, and is for `Attention`."""
 
-    table: Projection
-    out: Value
-    positions: np.ndarray | None = None  # float32 [context, width]: a learned vector to add
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """out = finish(projection(norm(source))). Only fusion makes one with several projections."""
-
-    source: Value
-    projections: tuple[Projection, ...]
-    out: Value | None
-    norm: Norm | None = None
-    finish: Finish = None
+    cache: KVCache
+    part: Literal["k", "v"]
 
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """Each row attends to its own sequence's cache, up to and including its position."""
+class Attention(Op):
+    """Each token attends to its own sequence, up to and including its position.
 
-    query: Value
-    layer: CacheLayer
-    out: Value
+    The inputs are the queries, and the outputs of `StoreKV` for the keys and for the values.
+    """
 
-
-@dataclass(frozen=True, eq=False)
-class Merge:
-    """out = first + second - residual, where both of those have added to the residual."""
-
-    first: Value
-    second: Value
-    residual: Value
-    out: Value
-
-
-Op = Embed | Linear | Attention | Merge
-
-
-@dataclass(frozen=True)
-class Graph:
-    """The body runs on every row of a step; the head only on rows whose logits are wanted."""
-
-    body: tuple[Op, ...]
-    head: Linear
-    max_context: int
+    cache: KVCache
+    scale: float  # of the scores
+    window: int | None = None  # a token sees only this many positions, its own included
+    cap: float | None = None  # a soft cap on the scaled scores
 
     @property
-    def vocabulary(self) -> int:
-        return self.head.projections[0].rows
-
-    @property
-    def cache_layers(self) -> list[CacheLayer]:
-        return [op.layer for op in self.body if isinstance(op, Attention)]
-
-    def block_projections(self) -> Iterator[tuple[Projection, int]]:
-        """The linear layers of the blocks, each with the width of its input."""
-        for op in self.body:
-            if isinstance(op, Linear):
-                yield from ((projection, op.source.width) for projection in op.projections)
-
-    def vocabulary_projections(self) -> list[Projection]:
-        """The embedding and the head: one entry if they are tied."""
-        tables = [op.table for op in self.body if isinstance(op, Embed)]
-        return list(dict.fromkeys([*tables, *self.head.projections]))
-
-    def with_cache_bits(self, bits: int) -> "Graph":
-        layers = {layer: replace(layer, bits=bits) for layer in self.cache_layers}
-
-        def visit(op: Op) -> Op:
-            if isinstance(op, Linear) and isinstance(op.finish, Heads):
-                return replace(op, finish=replace(op.finish, layer=layers[op.finish.layer]))
-            return replace(op, layer=layers[op.layer]) if isinstance(op, Attention) else op
-
-        return replace(self, body=tuple(map(visit, self.body)))
-
-    def map_projections(self, change: Callable[[Projection], Projection]) -> "Graph":
-        """A graph with each projection replaced. Tied ones are changed once and stay tied."""
-        changed = {p: change(p) for p, _ in self.block_projections()}
-        changed |= {p: change(p) for p in self.vocabulary_projections()}
-
-        def linear(op: Linear) -> Linear:
-            return replace(op, projections=tuple(changed[p] for p in op.projections))
-
-        def visit(op: Op) -> Op:
-            if isinstance(op, Embed):
-                return replace(op, table=changed[op.table])
-            return linear(op) if isinstance(op, Linear) else op
-
-        return replace(self, body=tuple(map(visit, self.body)), head=linear(self.head))
+    def heads(self) -> int:
+        return self.out.width // self.cache.head_size

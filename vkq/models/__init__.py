@@ -2,16 +2,17 @@
 
 from vkq.checkpoints import Checkpoint
 from vkq.errors import ModelError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.models import bitnet, gpt2, llama, mistral, qwen
+from vkq.models.layers import Weights
 
 __all__ = ["build_graph"]
 
 _BY_MODEL_TYPE = {
     "llama": llama.build,
     "mistral": mistral.build,
-    "qwen2": qwen.build_2,
-    "qwen3": qwen.build_3,
+    "qwen2": qwen.build,
+    "qwen3": qwen.build,
     "bitnet": bitnet.build,
     "gpt2": gpt2.build,
 }
@@ -24,7 +25,7 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             f"architecture {model_type!r} is not supported: "
             f"use a model of type {', '.join(_BY_MODEL_TYPE)}"
         )
-    graph = _BY_MODEL_TYPE[model_type](checkpoint)
+    graph = _BY_MODEL_TYPE[model_type](checkpoint.config, Weights(checkpoint))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     checkpoint.require_all_used(except_endings=(".rotary_emb.inv_freq",))
     return graph

@@ -1,18 +1,17 @@
 """GPT-2: learned positions, LayerNorm, biases throughout, and an MLP with no gate."""
 
-from dataclasses import replace
-
-import numpy as np
-
-from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
-from vkq.graph.builder import Builder
-from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
-from vkq.models.parts import read_activation, read_heads, read_vocabulary
-from vkq.weights.dense import DenseMatrix
-from vkq.weights.packed import BLOCK_ROWS
-from vkq.weights.projection import Projection
+from vkq.graph.builder import Builder, Tensor
+from vkq.graph.graph import Graph
+from vkq.models.layers import (
+    Weights,
+    layers,
+    linear,
+    split_linear,
+    vocabulary,
+)
+from vkq.models.settings import read_activation, read_heads
 
 _OWN_KEYS = {
     "hidden_size": "n_embd",
@@ -23,34 +22,28 @@ _OWN_KEYS = {
 _FIXED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 
 
-def build(checkpoint: Checkpoint) -> Graph:
-    config, weights = _read_config(checkpoint.config), checkpoint.projection
-    hidden, context = config.count("hidden_size"), config.count("max_position_embeddings")
-    inner = config.count("n_inner", 4 * hidden)
-    heads, _, head_size = read_heads(config)
-    if heads * head_size != hidden:
-        raise ModelError(f"n_embd must be a multiple of n_head: correct {config.source}")
-    activation = read_activation(config, "activation_function", "gelu_new")
-    no_rope = Rope(np.zeros(head_size // 2))
+def build(c: Config, w: Weights) -> Graph:
+    c = _read_config(c)
+    hidden, context = c.count("hidden_size"), c.count("max_position_embeddings")
+    heads, _, size = read_heads(c)
+    if heads * size != hidden:
+        raise ModelError(f"n_embd must be a multiple of n_head: correct {c.source}")
+    activation, g = read_activation(c, "activation_function", "gelu_new"), Builder()
 
-    def norm(name: str) -> Norm:
-        gain, bias = (checkpoint.vector(f"{name}.{part}", hidden) for part in ("weight", "bias"))
-        return Norm(gain, config.number("layer_norm_epsilon", 1e-5), bias)
+    def norm(x: Tensor, w: Weights) -> Tensor:
+        eps = c.number("layer_norm_epsilon", 1e-5)
+        return x.norm(w["weight"].vector(hidden), eps, w["bias"].vector(hidden))
 
-    table, head = read_vocabulary(checkpoint, config, "transformer.wte", "lm_head")
-    graph = Builder()
-    x = graph.embed(table, hidden, checkpoint.table("transformer.wpe", context, hidden))
-    for index in range(config.count("num_hidden_layers")):
-        layer = f"transformer.h.{index}"
-        q, k, v = _thirds(weights(f"{layer}.attn.c_attn", 3 * hidden, hidden, bias=True))
-        out = weights(f"{layer}.attn.c_proj", hidden, hidden, bias=True)
-        cache = CacheLayer(heads, heads, head_size, no_rope)
-        x = graph.linear(graph.attention(x, q, k, v, norm(f"{layer}.ln_1"), cache), out, add=x)
-
-        up = weights(f"{layer}.mlp.c_fc", inner, hidden, bias=True)
-        down = weights(f"{layer}.mlp.c_proj", hidden, inner, bias=True)
-        x = graph.linear(graph.activated(x, up, norm(f"{layer}.ln_2"), activation), down, add=x)
-    return graph.finish(x, head, norm("transformer.ln_f"), context)
+    table, head = vocabulary(w["transformer.wte"], w["lm_head"], c)
+    x = g.embed(table, hidden) + g.embed_position(w["transformer.wpe"].table(context, hidden))
+    for _, layer in layers(g, w["transformer.h"], c):
+        parts = dict.fromkeys("qkv", hidden)
+        q, k, v = split_linear(norm(x, layer["ln_1"]), layer["attn.c_attn"], parts, bias=True)
+        x = x + linear(q.attend(k, v, size), layer["attn.c_proj"], hidden, bias=True)
+        inner = c.count("n_inner", 4 * hidden)
+        h = linear(norm(x, layer["ln_2"]), layer["mlp.c_fc"], inner, bias=True)
+        x = x + linear(h.activate(activation), layer["mlp.c_proj"], hidden, bias=True)
+    return g.graph(norm(x, w["transformer.ln_f"]).matmul(head), context)
 
 
 def _read_config(config: Config) -> Config:
@@ -62,21 +55,3 @@ def _read_config(config: Config) -> Config:
             )
     sizes = {key: config.count(own, config.values.get(key)) for key, own in _OWN_KEYS.items()}
     return config.with_defaults(tie_word_embeddings=True, **sizes)
-
-
-def _thirds(whole: Projection) -> list[Projection]:
-    size = whole.rows // 3
-    if not isinstance(whole.matrix, DenseMatrix) and size % BLOCK_ROWS:
-        raise ModelError(
-            f"tensor {whole.name} is low-bit, so n_embd must be a multiple of {BLOCK_ROWS}: "
-            "use the model's float checkpoint"
-        )
-    return [
-        replace(
-            whole,
-            name=f"{whole.name}[{part}]",
-            matrix=whole.matrix.row_slice(start, start + size),
-            bias=None if whole.bias is None else whole.bias[start : start + size],
-        )
-        for part, start in zip("qkv", range(0, whole.rows, size), strict=True)
-    ]

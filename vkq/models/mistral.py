@@ -1,12 +1,14 @@
 """Mistral: Llama with a sliding window in every layer."""
 
-from vkq.checkpoints import Checkpoint
-from vkq.graph.ops import Graph
-from vkq.models.llama import decoder
-from vkq.models.parts import read_window
+from vkq.checkpoints.config import Config
+from vkq.graph.graph import Graph
+from vkq.models import llama
+from vkq.models.layers import (
+    Weights,
+)
+from vkq.models.settings import read_window
 
 
-def build(checkpoint: Checkpoint) -> Graph:
-    config = checkpoint.config.with_defaults(max_position_embeddings=131072)
-    window = read_window(config)
-    return decoder(checkpoint, config, window=lambda index: window)
+def build(c: Config, w: Weights) -> Graph:
+    c = c.with_defaults(max_position_embeddings=131072)
+    return llama.build(c, w, read_window(c))

@@ -2,27 +2,44 @@
 
 from collections.abc import Callable
 
-from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
-from vkq.graph.ops import Graph
-from vkq.models.llama import decoder
-from vkq.models.parts import read_window
+from vkq.graph.builder import Builder
+from vkq.graph.graph import Graph
+from vkq.models.layers import (
+    Weights,
+    attend,
+    gated_mlp,
+    layers,
+    linear,
+    qkv,
+    rms_norm,
+    vocabulary,
+)
+from vkq.models.rope import read_rope
+from vkq.models.settings import read_heads, read_window
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
-def build_2(checkpoint: Checkpoint) -> Graph:
-    config = checkpoint.config.with_defaults(max_position_embeddings=32768)
-    return decoder(checkpoint, config, qkv_bias=True, window=_windows(config))
-
-
-def build_3(checkpoint: Checkpoint) -> Graph:
-    config = checkpoint.config.with_defaults(max_position_embeddings=32768, head_dim=128)
-    bias = config.flag("attention_bias", False)
-    return decoder(
-        checkpoint, config, qkv_bias=bias, out_bias=bias, head_norms=True, window=_windows(config)
-    )
+def build(c: Config, w: Weights) -> Graph:
+    is_qwen3 = c.text("model_type") == "qwen3"
+    c = c.with_defaults(max_position_embeddings=32768, head_dim=128 if is_qwen3 else None)
+    bias, size = is_qwen3 and c.flag("attention_bias", False), read_heads(c).size
+    rotary, window, g = read_rope(c, size), _windows(c), Builder()
+    table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
+    x = g.embed(table, c.count("hidden_size"))
+    for index, layer in layers(g, w["model.layers"], c):
+        attention = layer["self_attn"]
+        q, k, v = qkv(rms_norm(x, layer["input_layernorm"], c), attention, c, bias or not is_qwen3)
+        if is_qwen3:
+            q = rms_norm(q, attention["q_norm"], c, size)
+            k = rms_norm(k, attention["k_norm"], c, size)
+        h = attend(q, k, v, c, rotary, window=window(index))
+        x = x + linear(h, attention["o_proj"], x.width, bias)
+        x = x + gated_mlp(rms_norm(x, layer["post_attention_layernorm"], c), layer["mlp"], c)
+    logits = rms_norm(x, w["model.norm"], c).matmul(head)
+    return g.graph(logits, c.count("max_position_embeddings"))
 
 
 def _windows(config: Config) -> Callable[[int], int | None]:

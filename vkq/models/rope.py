@@ -4,10 +4,10 @@ import numpy as np
 
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
-from vkq.graph.ops import Rope
+from vkq.graph.ops import Rotary
 
 
-def read_rope(config: Config, head_size: int) -> Rope:
+def read_rope(config: Config, head_size: int) -> Rotary:
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
@@ -25,22 +25,22 @@ def read_rope(config: Config, head_size: int) -> Rope:
     return _SCALINGS[kind](theta ** (-np.arange(0, head_size, 2) / head_size), settings)
 
 
-def _default(frequencies: np.ndarray, settings: Config) -> Rope:
-    return Rope(frequencies)
+def _default(frequencies: np.ndarray, settings: Config) -> Rotary:
+    return Rotary(frequencies)
 
 
-def _linear(frequencies: np.ndarray, settings: Config) -> Rope:
-    return Rope(frequencies / settings.number("factor"))
+def _linear(frequencies: np.ndarray, settings: Config) -> Rotary:
+    return Rotary(frequencies / settings.number("factor"))
 
 
-def _llama3(frequencies: np.ndarray, settings: Config) -> Rope:
+def _llama3(frequencies: np.ndarray, settings: Config) -> Rotary:
     """Slows the pairs that turn only a few times in the original context, and keeps the fast."""
     turns = frequencies * settings.count("original_max_position_embeddings") / (2 * np.pi)
     ramp = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-    return Rope(frequencies * np.interp(turns, ramp, (1 / settings.number("factor"), 1)))
+    return Rotary(frequencies * np.interp(turns, ramp, (1 / settings.number("factor"), 1)))
 
 
-def _yarn(frequencies: np.ndarray, settings: Config) -> Rope:
+def _yarn(frequencies: np.ndarray, settings: Config) -> Rotary:
     """As llama3, but the ramp runs over the pairs' indices, and attention is sharpened."""
     pairs, factor = len(frequencies), settings.number("factor")
     original = settings.count("original_max_position_embeddings")
@@ -59,12 +59,12 @@ def _yarn(frequencies: np.ndarray, settings: Config) -> Rope:
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         magnitude = growth(settings.number("mscale")) / growth(settings.number("mscale_all_dim"))
     magnitude = settings.number("attention_factor", magnitude)
-    return Rope(frequencies * (1 - slowed + slowed / factor), magnitude)
+    return Rotary(frequencies * (1 - slowed + slowed / factor), magnitude)
 
 
-def _factors(frequencies: np.ndarray, settings: Config) -> Rope:
+def _factors(frequencies: np.ndarray, settings: Config) -> Rotary:
     """A divisor for each frequency, which is how GGUF stores llama3's scaling."""
-    return Rope(frequencies / settings.numbers("factors", len(frequencies)))
+    return Rotary(frequencies / settings.numbers("factors", len(frequencies)))
 
 
 _SCALINGS = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from vkq.engine.engine import Engine
 from vkq.errors import InputError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.quantize.basis import float_slices
 from vkq.weights.projection import Projection
 
@@ -76,7 +76,7 @@ def differences(a: Graph, b: Graph) -> list[Difference]:
 
 
 def _matrices(graph: Graph) -> list[tuple[Projection, int]]:
-    tables, hidden = graph.vocabulary_projections(), graph.head.source.width
+    tables, hidden = graph.vocabulary_projections(), graph.hidden.width
     return [(tables[0], hidden), *graph.block_projections(), (tables[-1], hidden)]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.errors import InputError
 from vkq.files import cache_dir
-from vkq.graph.ops import Graph, Linear, Value
+from vkq.graph.graph import Graph
 from vkq.quantize import cache
 from vkq.quantize.matrices import native_mode, quantize_matrix
 from vkq.quantize.plan import Plan, head_group, plan_for_budget, plan_for_mode, uniform_mode
@@ -104,15 +104,11 @@ def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[
     if bits is not None and all_packed and describe(graph)[0] <= bits:
         return
     budgeted = None if bits is None else plan_for_budget(bits, [m.shape for m in matrices])
-    readers: dict[Value, list[Linear]] = {}
-    for op in graph.body:
-        if isinstance(op, Linear):
-            readers.setdefault(op.source, []).append(op)
-    for source, ops in readers.items():
-        plan = budgeted or plan_for_mode(mode_named(str(mode)), source.width)
+    for layer, group in ((b, group) for b in graph.layers for group in b.input_groups):
+        plan = budgeted or plan_for_mode(mode_named(str(mode)), group[0].inputs[0].width)
         meets = _fits if budgeted else _has_mode
-        if projections := [p for op in ops for p in op.projections if not meets(p.matrix, plan)]:
-            smoothing = partial(smoothing_for, ops, graph)
+        if projections := [op.projection for op in group if not meets(op.projection.matrix, plan)]:
+            smoothing = partial(smoothing_for, group, layer)
             yield _Job(projections, plan, may_narrow=budgeted is not None, smoothing=smoothing)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import BLOCK_ROWS
-from vkq.weights.projection import Matrix, Projection
+from vkq.weights.projection import Matrix, Projection, stored_bytes
 from vkq.weights.sq import SqMatrix
 
 
@@ -47,15 +47,6 @@ def describe_formats(graph: Graph) -> dict[str, Any]:
         facts["act_masks"] = "dynamic" if dynamic else "static"
         facts["act_sparsity"] = 1 - (static + dynamic) / sum(inputs for _, inputs in layers)
     return facts
-
-
-def stored_bytes(projections: Iterable[Projection]) -> int:
-    """A vector that several transforms share counts once."""
-    sizes: dict[int, int] = {}
-    for projection in projections:
-        parts = (projection.matrix, *projection.transform.counted_vectors)
-        sizes |= {id(part): part.nbytes for part in parts}
-    return sum(sizes.values())
 
 
 def describe_matrices(layers: Iterable[tuple[Projection, int]]) -> tuple[float, dict[str, float]]:

@@ -4,19 +4,20 @@ import os
 from typing import Any
 
 from vkq.checkpoints import open_checkpoint
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Attention
 from vkq.models import build_graph
-from vkq.quantize.precision import Precision, Progress
+from vkq.quantize.options import Progress, QuantizeOptions
 from vkq.quantize.summary import describe, describe_formats, describe_matrices
 
 
 def inspect_model(
-    model: str | os.PathLike[str], precision: Precision, progress: Progress | None = None
+    model: str | os.PathLike[str], options: QuantizeOptions, progress: Progress | None = None
 ) -> tuple[dict[str, Any], Graph]:
     """The facts, and their graph. Sizes are as vkq holds the matrices, not as the file does."""
     checkpoint = open_checkpoint(model)
-    graph = precision.apply(build_graph(checkpoint), checkpoint.fingerprint, progress)
-    hidden, layers = graph.head.source.width, graph.cache_layers
+    graph = options.quantize(build_graph(checkpoint), checkpoint.fingerprint, progress)
+    hidden, layers = graph.hidden.width, graph.body.find(Attention)
     table, *head = ((projection, hidden) for projection in graph.vocabulary_projections())
     everything = [table, *graph.block_projections(), *head]
     matrices = []
@@ -29,10 +30,10 @@ def inspect_model(
     bits, modes = describe(graph)
     facts = {
         "architecture": checkpoint.config.text("model_type"),
-        "layers": len(layers),
+        "layers": len(graph.layers),
         "hidden_size": hidden,
         "heads": layers[0].heads,
-        "kv_heads": layers[0].kv_heads,
+        "kv_heads": layers[0].cache.kv_heads,
         "vocabulary": graph.vocabulary,
         "max_context": graph.max_context,
         "weights": sum(projection.rows * inputs for projection, inputs in everything),

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vkq.errors import InputError
-from vkq.graph.builder import Builder
-from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
+from vkq.graph.builder import Builder, Tensor
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Rotary
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.plan import head_group, plan_for_budget, uniform_mode
 from vkq.weights.dense import DenseMatrix
@@ -162,10 +163,10 @@ def random_model(shape: Shape, recipe: Recipe | None, head: Recipe | None, conte
     """A Llama with different weights in every layer."""
     rng, d = np.random.default_rng(0), shape.hidden
     size = d // shape.heads
-    rope = Rope(500000.0 ** -(np.arange(0, size, 2) / size))
+    rotary = Rotary(500000.0 ** -(np.arange(0, size, 2) / size))
 
-    def norm() -> Norm:
-        return Norm(rng.uniform(0.8, 1.2, d).astype(np.float32), 1e-5)
+    def norm(x: Tensor) -> Tensor:
+        return x.norm(rng.uniform(0.8, 1.2, d).astype(np.float32), 1e-5)
 
     def layers(*names: str) -> list[Projection]:
         if recipe is None:
@@ -182,15 +183,17 @@ def random_model(shape: Shape, recipe: Recipe | None, head: Recipe | None, conte
         matrix = random_matrix(rng, shape.vocabulary, d, head)
         return Projection(name, matrix, InputTransform(rotate=True))
 
-    graph = Builder()
-    x = graph.embed(vocabulary("embedding"), d)
-    for _ in range(shape.layers):
-        q, k, v = layers("q", "k", "v")
-        cache = CacheLayer(shape.heads, shape.kv_heads, size, rope)
-        x = graph.linear(graph.attention(x, q, k, v, norm(), cache), layers("out")[0], add=x)
-        gate, up = layers("gate", "up")
-        x = graph.linear(graph.gated(x, gate, up, norm(), "silu"), layers("down")[0], add=x)
-    return graph.finish(x, vocabulary("head"), norm(), context)
+    g = Builder()
+    x = g.embed(vocabulary("embedding"), d)
+    for _ in g.layers(shape.layers):
+        projections, h = layers("q", "k", "v"), norm(x)
+        q, k, v = map(h.matmul, projections)
+        x = x + q.rope(rotary, size).attend(k.rope(rotary, size), v, size).matmul(*layers("out"))
+        projections, h = layers("gate", "up"), norm(x)
+        gate, up = map(h.matmul, projections)
+        x = x + (gate.activate("silu") * up).matmul(*layers("down"))
+    output = vocabulary("head")
+    return g.graph(norm(x).matmul(output), context)
 
 
 def head_recipe(bits: int) -> Recipe | None:

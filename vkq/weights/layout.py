@@ -1,26 +1,21 @@
-"""Lays a matrix out as shaders/include/weights.glsl reads it, in shards that fit a binding."""
+"""Lays a matrix out as shaders/include/weights.glsl reads it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 
-from vkq.backends.spirv.capabilities import Capabilities
-from vkq.dispatch.tasks import Range, Store
-from vkq.errors import DeviceError, ModelError
+from vkq.errors import ModelError
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import PLANES_BY_ID
-from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, ceil_div, round_up
+from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, ceil_div
 from vkq.weights.projection import Matrix, Projection, converted, stack
 from vkq.weights.sq import SqMatrix
 
 MIXED, FLOAT16, BFLOAT16 = 11, 12, 13
-_MAX_BYTES = 512 << 20  # in a shard, which is one allocation
-_WEIGHTS_AT_ONCE = 1 << 23  # this bounds the copies made on the host
-_MIN_ROWS_IN_A_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -60,41 +55,7 @@ class Format:
         return {name.upper(): value for name, value in vars(self).items()}
 
 
-@dataclass(frozen=True)
-class Shard:
-    at: Range
-    push: dict[str, int]  # its rows, and where its parts lie
-
-
-@dataclass(frozen=True)
-class Weights:
-    format: Format
-    shards: list[Shard]
-    has_bias: bool
-
-
-def upload_weights(
-    projections: Sequence[Projection],
-    store: Store,
-    device: Capabilities,
-    pair_gap: int = BLOCK_ROWS,
-    interleave: bool = False,
-) -> Weights:
-    """Stacks the projections, tile by tile in turn if `interleave`. No shard parts a pair."""
-    whole = _Stack(projections, interleave)
-    granule = math.lcm(2 * BLOCK_ROWS, 2 * pair_gap)
-    ranges = _row_ranges(whole.rows, whole.form, granule, device)
-    shards = [_upload_shard(whole, start, stop, store) for start, stop in ranges]
-    return Weights(whole.form, shards, whole.bias is not None)
-
-
-def upload_whole(projections: Sequence[Projection], store: Store, interleave: bool) -> Weights:
-    """In one shard, for a device that has no limit on bindings."""
-    whole = _Stack(projections, interleave)
-    return Weights(whole.form, [_upload_shard(whole, 0, whole.rows, store)], whole.bias is not None)
-
-
-class _Stack:
+class Stack:
     """Projections seen as one matrix, of which only a run of rows exists at a time."""
 
     def __init__(self, projections: Sequence[Projection], interleave: bool) -> None:
@@ -133,30 +94,6 @@ class _Stack:
         return np.concatenate(vectors)
 
 
-def _upload_shard(whole: _Stack, start: int, stop: int, store: Store) -> Shard:
-    """Each run of rows goes to its place in each of the shard's parts, and is then dropped."""
-    form, tiles = whole.form, whole.tile_planes[start // BLOCK_ROWS : ceil_div(stop, BLOCK_ROWS)]
-    plane_bytes = BLOCK_ROWS * _strip_bytes(form)
-    sizes = {"planes": int(tiles.sum()) * plane_bytes}
-    sizes |= {name: len(tiles) * size for name, size in _tile_table_bytes(form).items()}
-    if whole.bias is not None:
-        sizes["bias"] = 4 * (stop - start)
-    filled = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-    push = {f"{name}_at": offset // 4 for name, offset in filled.items()}
-    at = store.allocate(sum(sizes.values()))
-    at_once = round_up(max(1, _WEIGHTS_AT_ONCE // form.columns), 2 * BLOCK_ROWS)
-    for top in range(start, stop, at_once):
-        bottom = min(top + at_once, stop)
-        arrays = whole.arrays(top, bottom)
-        if form.mode == MIXED:  # the map counts planes from the start of the shard
-            arrays["map"] += np.uint32(filled["planes"] // plane_bytes << 4)
-        if whole.bias is not None:
-            arrays["bias"] = whole.bias[top:bottom]
-        store.write([(at.part(filled[name], a.nbytes), a) for name, a in arrays.items()])
-        filled = {name: filled[name] + array.nbytes for name, array in arrays.items()}
-    return Shard(at, push | {"rows": stop - start, "first_row": start})
-
-
 def format_of(first: Matrix, *others: Matrix) -> Format:
     """Of these matrices stacked."""
     matrix = first.first_row() if isinstance(first, DeferredMatrix) else first
@@ -188,7 +125,7 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
     return replace(form, high_bits=matrix.sq.high_bits, span=span, span_highs=highs)
 
 
-def _strip_bytes(form: Format) -> int:
+def strip_bytes(form: Format) -> int:
     """Of one row of one plane of a block."""
     return 16 if form.mode in (FLOAT16, BFLOAT16) else form.width // 8
 
@@ -201,7 +138,7 @@ def _tile_planes(matrix: Matrix) -> np.ndarray:
     return PLANES_BY_ID[matrix.modes].sum(1)
 
 
-def _tile_table_bytes(form: Format) -> dict[str, int]:
+def tile_table_bytes(form: Format) -> dict[str, int]:
     """What each tile has besides its planes. The shader finds the first two by their order."""
     table = 2 * form.scales * BLOCK_ROWS * (1 if form.row_scale else form.blocks * form.groups)
     strips = BLOCK_ROWS * form.blocks * (form.high_bits > 0)
@@ -209,27 +146,6 @@ def _tile_table_bytes(form: Format) -> dict[str, int]:
     sizes |= {"scales": table, "offsets": table * form.offsets}
     sizes["map"] = 4 * form.blocks * (form.mode == MIXED)
     return {name: size for name, size in sizes.items() if size}
-
-
-def _row_ranges(
-    total: int, form: Format, granule: int, device: Capabilities
-) -> Iterator[tuple[int, int]]:
-    """Equal runs of rows, sized as if every block had the widest mode."""
-    table_bytes = 2 * form.scales * form.groups * (1 + form.offsets) + 4 * form.high_words
-    row_bytes = form.blocks * (form.max_planes * _strip_bytes(form) + table_bytes + 1) + 4
-    most = min(
-        min(device.binding_bytes, _MAX_BYTES) // row_bytes,
-        device.groups * _MIN_ROWS_IN_A_GROUP,
-    )
-    if most < granule:
-        raise DeviceError(
-            f"{granule} rows of {form.columns} columns need {granule * row_bytes} bytes, "
-            f"but this device binds at most {device.binding_bytes}"
-        )
-    granules = ceil_div(total, granule)
-    rows = ceil_div(granules, ceil_div(granules, most // granule)) * granule
-    for start in range(0, total, rows):
-        yield start, min(start + rows, total)
 
 
 def _packed_arrays(matrix: PackedMatrix, form: Format) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """A linear layer's weights: a matrix, the transform of its input, and a bias."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -70,3 +70,12 @@ def stack(matrices: Sequence[Matrix]) -> PackedMatrix | DenseMatrix:
     packed = [part for part in parts if isinstance(part, PackedMatrix)]
     dense = [part for part in parts if isinstance(part, DenseMatrix)]
     return stack_packed(packed) if packed else stack_dense(dense)
+
+
+def stored_bytes(projections: Iterable[Projection]) -> int:
+    """A vector that several transforms share counts once."""
+    sizes: dict[int, int] = {}
+    for projection in projections:
+        parts = (projection.matrix, *projection.transform.counted_vectors)
+        sizes |= {id(part): part.nbytes for part in parts}
+    return sum(sizes.values())

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 
 import vkq
 from environment import ON_GPU
-from every_format import projection
+from every_format import projection, rotary
 from matrices import relative_error
 from vkq.backends.base import CacheShape, Step
 from vkq.backends.cuda.bits import FewTiles, ManyTiles
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.graph.builder import Builder
-from vkq.graph.ops import CacheLayer, Norm, Rope
 from vkq.weights.modes import BINARY, MODES, QUATERNARY, TERNARY, bipolar
 from vkq.weights.projection import Projection
 from vkq.weights.transform import INT8, InputTransform
@@ -122,19 +121,23 @@ def test_the_largest_sums_survive_their_rotation(cuda):
 
 
 @pytest.mark.parametrize(("plan", "by_token"), [(FEW, False), (LARGE, True)])
-def test_a_model_runs_with_every_ending(cuda, plan, by_token):
+def test_a_model_runs_with_every_epilogue(cuda, plan, by_token):
     """Against the int8 kernels, which round activations alike, as NumPy does not."""
     rng, graph = np.random.default_rng(0), Builder()
-    norm = Norm(rng.uniform(0.5, 1.5, 128).astype(np.float32), 1e-5)
+    gain = rng.uniform(0.5, 1.5, 128).astype(np.float32)
     options = {"act_bits": 3, "rotate": True, "table": by_token and "row", "token_scale": by_token}
     q, k, v, out, gate, up, down, head = (
         projection(rng, 128, 128, "ternary", **options) for _ in range(8)
     )
     x = graph.embed(projection(rng, 128, 128, "float32"), 128)
-    layer = CacheLayer(2, 2, 64, Rope(100.0 ** -np.linspace(0, 1, 32)))
-    x = graph.linear(graph.attention(x, q, k, v, norm, layer), out, add=x)
-    x = graph.linear(graph.gated(x, gate, up, norm, "silu"), down, add=x)
-    model, rows, logits = graph.finish(x, head, norm, 64), np.arange(11, dtype=np.int32), []
+    for _ in graph.layers(1):
+        h, angles = x.norm(gain, 1e-5), rotary(32)
+        queries, keys = (h.matmul(one).rope(angles, 64) for one in (q, k))
+        x = x + queries.attend(keys, h.matmul(v), 64).matmul(out)
+        h = x.norm(gain, 1e-5)
+        x = x + (h.matmul(gate).activate("silu") * h.matmul(up)).matmul(down)
+    model = graph.graph(x.norm(gain, 1e-5).matmul(head), 64)
+    rows, logits = np.arange(11, dtype=np.int32), []
     use(cuda, plan)
 
     def on_bytes(problem, device):

@@ -17,10 +17,11 @@ from matrices import VALUES, random_values, relative_error
 from tiny_models import oracle_logits, write_model
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
-from vkq.backends.cuda.cache import Reach
+from vkq.backends.cuda.tasks import Program
 from vkq.backends.cuda.tiles import COPIED, FUSED, IN_PLACE, DecodeTiles, PrefillTiles
 from vkq.cli import main
 from vkq.errors import DeviceMemoryError, InputError, ModelError
+from vkq.graph.graph import Block
 from vkq.tools.random_weights import SHAPES, Shape, random_model
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.transform import INT8
@@ -85,17 +86,17 @@ def test_layers_side_by_side_are_branches_of_the_graph(cuda):
     widest = {}
     for order in "overlap", "serial":
         with closing(cuda.load(gated_model(), SHAPE, order)) as runner:
-            widest[order] = max(map(len, runner.program("decode", 1, Reach()).edges))
+            widest[order] = max(map(len, Program(runner.waves("decode", 1)).edges))
     assert widest == {"overlap": 2, "serial": 1}
 
 
 def test_a_sequence_that_overflows_leaves_the_others_alone(cuda):
     graph = random_model(Shape(1, 64, 64, 2, 1, 40), None, None, 64)
-    embed = graph.body[0]
+    (embed,) = graph.embedding.ops
     table = embed.table.matrix.data.copy()
     table[39] = np.nan
     embed = replace(embed, table=replace(embed.table, matrix=DenseMatrix(table)))
-    graph = replace(graph, body=(embed, *graph.body[1:]))
+    graph = replace(graph, embedding=Block((embed,)))
     rows, pages = np.arange(24, dtype=np.int32), np.array([[0], [1]], np.int32)
     with closing(cuda.load(graph, CacheShape(2, 64, 2))) as runner:
         runner.forward(Step(rows + 39 * (rows == 0), rows // 12, rows % 12, pages))

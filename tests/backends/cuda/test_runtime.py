@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import op_cases
 from emulator import EmulatedDevice
 from environment import ON_GPU
 from every_format import CONTEXT, FORMATS, gated_model, irregular_model, projection
@@ -44,10 +45,13 @@ def model_kernels():
     """Each kernel of a model, once as it first and once as it last turns up."""
     backend, rng = CudaBackend(KernelLister()), np.random.default_rng(0)
     positions, table = np.arange(300, dtype=np.int32), np.arange(6, dtype=np.int32)[None]
-    for graph in gated_model(), irregular_model():
-        runner = backend.load(graph, CacheShape(1, CONTEXT, 6))
+    for graph, bits in (gated_model(), 16), (irregular_model(), 8):
+        runner = backend.load(graph, CacheShape(1, CONTEXT, 6, bits))
         runner.forward(Step(positions, positions * 0, positions, table))
         list(runner.generate([299], [Sampling()], 2))
+    for name in "soft_caps", "norms_of_rows", "ropes", "attention":
+        runner = backend.load(op_cases.graph_of(name), CacheShape(1, op_cases.CONTEXT, 2))
+        runner.forward(Step(positions[:9], positions[:9] * 0, positions[:9], table[:, :2]))
     for rows in 1, 40:
         backend.project(np.ones((rows, 384), np.float32), FORMATS["SQ"](rng, 32))
     kernels = backend.gpu.kernels

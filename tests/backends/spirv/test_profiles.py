@@ -13,16 +13,16 @@ from devices import EVERY_FEATURE, LARGE
 from vkq.backends import open_backend
 from vkq.backends.spirv.capabilities import TIER_FEATURES, Capabilities
 from vkq.backends.spirv.limits import require_within, specialization
-from vkq.backends.spirv.lowering import DeviceModel
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.lowering import SpirvLowering
 from vkq.backends.spirv.profiles import DEVICE_CLASSES, PROFILES, held_to
-from vkq.backends.spirv.steps import step_shape, step_waves
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.backends.spirv.tiles import default_config
-from vkq.backends.vulkan.fallback import model_on
 from vkq.backends.vulkan.loader import ffi
 from vkq.backends.vulkan.quirks import Driver, quirks_of
+from vkq.dispatch.model import DeviceModel
 from vkq.dispatch.overlap import OverlapConfig
-from vkq.dispatch.tasks import Task, scratch
+from vkq.dispatch.steps import StepRows
+from vkq.dispatch.tasks import scratch
 from vkq.errors import DeviceLimitError, InputError
 from vkq.graph.state import CacheShape
 from vkq.tools.random_weights import SHAPES, Recipe, head_recipe, random_model
@@ -75,19 +75,21 @@ def test_matmul_takes_a_profile_and_bad_ones_are_refused():
     ("change", "message"),
     [
         ({"constants": {"THREADS": 128}}, "128 threads"),
-        ({"groups": (1, 65536, 1)}, "65536 workgroups"),
+        ({"grid": (1, 65536, 1)}, "65536 workgroups"),
         ({"bindings": {"weights": scratch((128 << 20) + 4)}}, "bytes in a binding"),
         ({"bindings": {"weights": scratch(64).part(16, 4)}}, "aligned to 256"),
         ({"constants": {"THREADS": 64, "TOKENS": 33}}, "16896 bytes of shared memory"),
-        ({"pipeline": pipeline("decode_dot")}, "integer_dot"),
+        ({"kernel": "decode_dot"}, "integer_dot"),
     ],
 )
 def test_a_task_past_a_limit_never_reaches_the_driver(driver, change, message):
-    task = Task(pipeline("decode_popcount"), {"THREADS": 64}, {"weights": scratch(4)}, (1, 1, 1))
+    fields = {"kernel": "decode_popcount", "constants": {"THREADS": 64}, "grid": (1, 1, 1)}
+    fields["bindings"] = {"weights": scratch(4)}
+    task = spirv_task(**fields)
     with closing(open_backend(profile="android-baseline")) as backend:
         require_within(task, specialization(task, backend.capabilities), backend.capabilities)
         with pytest.raises(DeviceLimitError, match=message):
-            backend.workspace().record([[replace(task, **change)]])
+            backend.workspace().record([[spirv_task(**fields | change)]])
     assert not driver.calls["vkCreateShaderModule"]
 
 
@@ -98,15 +100,19 @@ def test_real_shapes_are_planned_within_every_profile_at_any_subgroup_size(name,
     graph = random_model(shape, Recipe.named("mixed", 32), head_recipe(4), 4096)
     nowhere = SimpleNamespace(allocate=scratch, zeros=scratch, write=len)
     nowhere.upload = lambda arrays: scratch(sum(array.nbytes for array in arrays))
-    graph, cache = graph.with_cache_bits(kv_bits), CacheShape(1, 4096, 64)
-    loaded = DeviceModel(graph, cache, nowhere, Capabilities(), default_config)
-    steps = [("decode", rows, far) for rows in (1, 2, 8, 32) for far in (1, 4096)]
-    steps += [("body", rows, 1024, True) for rows in (16, 64, 1024)]
+    loaded = SpirvLowering(
+        nowhere, CacheShape(1, 4096, 64, kv_bits), Capabilities(), default_config
+    )
+    model = DeviceModel(graph, loaded)
+    steps = [
+        ("decode", StepRows(rows, far, rows, rows)) for rows in (1, 2, 8, 32) for far in (1, 4096)
+    ]
+    steps += [("body", StepRows(rows, 1024, 1, 1)) for rows in (16, 64, 1024)]
     for profile, size in itertools.product([*DEVICE_CLASSES, "matrix"], (4, 8, 16, 32, 64, 128)):
         caps = held_to(replace(LARGE, subgroup=size), profile)
-        model = model_on(loaded, caps)
+        lowering = loaded.held_to(caps)
         for step in steps:
-            waves = step_waves(model, step_shape(model, OverlapConfig(), *step), scratch(4096))
+            waves = model.waves(lowering.step_key(*step, OverlapConfig()), scratch(4096), lowering)
             for task in itertools.chain(*waves):
                 require_within(task, specialization(task, caps), caps)
 

@@ -8,7 +8,6 @@ import pytest
 from vkq.backends.base import NOT_FINITE, CacheShape, Sampling, Step
 from vkq.backends.numpy.sampler import sample
 from vkq.graph.builder import Builder
-from vkq.graph.ops import Norm
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
 
@@ -33,8 +32,9 @@ def table_model(logits):
     table = np.eye(WIDTH, dtype=np.float16)[np.arange(VOCABULARY) % WIDTH]
     graph = Builder()
     x = graph.embed(Projection("table", DenseMatrix(table)), WIDTH)
-    norm = Norm(np.full(WIDTH, WIDTH**-0.5, np.float32), 0.0)
-    return graph.finish(x, Projection("head", DenseMatrix(logits)), norm, 128)
+    list(graph.layers(0))
+    x = x.norm(np.full(WIDTH, WIDTH**-0.5, np.float32), 0.0)
+    return graph.graph(x.matmul(Projection("head", DenseMatrix(logits))), 128)
 
 
 def generate(backend, logits, settings, count):

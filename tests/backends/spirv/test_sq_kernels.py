@@ -11,13 +11,13 @@ from matrices import random_values, relative_error
 from sq_matrices import random_sq
 from vkq import pack
 from vkq.backends import open_backend
-from vkq.backends.spirv.tiles import KernelConfig
 from vkq.backends.vulkan import VulkanBackend, find_device
 from vkq.checkpoints import open_checkpoint
+from vkq.dispatch.tuning import KernelConfig
 from vkq.engine import Engine
 from vkq.errors import DeviceError
 from vkq.models import build_graph
-from vkq.quantize.precision import with_act_bits
+from vkq.quantize.options import with_act_bits
 from vkq.weights.projection import Projection
 from vkq.weights.sq import SqFormat
 from vkq.weights.transform import INT8, InputTransform
@@ -105,7 +105,7 @@ def test_dynamic_masks_are_refused_by_name(open_vulkan):
 
 
 @pytest.mark.parametrize(
-    "tokens, choice",
+    "tokens, config",
     [
         (2, KernelConfig.of("decode_fused", PAIRS=8, SLICES=4, AHEAD=2, LANES=8)),
         (3, KernelConfig.of("decode_dot", PAIRS=8, SLICES=4, AHEAD=1)),

@@ -22,7 +22,6 @@ from vkq.backends.vulkan import logical, open_backend
 from vkq.engine import Engine
 from vkq.errors import DeviceLostError, DeviceMemoryError, DeviceTimeoutError, ModelError
 from vkq.graph.builder import Builder
-from vkq.graph.ops import Norm
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
 
@@ -115,11 +114,12 @@ def gated_model(gate):
     def constant(value):
         return Projection("w", DenseMatrix(np.full((64, 64), value, np.float16)))
 
-    graph, norm = Builder(), Norm(np.ones(64, np.float32), 0.0)
+    graph, gated = Builder(), replace(constant(0), bias=np.full(64, gate, np.float32))
     x = graph.embed(constant(1), 64)
-    gated = replace(constant(0), bias=np.full(64, gate, np.float32))
-    x = graph.gated(x, gated, constant(1 / 64), norm, "relu2")
-    return graph.finish(x, constant(1), None, 64)
+    for _ in graph.layers(1):
+        x = x.norm(np.ones(64, np.float32), 0.0)
+        x = x.matmul(gated).activate("relu2") * x.matmul(constant(1 / 64))
+    return graph.graph(x.matmul(constant(1)), 64)
 
 
 def test_values_past_f16_stay_finite_and_those_past_f32_are_an_error(open_vulkan):

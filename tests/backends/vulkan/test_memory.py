@@ -40,13 +40,14 @@ def types_of(*flags):
 def test_the_estimate_is_near_what_is_allocated(open_vulkan, kv_bits):
     shape = replace(SHAPES["smollm2-135m"], layers=8)
     graph = random_model(shape, Recipe.named("mixed"), head_recipe(4), 8192)
-    graph = graph.with_cache_bits(kv_bits)
-    with closing(Engine(open_vulkan("dot"), graph, 8192)) as engine:
+    with closing(Engine(open_vulkan("dot"), graph, 8192, kv_bits=kv_bits)) as engine:
         runner = engine.runner
         for rows in 512, 1024:
-            runner.space.heap.arena(plan_scratch(runner.waves("body", rows, rows, True), 256)[1])
-        estimate = footprint(graph, runner.model.shape).total
-        assert estimate == pytest.approx(runner.space.heap.allocated, rel=0.15)
+            runner.device.space.heap.arena(
+                plan_scratch(runner.waves("body", rows, rows, True), 256)[1]
+            )
+        estimate = footprint(graph, runner.device.lowering.shape).total
+        assert estimate == pytest.approx(runner.device.space.heap.allocated, rel=0.15)
 
 
 def test_a_model_that_cannot_fit_is_refused_with_settings_that_do(tmp_path, driver, monkeypatch):
@@ -179,7 +180,7 @@ def test_steps_of_every_size_share_one_arena(open_vulkan):
         Shape(1, 512, 2048, 4, 2, 300), Recipe.named("binary"), head_recipe(1), 1024
     )
     with closing(open_vulkan("dot").load(graph, CacheShape(1, 1024, 16))) as runner:
-        heap, rows = runner.space.heap, (1, 16, 128, 512, 1024)
+        heap, rows = runner.device.space.heap, (1, 16, 128, 512, 1024)
         sizes = [plan_scratch(runner.waves("body", n, n, True), 256)[1] for n in rows]
         assert len(set(sizes)) == len(rows)
         assert len({heap.arena(size) for size in sizes}) == 1

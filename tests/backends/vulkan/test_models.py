@@ -31,8 +31,8 @@ def with_float_activations(graph):
     return graph.map_projections(lambda p: replace(p, transform=replace(p.transform, act_bits=16)))
 
 
-def logits_of(backend, graph, ids, order="overlap"):
-    with closing(Engine(backend, graph, len(ids), order)) as engine:
+def logits_of(backend, graph, ids, order="overlap", kv_bits=16):
+    with closing(Engine(backend, graph, len(ids), order, kv_bits=kv_bits)) as engine:
         return engine.logits(ids)
 
 
@@ -89,7 +89,7 @@ def test_other_shapes_match_transformers(open_vulkan, tmp_path, config):
 def test_quantized_model_agrees_with_numpy(vulkan, quantized):
     ids, sizes = IDS[:150], [130, 16, 1, 1, 2]
     vulkan.kernels.asked_for.clear()
-    assert isinstance(quantized.head.projections[0].matrix, PackedMatrix)
+    assert isinstance(quantized.vocabulary_projections()[-1].matrix, PackedMatrix)
     got = logits_in_steps(vulkan, quantized, ids, sizes)
     wanted = logits_of(NUMPY, quantized, ids)
     assert mean_kl(wanted, got) < 2e-3
@@ -118,23 +118,22 @@ def test_weights_split_over_bindings_give_the_same_logits(tmp_path, open_vulkan)
     ("tier", "bits", "tolerance"), [("portable", 16, 5e-3), ("matrix", 8, 5e-2)]
 )
 def test_a_cache_split_over_bindings_gives_the_same_logits(folder, tier, bits, tolerance):
-    graph, physical = graph_of(folder).with_cache_bits(bits), find_device()
-    one_head = 1088 * 4 * graph.cache_layers[0].head_size
+    graph, physical = graph_of(folder), find_device()
+    one_head = 1088 * 4 * graph.caches[0].head_size
     small = replace(physical.capabilities.up_to(tier), binding_bytes=one_head)
     sizes = [32] * 33 + [1, 1]  # far enough for attention to be split along the context too
     ids = IDS[: sum(sizes)]
     with closing(VulkanBackend(physical, small)) as backend:
-        got = logits_in_steps(backend, graph, ids, sizes)
+        got = logits_in_steps(backend, graph, ids, sizes, bits)
         with pytest.raises(DeviceError, match="context of at most 108[78]"):
-            Engine(backend, graph, 1089)
-    assert max(map(relative_error, got, logits_of(NUMPY, graph, ids))) < tolerance
+            Engine(backend, graph, 1089, kv_bits=bits)
+    assert max(map(relative_error, got, logits_of(NUMPY, graph, ids, kv_bits=bits))) < tolerance
 
 
 def test_an_8_bit_cache_is_close_to_transformers(folder):
     graph, wanted = graph_of(folder), oracle_logits(folder, IDS[:100])
     wide, narrow = (
-        relative_error(logits_of(NUMPY, graph.with_cache_bits(bits), IDS[:100]), wanted)
-        for bits in (16, 8)
+        relative_error(logits_of(NUMPY, graph, IDS[:100], kv_bits=bits), wanted) for bits in (16, 8)
     )
     assert 2 * wide < narrow < 3e-2
 
@@ -168,9 +167,9 @@ def test_rows_of_several_sequences_share_a_step(vulkan, folder, lengths):
 
 def test_a_decode_step_is_recorded_once_in_five_waves_a_layer(open_vulkan, quantized, monkeypatch):
     with closing(Engine(open_vulkan("dot"), quantized, 128)) as engine:
-        recorded, record = [], engine.runner.space.record
+        recorded, record = [], engine.runner.device.space.record
         monkeypatch.setattr(
-            engine.runner.space, "record", lambda w: recorded.append(w) or record(w)
+            engine.runner.device.space, "record", lambda w: recorded.append(w) or record(w)
         )
         tokens = list(engine.generate(IDS[:60], Sampling(), 10))  # crosses into a second page
         assert len(recorded) == 3  # prefill, the first token, decode

@@ -14,17 +14,13 @@ import vkq
 from environment import ON_GPU
 from matrices import relative_error
 from tiny_models import VOCABULARY, oracle_logits, write_llama, write_model
-from vkq.api.options import Variant
+from vkq.api.options import Options
 from vkq.backends.base import CacheShape, Sampling, Step
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.overlap import default_overlap, store_overlap, stored_overlap
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.checkpoints import open_checkpoint
-from vkq.dispatch.overlap import (
-    OverlapConfig,
-    default_overlap,
-    store_overlap,
-    stored_overlap,
-)
-from vkq.dispatch.tasks import Buffer, Range, Task
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.tasks import Buffer, Range
 from vkq.dispatch.waves import interleave
 from vkq.engine import Engine
 from vkq.errors import DeviceError
@@ -61,7 +57,7 @@ def test_woven_microbatches_hold_no_hazard_and_give_the_serial_result(spans, sta
     def copy(source, result):
         ranges = [Range(buffers[which], *extent) for which, *extent in (source, result)]
         bindings = dict(zip(("source", "result"), ranges, strict=True))
-        return Task(pipeline("ceiling_copy"), {}, bindings, (1, 1, 1))
+        return spirv_task("ceiling_copy", {}, bindings, (1, 1, 1))
 
     def cells(at):
         return {(at.buffer.place, index) for index in range(at.offset, at.offset + at.size)}
@@ -100,7 +96,7 @@ def test_a_wavefront_puts_different_layers_in_one_wave(bench):
     assert all(len(wave) == 1 for wave in arrangements[SERIAL])
     assert len(arrangements["wavefront, stagger 0"]) < len(arrangements["no wavefront"]) / 3
     caches = [
-        {task.bindings["cache"] for task in wave if "cache" in task.bindings}
+        {task.arguments["cache"] for task in wave if "cache" in task.arguments}
         for wave in arrangements["wavefront, stagger 9"]
     ]
     assert max(map(len, caches)) == 4  # each of four chunks is in a layer of its own
@@ -109,7 +105,7 @@ def test_a_wavefront_puts_different_layers_in_one_wave(bench):
 def test_prefetch_keeps_to_its_budget_and_adds_no_wave(bench):
     runner = bench.runner
     plain = runner.waves("decode", 1, 10)
-    runner.arrangement = OverlapConfig(prefetch_bytes=40_000)
+    runner.overlap = OverlapConfig(prefetch_bytes=40_000)
     waves = runner.waves("decode", 1, 10)
     assert len(waves) == len(plain)
     fetching = [index for index, wave in enumerate(waves) if wave[-1].label == "prefetch"]
@@ -118,7 +114,7 @@ def test_prefetch_keeps_to_its_budget_and_adds_no_wave(bench):
         attention, *fetches = waves[index]
         assert attention.label.startswith("attention")
         assert sum(task.reads[0].size for task in fetches) == 40_000
-        following = [task.bindings.get("weights") for task in itertools.chain(*waves[index + 1 :])]
+        following = [task.arguments.get("weights") for task in itertools.chain(*waves[index + 1 :])]
         assert fetches[0].reads[0] == next(filter(None, following))
 
 
@@ -132,7 +128,7 @@ def test_an_arrangement_with_other_results_is_not_timed(bench):
 
 def test_a_prompt_of_two_chunks_matches_transformers(open_vulkan, folder, graph):
     with closing(Engine(open_vulkan("dot"), graph, len(IDS))) as engine:
-        assert engine.runner.max_rows > len(IDS) > engine.runner.arrangement.chunk
+        assert engine.runner.max_rows > len(IDS) > engine.runner.overlap.chunk
         got = engine.logits(IDS, first=500)
     assert max(map(relative_error, got, oracle_logits(folder, IDS)[500:])) < 2e-2
 
@@ -160,7 +156,7 @@ def test_a_saved_arrangement_is_used_unless_it_is_damaged(
     backend, saved = open_vulkan("dot"), OverlapConfig(prefill_stagger=5, prefetch_bytes=4096)
     store_overlap(backend.physical.identity, saved)
     with closing(Engine(backend, graph, 8, "serial")) as engine:
-        assert engine.runner.arrangement == replace(saved, serial=True)
+        assert engine.runner.overlap == replace(saved, serial=True)
     (path,) = tmp_path.glob("tuned/*.overlap.json")
     wrong = json.loads(path.read_bytes()) | {"decode_stagger": "3"}
     for contents in damage, json.dumps(wrong).encode():
@@ -203,7 +199,7 @@ def test_parallel_layers_match_transformers(tmp_path, caplog, model_type, span, 
 
 
 def test_parallel_layers_share_waves_on_vulkan(open_vulkan, folder, graph):
-    backend, paired = open_vulkan("dot"), Variant("1:").apply(graph)
+    backend, paired = open_vulkan("dot"), Options(parallel_layers="1:").rewrite(graph)
     with (
         closing(Engine(backend, graph, 64)) as plain,
         closing(Engine(backend, paired, 64)) as engine,

@@ -50,20 +50,22 @@ def test_portable_modules_need_nothing_beyond_vulkan_1_1():
         assert not one.features
         assert one.capabilities == {1}, one.name  # Shader: no small types and no subgroups
         assert int.from_bytes(one.code[4:8], "little") <= 0x10300  # SPIR-V 1.3
-        assert max(one.bindings.values()) < 8
+        assert max(one.arguments.values()) < 8
         assert 4 * len(one.push) <= 128
 
 
 def shared_bytes(task, folder):
     """What the specialized module declares, worked out by SPIRV-Tools and not by vkq."""
     ids = {
-        name: number for name, number in task.pipeline.constants.items() if name in task.constants
+        name: number
+        for name, number in pipeline(task.kernel).constants.items()
+        if name in task.constants
     }
     values = [(number, task.constants[name]) for name, number in ids.items()]
     defaults = " ".join(f"{n}:{str(v).lower() if isinstance(v, bool) else v}" for n, v in values)
     frozen = folder / "frozen.spv"
     passes = ["--freeze-spec-const", "--fold-spec-const-op-composite"]
-    module = MODULES / f"{task.pipeline.name}.spv"
+    module = MODULES / f"{task.kernel}.spv"
     optimize = [TOOLS / "bin/spirv-opt", "--set-spec-const-default-value", defaults, *passes]
     subprocess.run([*optimize, module, "-o", frozen], check=True)
     listing = subprocess.check_output([TOOLS / "bin/spirv-dis", "--raw-id", frozen], text=True)
@@ -93,27 +95,24 @@ def test_a_large_model_keeps_to_the_floor_in_the_portable_tier(open_vulkan, tmp_
     shape = replace(SHAPES["llama-8b"], layers=1, vocabulary=70_000)
     graph = random_model(shape, Recipe.named("mixed", 32), head_recipe(4), 4096)
     with closing(Engine(backend, graph, 4096)) as engine:
-        model = engine.runner.model
-        model.device = Capabilities(is_gpu=is_gpu)
-        for loaded in model.matmuls.values():
-            loaded.device = model.device
+        caps = engine.runner.device.lowering.caps = Capabilities(is_gpu=is_gpu)
         steps = [
             ("decode", 1),
             ("decode", 8, 4096),
             ("body", 1024, 1024, True),
         ]
         tasks = [task for step in steps for wave in engine.runner.waves(*step) for task in wave]
-    assert any(task.push.get("first_row") for task in tasks)  # the head needed two bindings
+    assert any(task.arguments.get("first_row") for task in tasks)  # the head needed two bindings
     for task in tasks:
-        assert task.pipeline.tier == "portable"
+        assert pipeline(task.kernel).tier == "portable"
         assert task.constants["THREADS"] <= 64
-        assert max(task.groups) <= 65_535
-        assert all(at.size <= 128 << 20 for at in task.bindings.values())
-    distinct = {(task.pipeline, tuple(task.constants.items())): task for task in tasks}
+        assert max(task.grid) <= 65_535
+        assert all(at.size <= 128 << 20 for at in task.reads + task.writes)
+    distinct = {(pipeline(task.kernel), tuple(task.constants.items())): task for task in tasks}
     declared = [shared_bytes(task, tmp_path) for task in distinct.values()]
     assert 0 < max(declared) <= 16 << 10
     assert declared == [
-        limits.shared_bytes(task.pipeline, limits.specialization(task, model.device))
+        limits.shared_bytes(pipeline(task.kernel), limits.specialization(task, caps))
         for task in distinct.values()
     ]
 

@@ -15,13 +15,14 @@ from vkq.backends.base import Sampling
 from vkq.backends.spirv import segments
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.segments import Cutter, Pace, whole, work_of
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.backends.vulkan import VulkanBackend, as_used, find_device, program
-from vkq.dispatch.tasks import Cost, Task
+from vkq.dispatch.tasks import Cost
 from vkq.engine import Engine
 
 KERNELS = ["decode_dot", "attention_matrix", "sample_scan"]
 TASKS = st.builds(
-    lambda name, groups, work: Task(pipeline(name), {}, {}, groups, cost=Cost(1, work)),
+    lambda name, groups, work: spirv_task(name, {}, {}, groups, cost=Cost(1, work)),
     st.sampled_from(KERNELS),
     st.tuples(*[st.integers(1, 5)] * 3),
     st.integers(1, 300),
@@ -55,25 +56,26 @@ def test_segments_run_every_workgroup_once_and_in_order(waves, budget):
     last = {part.wave: part for part in parts}
     assert [part for part in parts if part.ends_wave] == list(last.values())
     for part in parts:
-        assert all(part.groups[a] == part.task.groups[a] for a in part.task.pipeline.counted_axes)
+        assert all(
+            part.groups[a] == part.task.grid[a] for a in pipeline(part.task.kernel).counted_axes
+        )
     for (first, *_), work in pieces:
-        one_group = work_of(first.task, 1) / math.prod(first.task.groups)
-        assert work <= budget + 2 * one_group or first.task.pipeline.counted_axes
+        one_group = work_of(first.task, 1) / math.prod(first.task.grid)
+        assert work <= budget + 2 * one_group or pipeline(first.task.kernel).counted_axes
 
 
 def test_a_dispatch_is_not_cut_finer_than_the_device_is_wide():
-    waves = [[Task(pipeline("decode_dot"), {}, {}, (50, 1, 1), cost=Cost(1, 1000))]]
+    waves = [[spirv_task("decode_dot", {}, {}, (50, 1, 1), cost=Cost(1, 1000))]]
     assert [part.groups[0] for (part,), _ in cut(waves, 1, fewest=16)] == [16, 16, 18]
     assert len(list(cut(waves, 1, fewest=math.inf))) == 1
 
 
 def llama_8b(rows):
-    matmul, attention = pipeline("prefill_dot"), pipeline("attention")
     layer = [
-        Task(matmul, {}, {}, (n // 64, rows, 1), cost=Cost(rows, n * 4096))
+        spirv_task("prefill_dot", {}, {}, (n // 64, rows, 1), cost=Cost(rows, n * 4096))
         for n in (6144, 4096, 28672, 14336)
     ]
-    layer.append(Task(attention, {}, {}, (1, 32, rows), cost=Cost(rows, 8192, 0, True)))
+    layer.append(spirv_task("attention", {}, {}, (1, 32, rows), cost=Cost(rows, 8192, 0, True)))
     return whole([[task] for task in layer] * 32)
 
 
@@ -83,7 +85,7 @@ def simulate(pace, parts, positions, rate):
     while not cutter.done:
         segment, work = cutter.take(pace.budget)
         true_work = sum(
-            work_of(p.task, 2 * positions) * math.prod(p.groups) / math.prod(p.task.groups)
+            work_of(p.task, 2 * positions) * math.prod(p.groups) / math.prod(p.task.grid)
             for p in segment
         )
         times.append(80e-6 + true_work / rate)
@@ -156,7 +158,7 @@ def test_timestamps_follow_the_waves_however_they_are_cut(driver, impatient):
         engine.runner.restore_rows(range(32))
         waves = engine.runner.waves("body", 32, 32, True)
         impatient()
-        with closing(engine.runner.space.program(waves, stamp_every=2)) as timed:
+        with closing(engine.runner.device.space.program(waves, stamp_every=2)) as timed:
             timed.run()
             driver.calls.clear()
             seconds = timed.timed_run()

@@ -9,16 +9,18 @@ import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.cuda.arrays import View
+from vkq.backends.cuda.device import CudaDevice
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.resident import ResidentMatmuls
-from vkq.backends.cuda.runner import CudaRunner
 from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tuned import TunedPlans
 from vkq.dispatch.footprint import require_room
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.runner import DeviceRunner
 from vkq.errors import DeviceError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection
@@ -32,15 +34,23 @@ class CudaBackend:
         self.gpu, self.device = gpu, gpu.name
         self.choose: Chooser = TunedPlans(gpu).choose
         self._lock = threading.RLock()  # the stream takes one thread's work at a time
-        self._runners: list[CudaRunner] = []
+        self._models: list[CudaDevice] = []
         self._resident = ResidentMatmuls(gpu)
         self._closed = False
 
-    def load(self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap") -> CudaRunner:
+    def load(
+        self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
+    ) -> DeviceRunner[CudaDevice]:
         with self._using():
             require_room(graph, cache, self.gpu.free_bytes(), self.device)
-            runner = CudaRunner(self.gpu, self._lock, graph, cache, order, self.choose)
-            self._runners = [other for other in self._runners if not other.closed] + [runner]
+            heap = Heap(self.gpu)
+            try:
+                device = CudaDevice(heap, self._lock, cache, self.choose)
+                runner = DeviceRunner(device, graph, OverlapConfig(serial=order == "serial"))
+            except BaseException:
+                heap.close()
+                raise
+            self._models = [other for other in self._models if not other.closed] + [device]
         return runner
 
     def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
@@ -60,8 +70,8 @@ class CudaBackend:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for runner in self._runners:
-                runner.close()
+            for model in self._models:
+                model.close()
             self._resident.close()
             self.gpu.close()
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vkq.backends.cuda.arguments import Out, Prepared
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.memory import pointer_to
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, format_constants, spread
-from vkq.backends.cuda.tasks import Out, Task, kernel_task
+from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.epilogues import epilogue_constants
-from vkq.dispatch.tasks import scratch
+from vkq.dispatch.tasks import Task, scratch
+from vkq.graph import fused
 from vkq.weights.layout import MIXED
 from vkq.weights.packed import ceil_div, round_up
 
@@ -154,9 +156,14 @@ def _slots(problem: MatmulProblem) -> int:
 def _stores_wide(problem: MatmulProblem) -> bool:
     """Nothing follows the product, and runs of 8 outputs are whole and aligned."""
     own = problem.epilogue_constants
-    if own["EPILOGUE"] != epilogue_constants(None)["EPILOGUE"] or own["BIAS"] or "PAIR_GAP" in own:
+    if (
+        own["EPILOGUE"] != epilogue_constants(fused.Store())["EPILOGUE"]
+        or own["BIAS"]
+        or "PAIR_GAP" in own
+    ):
         return False
-    out = problem.epilogue[0].at
+    assert problem.epilogue.out is not None
+    out = problem.epilogue.out.at
     start = out.offset if out.buffer.place is None else pointer_to(out).address
     return problem.rows % 8 == start % 16 == 0
 
@@ -175,8 +182,17 @@ def _tasks(
     constants |= {setting.upper(): value for setting, value in vars(plan).items()}
     blocks = ceil_div(2 * pairs, plan.rows), ceil_div(problem.tokens, plan.tokens), 1
     code_sums = None if is_grouped(problem) else problem.code_sums()
-    arguments = problem.matrix, code_sums, packed, problem.epilogue
-    task = kernel_task(name, constants, blocks, threads, *arguments, shared_bytes=shared_bytes)
+    task = cuda_task(
+        name,
+        constants,
+        blocks,
+        threads,
+        shared_bytes,
+        matrix=problem.matrix,
+        code_sums=code_sums,
+        acts=packed,
+        epi=problem.epilogue,
+    )
     return [before, task]
 
 
@@ -190,7 +206,7 @@ def _act_constants(problem: MatmulProblem) -> dict[str, int]:
     }
 
 
-def _pack_task(problem: MatmulProblem, tile: int) -> tuple[Task, tuple[Any, ...]]:
+def _pack_task(problem: MatmulProblem, tile: int) -> tuple[Task, Prepared]:
     """The task that packs the input, and the `Prepared` that it leaves."""
     runs, tokens, own = round_up(_runs(problem), _CHUNK), problem.tokens, problem.input_constants
     planes = scratch(16 * runs * problem.grid.planes * round_up(tokens, tile or 1))
@@ -202,11 +218,13 @@ def _pack_task(problem: MatmulProblem, tile: int) -> tuple[Task, tuple[Any, ...]
         span = blocks = _CHUNK if tokens <= DECODE_TOKENS else 16
         threads = 128
     constants = spread(problem, threads, blocks) | _act_constants(problem)
-    task = kernel_task(
+    task = cuda_task(
         "bits_pack",
         constants | {"SPAN_RUNS": span, "TILE": tile},
         (tokens, ceil_div(runs, span), 1),
         threads,
-        *(problem.input, (Out(planes), Out(act_scales), tokens), problem.step),
+        input=problem.input,
+        to=Prepared(Out(planes), Out(act_scales), tokens),
+        step=problem.step,
     )
-    return task, (planes, act_scales, tokens)
+    return task, Prepared(planes, act_scales, tokens)

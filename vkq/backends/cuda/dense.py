@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from vkq.backends.cuda.blas import Gemm
+from vkq.backends.cuda.arguments import Out
 from vkq.backends.cuda.launch import Kernel, Launch
 from vkq.backends.cuda.memory import Heap, pointer_to
 from vkq.backends.cuda.problem import (
@@ -19,8 +18,8 @@ from vkq.backends.cuda.problem import (
     epilogue_task,
     prepare_task,
 )
-from vkq.backends.cuda.tasks import Out, Task
-from vkq.dispatch.tasks import Buffer, Range, scratch
+from vkq.backends.cuda.tasks import gemm_task
+from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.errors import ModelError
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import round_up
@@ -28,8 +27,6 @@ from vkq.weights.projection import DensePrecision, Projection
 
 _TYPES = {"float32": F32, "float16": F16, "uint16": BF16}
 _WEIGHTS_AT_ONCE = 1 << 20
-# Stands for cuBLAS's workspace. Every product writes it, so no two share a wave.
-_WORKSPACE = Buffer(1, place=None).whole()
 
 
 @dataclass(frozen=True)
@@ -45,15 +42,19 @@ class DenseWeights:
         return F16 if self.precision == "fp16" else F32
 
     def tasks(self, problem: MatmulProblem) -> list[Task]:
-        def gemm(placed: tuple[Any, ...]) -> Gemm:
-            x, weights, out, _ = placed
-            shape = problem.tokens, self.rows, problem.padded_columns
-            return Gemm(x, weights, out, *shape, self.precision, transpose_b=True)
-
-        before, (values, act_scales, _) = prepare_task(problem)
+        before, prepared = prepare_task(problem)
         sums = scratch(4 * problem.tokens * self.rows)
-        multiply = Task(gemm, (values, self.at, Out(sums), Out(_WORKSPACE)))
-        return [before, multiply, epilogue_task(problem, sums, self.rows, act_scales)]
+        multiply = gemm_task(
+            a=prepared.values,
+            b=self.at,
+            out=Out(sums),
+            m=problem.tokens,
+            n=self.rows,
+            k=problem.padded_columns,
+            precision=self.precision,
+            transpose_b=True,
+        )
+        return [before, multiply, epilogue_task(problem, sums, self.rows, prepared)]
 
 
 def upload_dense(projections: Sequence[Projection], heap: Heap) -> DenseWeights:

@@ -18,7 +18,7 @@ class Kernel:
     constants: tuple[tuple[str, int], ...] = ()
 
     @staticmethod
-    def of(name: str, **constants: int) -> "Kernel":
+    def of(name: str, **constants: float) -> "Kernel":
         return Kernel(name, tuple(sorted((key, int(value)) for key, value in constants.items())))
 
     @property

@@ -1,112 +1,163 @@
-"""A graph whose weights and cache are on the GPU, and the tasks of its steps."""
+"""Lowers a graph's ops to tasks for the CUDA kernels."""
 
-import numpy as np
+from collections.abc import Mapping
+from functools import partial
 
-from vkq.backends.cuda.cache import KVBuffers, Reach
-from vkq.backends.cuda.matmul import Chooser, CudaMatmul, Frame, Weights
+from vkq.backends.cuda import plain
+from vkq.backends.cuda.arguments import Out, Sampler
+from vkq.backends.cuda.cache import SHORT_CONTEXT, KVBuffers
+from vkq.backends.cuda.epilogue import CudaRope
+from vkq.backends.cuda.frame import CudaFrame
+from vkq.backends.cuda.matmul import Chooser, CudaMatmul, CudaWeights
 from vkq.backends.cuda.memory import Heap
-from vkq.backends.cuda.problem import F32, format_constants
-from vkq.backends.cuda.tasks import Out, Task, kernel_task
-from vkq.backends.spirv.lowering import MAX_HEAD_ROWS, MAX_ROWS, ROW_BYTES, SETTINGS
-from vkq.dispatch.tasks import Range, scratch
-from vkq.graph.ops import Attention, Embed, Graph, Heads, Linear, Merge
-from vkq.graph.passes.fuse import fuse
-from vkq.graph.state import PAGE, CacheShape
+from vkq.backends.cuda.problem import DECODE_TOKENS, F32, format_constants
+from vkq.backends.cuda.tasks import cuda_task
+from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.rows import SAMPLE_CHUNK
+from vkq.dispatch.steps import MAX_ROWS, AttentionKey, Kind, RowLimits, StepKey, StepRows
+from vkq.dispatch.tasks import Range, Task, scratch
+from vkq.graph.fused import FusedEmbed, FusedMatmul, FusedNorm, FusedRope, Merge, RopeAndStore
+from vkq.graph.graph import Graph
+from vkq.graph.ops import (
+    Attention,
+    Binary,
+    Embed,
+    EmbedPosition,
+    Matmul,
+    Norm,
+    Rope,
+    StoreKV,
+    Unary,
+    Value,
+)
+from vkq.graph.state import CacheShape
+from vkq.graph.table import OpTable
 from vkq.weights.packed import ceil_div
+from vkq.weights.projection import Matrix
 
-_SAMPLE_CHUNK = 256
+_ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 256, 512, MAX_ROWS)  # steps are recorded for these
 
 
-class CudaModel:
-    def __init__(self, graph: Graph, shape: CacheShape, heap: Heap, choose: Chooser) -> None:
-        self.graph = graph = fuse(graph)
-        self._shape, self._device, self.choose = shape, heap.device, choose
-        positions = np.arange(shape.context + 1)  # sampling moves a row past the last
-        ropes = dict.fromkeys(layer.rope for layer in graph.cache_layers)
-        angles = {rope: heap.upload([rope.table(positions)]) for rope in ropes}
-        self._caches = {
-            layer: KVBuffers(layer, shape, angles[layer.rope], heap) for layer in graph.cache_layers
-        }
-        ops = *graph.body, graph.head
-        self._linears = {op: CudaMatmul(op, heap) for op in ops if isinstance(op, Linear)}
-        self._tables = {op: self._upload_table(op, heap) for op in ops if isinstance(op, Embed)}
+class CudaLowering(Lowering[CudaFrame]):
+    frame_type = CudaFrame
 
-        self.hidden_bytes, self.logit_bytes = 4 * graph.head.source.width, 4 * graph.vocabulary
-        self.step = heap.zeros(ROW_BYTES * (1 + MAX_ROWS))
-        self.pages = heap.zeros(4 * shape.sequences * shape.pages_per_sequence)
-        self.settings = heap.zeros(SETTINGS.itemsize * MAX_HEAD_ROWS)
-        self.hidden = heap.zeros(self.hidden_bytes * MAX_ROWS)
-        self.picked = heap.zeros(self.hidden_bytes * MAX_HEAD_ROWS)  # rows copied from `hidden`
-        self.logits = heap.zeros(self.logit_bytes * MAX_HEAD_ROWS)
-        self._history = heap.zeros(4 * shape.pages * PAGE)
+    def __init__(self, heap: Heap, shape: CacheShape, choose: Chooser) -> None:
+        super().__init__(heap, shape)
+        self._heap, self.choose = heap, choose
+        self._weights: dict[Matrix, CudaWeights] = {}  # which a tied embedding shares
 
-    def body_tasks(self, tokens: int, reach: Reach) -> list[Task]:
-        """From tokens to `hidden`."""
-        frame = Frame(tokens, self.step, {self.graph.head.source: self.hidden})
-        tasks: list[Task] = []
-        for op in self.graph.body:
-            if isinstance(op, Linear):
-                cache = self._caches[op.finish.layer] if isinstance(op.finish, Heads) else None
-                tasks += self._linears[op].tasks(frame, self.choose, cache)
-            elif isinstance(op, Attention):
-                tasks += self._caches[op.layer].attention_tasks(
-                    frame[op.query],
-                    frame[op.out],
-                    self.step,
-                    self.pages,
-                    tokens,
-                    reach,
-                    self._device,
-                )
-            else:
-                tasks.append(_merge(op, frame) if isinstance(op, Merge) else self._embed(op, frame))
-        return tasks
+    def begin(self, graph: Graph) -> RowLimits:
+        self._caches = {cache: KVBuffers(cache, self.shape, self._heap) for cache in graph.caches}
+        return RowLimits()
 
-    def head_tasks(self, tokens: int, source: Range) -> list[Task]:
-        """From `hidden` or `picked` to `logits`."""
-        head = self.graph.head
-        assert head.out is not None
-        frame = Frame(tokens, self.step, {head.source: source, head.out: self.logits})
-        return self._linears[head].tasks(frame, self.choose)
+    def step_key(self, kind: Kind, rows: StepRows, overlap: OverlapConfig) -> StepKey:
+        recorded = next(size for size in _ROW_BUCKETS if size >= rows.tokens)
+        attention = AttentionKey()
+        if kind in ("body", "decode"):
+            attention = AttentionKey(
+                contiguous=rows.tokens > DECODE_TOKENS and 8 * (rows.runs - 1) < rows.tokens,
+                distinct_sequences=rows.sequences == rows.tokens,
+                split_kv=rows.positions > SHORT_CONTEXT,
+            )
+        return StepKey(kind, recorded, recorded, attention, overlap.serial)
 
-    def sample_tasks(self, tokens: int, ring: Range) -> list[Task]:
-        """From `logits` to a token in the ring, and in the step's rows for the next run."""
-        vocabulary = self.graph.vocabulary
-        chunks = ceil_div(vocabulary, _SAMPLE_CHUNK)
-        sampler = self.settings, self.pages, self._shape.pages_per_sequence, vocabulary
-        summaries, lists = (
-            scratch(16 * tokens * chunks),
-            scratch(8 * tokens * (vocabulary + chunks)),
+    def frame(self, tokens: int, step: Range, places: Mapping[Value, Range]) -> CudaFrame:
+        return CudaFrame(tokens, step, places)
+
+    def body_frame(
+        self, key: StepKey, first: int, step: Range, places: Mapping[Value, Range]
+    ) -> tuple[CudaFrame, list[Task]]:
+        return CudaFrame(key.rows, step, places, key.attention), []
+
+    def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
+        chunks = ceil_div(logits.width, SAMPLE_CHUNK)
+        sampler = Sampler(buffers.settings, self.pages, self.shape.pages_per_sequence, logits.width)
+        summaries = scratch(16 * tokens * chunks)
+        scan = cuda_task(
+            "sample_scan",
+            {},
+            (chunks, tokens, 1),
+            SAMPLE_CHUNK,
+            sampler=sampler,
+            step=buffers.step,
+            history=self.history,
+            logits=Out(buffers.logits),
+            summaries=Out(summaries),
         )
-        scan = sampler, self.step, self._history, Out(self.logits), Out(summaries)
-        draw = sampler, Out(self.step), self.logits, summaries, Out(lists), Out(ring)
-        return [
-            kernel_task("sample_scan", {}, (chunks, tokens, 1), _SAMPLE_CHUNK, *scan),
-            kernel_task("sample", {}, (tokens, 1, 1), 512, *draw),
+        draw = cuda_task(
+            "sample",
+            {},
+            (tokens, 1, 1),
+            512,
+            sampler=sampler,
+            step=Out(buffers.step),
+            logits=buffers.logits,
+            summaries=summaries,
+            lists=Out(scratch(8 * tokens * (logits.width + chunks))),
+            tokens=Out(buffers.ring),
+        )
+        return [scan, draw]
+
+    def _matmul(self, op: FusedMatmul) -> Lowered[CudaFrame]:
+        rope = self._rope(op.epilogue) if isinstance(op.epilogue, RopeAndStore) else None
+        loaded = CudaMatmul(op, self._heap, rope=rope)
+        if len(op.projections) == 1:
+            self._weights[op.projections[0].matrix] = loaded.weights
+        return lambda frame: loaded.tasks(frame, self.choose)
+
+    def _rope(self, epilogue: RopeAndStore) -> CudaRope:
+        return CudaRope(epilogue, self._caches[epilogue.cache], *self.head_tables(epilogue))
+
+    def _rope_and_store(self, op: FusedRope) -> Lowered[CudaFrame]:
+        rope, (source,) = self._rope(op.epilogue), op.inputs
+        return lambda frame: [
+            rope.task(frame, frame[source], rope.arguments(frame, source.width, op.out, None))
         ]
 
-    def _upload_table(self, op: Embed, heap: Heap) -> tuple[Weights, Range | None]:
-        """The embedding, and the vectors of the positions if it has any."""
-        head = self._linears[self.graph.head]
-        table = head.weights if op.table is head.op.projections[0] else Weights([op.table], heap)
-        if op.positions is None:
-            return table, None
-        return table, heap.upload([op.positions[: self._shape.context].astype(np.float32)])
+    def _attention(self, op: Attention) -> Lowered[CudaFrame]:
+        return partial(self._caches[op.cache].attention_tasks, op, self.pages)
 
-    def _embed(self, op: Embed, frame: Frame) -> Task:
-        table, positions = self._tables[op]
+    def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[CudaFrame]:
+        table = self._weights.get(op.table.matrix) or CudaWeights([op.table], self._heap)
         constants = format_constants(table.format) | {
             "OUTPUTS": op.out.width,
             "ROTATE": op.table.transform.rotate,
             "DENSE": table.dense is not None,
             "TABLE_TYPE": table.dense.type if table.dense else F32,
         }
-        blocks = ceil_div(op.out.width, 4 * 128), frame.tokens, 1
-        arguments = table.structure, positions, self.step, Out(frame[op.out]), Out(self._history)
-        return kernel_task("embed", constants, blocks, 128, *arguments)
+        return lambda frame: [
+            cuda_task(
+                "embed",
+                constants,
+                (ceil_div(op.out.width, 4 * 128), frame.tokens, 1),
+                128,
+                table=table.argument,
+                positions=positions,
+                step=frame.step,
+                out=Out(frame[op.out]),
+                history=Out(self.history),
+            )
+        ]
 
-
-def _merge(op: Merge, frame: Frame) -> Task:
-    count = frame.tokens * op.out.width
-    arguments = frame[op.first], frame[op.second], frame[op.residual], Out(frame[op.out]), count
-    return kernel_task("merge", {}, (ceil_div(count, 256), 1, 1), 256, *arguments)
+    loaders = OpTable(
+        "the CUDA lowering",
+        {
+            Embed: _embed,
+            EmbedPosition: lambda self, op: partial(
+                plain.position_tasks, op, self.position_table(op.table)
+            ),
+            Matmul: lambda self, op: self._matmul(FusedMatmul.of(op)),
+            Norm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
+            Unary: lambda self, op: partial(plain.unary_tasks, op),
+            Binary: lambda self, op: partial(plain.binary_tasks, op),
+            Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
+            StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
+            Attention: _attention,
+            FusedEmbed: lambda self, op: self._embed(op, self.position_table(op.positions)),
+            FusedMatmul: _matmul,
+            FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
+            FusedRope: _rope_and_store,
+            Merge: lambda self, op: partial(plain.merge_tasks, op),
+        },
+    )

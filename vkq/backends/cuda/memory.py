@@ -7,7 +7,7 @@ import numpy as np
 
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Pointer
-from vkq.dispatch.tasks import Buffer, Range
+from vkq.dispatch.tasks import Buffer, Copies, Range, Writes
 
 
 def pointer_to(at: Range) -> Pointer:
@@ -21,7 +21,7 @@ def range_at(pointer: Pointer, size: int = 1) -> Range:
 
 
 class Heap:
-    """A `Store`. It can also keep graphs and events until it is closed."""
+    """A `Memory`. It can also keep graphs and events until it is closed."""
 
     def __init__(self, device: Gpu) -> None:
         self.device = device
@@ -39,9 +39,11 @@ class Heap:
         self.device.fill(pointer_to(at), size)
         return at
 
-    def write(self, writes: Sequence[tuple[Range, np.ndarray]]) -> None:
+    def write(self, writes: Writes, copies: Copies = ()) -> None:
         for at, array in writes:
             self.device.write(pointer_to(at), array)
+        for source, to in copies:
+            self.device.copy(pointer_to(to), pointer_to(source), source.size)
 
     def read(self, at: Range) -> np.ndarray:
         return self.device.read(pointer_to(at), at.size)

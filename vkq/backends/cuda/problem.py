@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
-from vkq.backends.cuda.tasks import Out, Task, kernel_task
-from vkq.dispatch.tasks import Range, scratch
+from vkq.backends.cuda.arguments import Epilogue, Input, Matrix, Out, Prepared
+from vkq.backends.cuda.tasks import cuda_task
+from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.weights.layout import Format
 from vkq.weights.modes import Mode
 from vkq.weights.packed import ceil_div, round_up
@@ -24,10 +25,10 @@ class MatmulProblem:
     format: Format
     tokens: int
     step: Range | None  # with the number of live tokens; without one, all are live
-    matrix: tuple[Any, ...]  # weights.cuh
-    input: tuple[Any, ...]  # input.cuh
+    matrix: Matrix
+    input: Input
     input_constants: dict[str, int]
-    epilogue: tuple[Any, ...]  # epilogue.cuh
+    epilogue: Epilogue
     epilogue_constants: dict[str, int]  # with PAIR_GAP only if rows must pair up in one way
     grid: Mode  # of the activations, unless they are floats
     code_sums: Callable[[], Range]  # of each row of a matrix of one mode
@@ -47,7 +48,7 @@ class MatmulProblem:
 
     @property
     def has_token_scale(self) -> bool:
-        """Or no scale at all."""
+        """Whether each token's activations share one scale, or have none."""
         own = self.input_constants
         return bool(own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"]))
 
@@ -76,9 +77,7 @@ def spread(problem: MatmulProblem, threads: int, blocks: int) -> dict[str, int]:
     return problem.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
 
 
-def prepare_task(
-    problem: MatmulProblem, tile: int = DECODE_TOKENS
-) -> tuple[Task, tuple[Range, Range, int]]:
+def prepare_task(problem: MatmulProblem, tile: int = DECODE_TOKENS) -> tuple[Task, Prepared]:
     """The task that transforms and rounds the input, and the `Prepared` that it leaves.
 
     That has room for whole tiles of so many tokens.
@@ -90,20 +89,29 @@ def prepare_task(
         blocks, threads = form.blocks, min(round_up(_MIN_LANES * form.blocks, 32), 1024)
     else:  # few tokens fill the GPU only if each is spread thin
         blocks, threads = 4 if problem.tokens <= DECODE_TOKENS else 16, 128
-    task = kernel_task(
+    task = cuda_task(
         "prepare",
         spread(problem, threads, blocks),
         (problem.tokens, ceil_div(form.blocks, blocks), 1),
         threads,
-        *(problem.input, (Out(values), Out(act_scales), tokens), problem.step),
+        input=problem.input,
+        to=Prepared(Out(values), Out(act_scales), tokens),
+        step=problem.step,
     )
-    return task, (values, act_scales, tokens)
+    return task, Prepared(values, act_scales, tokens)
 
 
-def epilogue_task(problem: MatmulProblem, sums: Range, stride: int, act_scales: Range) -> Task:
+def epilogue_task(problem: MatmulProblem, sums: Range, stride: int, prepared: Prepared) -> Task:
     """The epilogue alone, on float32 sums [tokens, stride] that have one scale for each token."""
     constants, pairs = problem.paired(32)
     blocks = ceil_div(pairs, 128), problem.tokens, 1
-    return kernel_task(
-        "epilogue", constants, blocks, 128, sums, stride, act_scales, problem.epilogue
+    return cuda_task(
+        "epilogue",
+        constants,
+        blocks,
+        128,
+        sums=sums,
+        stride=stride,
+        act_scales=prepared.act_scales,
+        epi=problem.epilogue,
     )

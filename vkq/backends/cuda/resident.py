@@ -9,7 +9,7 @@ from typing import Any
 from vkq.backends.cuda.arrays import Library, View, view
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Launch, Pointer
-from vkq.backends.cuda.matmul import Chooser, Weights
+from vkq.backends.cuda.matmul import Chooser, CudaWeights
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import BF16, F16, F32, I8
 from vkq.backends.cuda.standalone import StandaloneMatmul
@@ -64,7 +64,7 @@ class ResidentMatmuls:
         if id(w) not in self._matrices:
             heap = Heap(self._device)
             try:
-                weights = Weights([Projection("w", w)], heap)
+                weights = CudaWeights([Projection("w", w)], heap)
                 self._device.wait()  # the caller's stream does not follow this one
             except BaseException:
                 heap.close()
@@ -78,7 +78,9 @@ class ResidentMatmuls:
         heap.close()
 
 
-def _planner(matrix: Callable[[], Any], weights: Weights, heap: Heap) -> Callable[..., _Planned]:
+def _planner(
+    matrix: Callable[[], Any], weights: CudaWeights, heap: Heap
+) -> Callable[..., _Planned]:
     @lru_cache(_KEPT_PLANS)
     def plan(tokens: int, dtype: str, act_bits: int, by_token: bool, choose: Chooser) -> _Planned:
         projection = Projection("w", matrix(), InputTransform(act_bits, token_scale=by_token))

@@ -1,53 +1,48 @@
-"""Launches whose pointers are still ranges, so that hazards can be found and scratch placed."""
+"""Tasks for CUDA kernels, and their launches once scratch memory is placed."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from vkq.backends.cuda.arguments import Out
 from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.gpu import Work
 from vkq.backends.cuda.launch import Kernel, Launch, Pointer
 from vkq.backends.cuda.memory import pointer_to
 from vkq.dispatch.arena import plan_scratch
-from vkq.dispatch.tasks import Range
+from vkq.dispatch.tasks import Buffer, Grid, Range, Task
 
 _ALIGNMENT = 256
+_GEMM = "cublas"
+# Stands for cuBLAS's workspace. Every call writes it, so no two share a wave.
+_GEMM_WORKSPACE = Buffer(1).whole()
 
 
-@dataclass(frozen=True)
-class Out:
-    """Marks an argument that the task writes."""
-
-    at: Range
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """`arguments` may hold `Range` and `Out` where a launch has pointers, in structures too."""
-
-    make: Callable[[tuple[Any, ...]], Work]
-    arguments: tuple[Any, ...]
-
-    @property
-    def reads(self) -> list[Range]:
-        return [one for one in _flat(self.arguments) if isinstance(one, Range)]
-
-    @property
-    def writes(self) -> list[Range]:
-        return [one.at for one in _flat(self.arguments) if isinstance(one, Out)]
-
-
-def kernel_task(
-    name: str,
+def cuda_task(
+    kernel: str,
     constants: dict[str, int],
-    blocks: tuple[int, int, int],
+    grid: Grid,
     threads: int,
-    *arguments: Any,
     shared_bytes: int = 0,
+    **arguments: Any,
 ) -> Task:
-    """The kernel gets THREADS as a constant. It must be one that can start early."""
-    kernel = Kernel.of(name, **constants | {"THREADS": threads})
-    return Task(lambda placed: Launch(kernel, blocks, threads, placed, shared_bytes), arguments)
+    """The arguments have the C function's names and order, with `Range` or `Out` for pointers.
+
+    The kernel gets THREADS as a constant. It must be one that can start early.
+    """
+    flat = list(_flat(tuple(arguments.values())))
+    reads = tuple(one for one in flat if isinstance(one, Range))
+    writes = tuple(one.at for one in flat if isinstance(one, Out))
+    constants = constants | {"THREADS": threads}
+    return Task(
+        kernel, constants, grid, arguments, reads, writes, kernel, shared_bytes=shared_bytes
+    )
+
+
+def gemm_task(**fields: Any) -> Task:
+    """A call of cuBLAS, from the fields of a `Gemm`."""
+    task = cuda_task(_GEMM, {}, (1, 1, 1), 0, **fields)
+    return replace(task, writes=(*task.writes, _GEMM_WORKSPACE))
 
 
 class Program:
@@ -80,11 +75,19 @@ class Program:
                 return scratch + (self._offsets[at.buffer] + at.offset)
             return pointer_to(at)
 
-        works = [task.make(placed(task.arguments)) for wave in self._waves for task in wave]
-        return [
-            work if isinstance(work, Gemm) else replace(work, early=early and len(before) <= 1)
-            for work, before in zip(works, self.edges, strict=True)
-        ]
+        def work(task: Task, before: range) -> Work:
+            values = placed(tuple(task.arguments.values()))
+            if task.kernel == _GEMM:
+                return Gemm(**dict(zip(task.arguments, values, strict=True)))
+            kernel, threads = (
+                Kernel.of(task.kernel, **task.constants),
+                int(task.constants["THREADS"]),
+            )
+            starts_early = early and len(before) <= 1
+            return Launch(kernel, task.grid, threads, values, task.shared_bytes, starts_early)
+
+        tasks = (task for wave in self._waves for task in wave)
+        return [work(task, before) for task, before in zip(tasks, self.edges, strict=True)]
 
 
 def _flat(arguments: tuple[Any, ...]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from vkq.backends.cuda.arguments import Input, Prepared
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.problem import (
     DECODE_TOKENS,
@@ -10,7 +11,8 @@ from vkq.backends.cuda.problem import (
     prepare_task,
     spread,
 )
-from vkq.backends.cuda.tasks import Task, kernel_task
+from vkq.backends.cuda.tasks import cuda_task
+from vkq.dispatch.tasks import Task
 from vkq.weights.layout import MIXED, Format
 from vkq.weights.modes import MODES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
@@ -45,17 +47,18 @@ class DecodeTiles:
         constants |= format_constants(problem.format)
         constants |= spread(problem, threads, problem.format.blocks)
         constants |= {name.upper(): value for name, value in vars(self).items()}
-        before, prepared = (
-            (None, (None, None, 0)) if self.reading == FUSED else prepare_task(problem)
-        )
-        own_input = problem.input if self.reading == FUSED else (None, None, 0, 0)
-        task = kernel_task(
+        before, prepared = (None, Prepared()) if self.reading == FUSED else prepare_task(problem)
+        own_input = problem.input if self.reading == FUSED else Input()
+        task = cuda_task(
             "decode",
             constants,
             (ceil_div(pairs, pairs_in_block), ceil_div(problem.tokens, self.tokens), 1),
             threads,
-            *(problem.matrix, own_input, prepared, problem.epilogue),
-            shared_bytes=self.shared_bytes(problem),
+            self.shared_bytes(problem),
+            matrix=problem.matrix,
+            input=own_input,
+            prepared=prepared,
+            epi=problem.epilogue,
         )
         return [before, task] if before else [task]
 
@@ -89,13 +92,15 @@ class PrefillTiles:
         constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
         constants["WARPGROUPS"] &= self.tiles % 4 == 0 and self.tokens % 64 == 0
         before, prepared = prepare_task(problem, self.tokens)
-        task = kernel_task(
+        task = cuda_task(
             "prefill",
             constants,
             (ceil_div(problem.tokens, self.tokens), ceil_div(pairs, 16 * self.tiles), 1),
             32 * self.tiles * self.slices,
-            *(problem.matrix, prepared, problem.epilogue),
-            shared_bytes=self.shared_bytes(problem),
+            self.shared_bytes(problem),
+            matrix=problem.matrix,
+            x=prepared,
+            epi=problem.epilogue,
         )
         return [before, task]
 

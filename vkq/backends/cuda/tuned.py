@@ -12,8 +12,7 @@ from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
-from vkq.backends.spirv.tiles import KernelConfig
-from vkq.backends.spirv.tuned import Key, Tunable, TuningCache
+from vkq.dispatch.tuning import KernelConfig, Key, Tunable, TuningCache
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
 # The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by

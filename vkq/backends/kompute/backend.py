@@ -5,15 +5,17 @@ from contextlib import closing
 import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
+from vkq.backends.kompute.device import KomputeDevice
 from vkq.backends.kompute.program import Program
-from vkq.backends.kompute.runner import KomputeRunner
 from vkq.backends.kompute.tensors import Tensors, kp, reported
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.standalone import StandaloneMatmul, in_parts, tokens_at_once
 from vkq.backends.spirv.tiles import default_config
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection
@@ -32,10 +34,11 @@ class KomputeBackend:
 
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
-    ) -> KomputeRunner:
+    ) -> DeviceRunner[KomputeDevice]:
         tensors = self._tensors()
         try:
-            return KomputeRunner(tensors, self._capabilities, graph, cache, order)
+            device = KomputeDevice(tensors, cache, self._capabilities)
+            return DeviceRunner(device, graph, OverlapConfig(serial=order == "serial"))
         except BaseException:
             tensors.close()
             raise

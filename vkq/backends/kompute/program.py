@@ -10,8 +10,10 @@ from vkq.backends.kompute.tensors import Tensors, kp, reported
 from vkq.backends.spirv import reflection
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.limits import require_within, specialization
+from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.tasks import push_bytes, slots_of, words
 from vkq.dispatch.arena import scratch_use
-from vkq.dispatch.tasks import Buffer, Task, words
+from vkq.dispatch.tasks import Buffer, Task
 from vkq.dispatch.waves import Wave
 
 
@@ -27,25 +29,34 @@ class Program:
                     sequence.record(kp.OpAlgoDispatch(tensors.own(self._algorithm(task))))
             self._sequences.append(sequence)
 
-    def run(self) -> None:
+    def run(self, *, positions: float = 1, live: float = 1) -> None:
         self._tensors.flush()
         with reported("run a kernel"):
             for sequence in self._sequences:
                 sequence.eval()
 
+    def is_short(self, positions: float = 1) -> bool:
+        return False
+
+    def start(self, positions: float = 1, live: float = 1) -> None:
+        self.run()
+
+    def wait(self, fence: None) -> None:
+        """`start` has done the work."""
+
     def _algorithm(self, task: Task) -> Any:
-        pipeline, chosen = task.pipeline, specialization(task, self._device)
+        code, chosen = pipeline(task.kernel).code, specialization(task, self._device)
         require_within(task, chosen, self._device)
-        assert not any(at.offset for at in task.slots), "Kompute binds whole tensors"
+        assert not any(at.offset for at in slots_of(task)), "Kompute binds whole tensors"
         # It numbers constants by their place in a list, so each needs a value.
-        values = reflection.constant_defaults(pipeline.code) | dict(chosen)
+        values = reflection.constant_defaults(code) | dict(chosen)
         constants = words(values.get(number, 0) for number in range(max(values) + 1))
         return self._tensors.manager.algorithm(
-            [self._scratch.get(at.buffer, at.buffer).place for at in task.slots],
-            pipeline.code,
-            task.groups,
+            [self._scratch.get(at.buffer, at.buffer).place for at in slots_of(task)],
+            code,
+            task.grid,
             np.frombuffer(constants, np.uint32),
-            np.frombuffer(task.push_bytes or bytes(4), np.uint32),
+            np.frombuffer(push_bytes(task) or bytes(4), np.uint32),
         )
 
 

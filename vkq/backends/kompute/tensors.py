@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vkq.dispatch.tasks import Buffer, Range
+from vkq.dispatch.tasks import Buffer, Copies, Range, Writes
 from vkq.errors import DeviceError
 from vkq.weights.packed import ceil_div
 
@@ -26,7 +26,7 @@ def reported(action: str) -> Iterator[None]:
 
 
 class Tensors:
-    """The `Store` of one model or product. Writes reach the device at the next `flush`."""
+    """The `Memory` of one model or product. Writes reach the device at the next `flush`."""
 
     def __init__(self, manager: Any) -> None:
         self.manager, self.closed = manager, False
@@ -40,7 +40,7 @@ class Tensors:
         return resource
 
     def allocate(self, size: int) -> Range:
-        self._require_open()
+        self.require_open()
         with reported(f"allocate {size / 2**20:.0f} MiB"):
             tensor = self.manager.tensor_t(np.zeros(ceil_div(size, 4), np.uint32))
         return Buffer(size, self.own(tensor)).whole()
@@ -56,32 +56,37 @@ class Tensors:
         self.write([(at, data)])
         return at
 
-    def write(self, writes: Sequence[tuple[Range, np.ndarray]]) -> None:
+    def write(self, writes: Writes, copies: Copies = ()) -> None:
         """The rest of each tensor goes back to what the host last saw of it."""
-        self._require_open()
-        for at, array in writes:
+        self.require_open()
+        for buffer in {source.buffer for source, _ in copies}:  # only the host can copy a part
+            self._fetch(buffer)
+        for at, array in [*writes, *((to, _host(source)) for source, to in copies)]:
             _host(at)[: array.nbytes] = _bytes(array)
             self._changed[at.buffer] = None
 
     def flush(self) -> None:
-        self._require_open()
+        self.require_open()
         if self._changed:
             with reported("copy to the device"):
                 self._sequence.eval(kp.OpTensorSyncDevice([one.place for one in self._changed]))
             self._changed.clear()
 
     def read(self, at: Range) -> np.ndarray:
+        self._fetch(at.buffer)
+        return _host(at).copy()
+
+    def _fetch(self, buffer: Buffer) -> None:
         self.flush()
         with reported("copy from the device"):
-            self._sequence.eval(kp.OpTensorSyncLocal([at.buffer.place]))
-        return _host(at).copy()
+            self._sequence.eval(kp.OpTensorSyncLocal([buffer.place]))
 
     def close(self) -> None:
         self.closed = True
         while self._owned:
             self._owned.pop().destroy()
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self.closed:  # freed handles would crash the driver
             raise DeviceError("the model's device is closed: load the model again")
 

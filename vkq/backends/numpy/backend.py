@@ -6,8 +6,8 @@ import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
 from vkq.backends.numpy.runner import NumpyRunner
-from vkq.backends.numpy.weights import SLICE_ELEMENTS, Weights, cache_cap, row_slices
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
+from vkq.weights.float_cache import SLICE_ELEMENTS, FloatCache, cache_cap, row_slices
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection, converted
@@ -23,10 +23,10 @@ class NumpyBackend:
         """Nothing overlaps here, so both orders are the same."""
         # Matrices beyond the cap are decoded at every step, so they are converted once, here.
         graph = graph.map_projections(lambda p: replace(p, matrix=converted(p.matrix)))
-        return NumpyRunner(graph, cache, Weights(cache_cap()))
+        return NumpyRunner(graph, cache, FloatCache(cache_cap()))
 
     def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
-        return Weights(cap=0).project(x, projection)
+        return FloatCache(cap=0).project(x, projection)
 
     def multiply(self, x: np.ndarray, grid: Mode, matrix: PackedMatrix) -> np.ndarray:
         # NumPy's integer product has no BLAS behind it, and float64 sums are exact up to 2^53.

@@ -1,28 +1,45 @@
-"""Runs an unfused graph over a paged KV cache."""
+"""Runs a graph on the reference ops, over a paged KV cache."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 
 from vkq.backends.base import PAGE, CacheShape, Sampling, Step
-from vkq.backends.numpy.functions import ACTIVATIONS, as_cached, attend, normalize, turn
 from vkq.backends.numpy.sampler import sample
-from vkq.backends.numpy.weights import Weights, look_up
-from vkq.errors import DeviceError
-from vkq.graph.ops import (
-    Activate,
-    Add,
-    Attention,
-    CacheLayer,
-    Embed,
-    Gate,
-    Graph,
-    Heads,
-    Linear,
-    Merge,
-    Op,
-    Value,
-)
+from vkq.errors import DeviceMemoryError
+from vkq.graph import functions, reference
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Attention, StoreKV
+from vkq.graph.state import KVCache
+from vkq.weights.float_cache import FloatCache
+
+Caches = Mapping[KVCache, Mapping[str, np.ndarray]]  # "k" and "v", each [slots, width]
+
+
+class _PagedContext(reference.Context):
+    """A step whose keys and values go through the paged cache."""
+
+    def __init__(self, step: Step, caches: Caches, bits: int, weights: FloatCache) -> None:
+        super().__init__(step.tokens, step.positions, weights)
+        self._step, self._caches, self._bits = step, caches, bits
+        self.slots = _slots(step, step.sequences, step.positions)
+
+    def store(self, op: StoreKV, x: np.ndarray) -> np.ndarray:
+        stored = self._caches[op.cache][op.part]
+        heads = as_cached(functions.as_heads(x, op.cache.head_size), self._bits)
+        stored[self.slots] = heads.reshape(x.shape)
+        return stored
+
+    def attend(
+        self, op: Attention, query: np.ndarray, keys: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
+        out, step = np.empty_like(query), self._step
+        for sequence in set(step.sequences.tolist()):
+            rows = np.flatnonzero(step.sequences == sequence)
+            positions = step.positions[rows]
+            slots = _slots_until(step, rows[positions.argmax()])
+            out[rows] = functions.attend(op, query[rows], positions, keys[slots], values[slots])
+        return out
 
 
 class NumpyRunner:
@@ -32,40 +49,36 @@ class NumpyRunner:
     _step: Step  # of the last `forward`
     _hidden: np.ndarray  # what that step left for the head
 
-    def __init__(self, graph: Graph, cache: CacheShape, weights: Weights) -> None:
-        self._graph = graph
-        self._weights = weights
-        self._last_reader = {value: op for op in (*graph.body, graph.head) for value in _reads(op)}
+    def __init__(self, graph: Graph, shape: CacheShape, weights: FloatCache) -> None:
+        self._graph, self._bits, self._weights = graph, shape.bits, weights
         # A slot is one position of one page. Keys and values are rounded to float16, as on a
         # device, but held as float32: converting them at every step would cost more than attention.
-        slots = cache.pages * PAGE
+        slots = shape.pages * PAGE
         try:
             self._tokens = np.zeros(slots, np.int32)
-            self._cache = {
-                layer: np.zeros((2, slots, layer.kv_heads, layer.head_size), np.float32)
-                for layer in graph.cache_layers
+            self._caches = {
+                cache: {
+                    part: np.zeros((slots, cache.kv_heads * cache.head_size), np.float32)
+                    for part in "kv"
+                }
+                for cache in graph.caches
             }
         except MemoryError:
-            raise DeviceError(
+            raise DeviceMemoryError(
                 f"no memory for a KV cache of {slots} positions: use a smaller context"
             ) from None
 
     def forward(self, step: Step) -> None:
-        self._step = step
-        slots = _slots(step, step.sequences, step.positions)
-        self._tokens[slots] = step.tokens
-        live: dict[Value, np.ndarray] = {}
+        self._step, context = step, _PagedContext(step, self._caches, self._bits, self._weights)
+        self._tokens[context.slots] = step.tokens
         with np.errstate(all="ignore"):  # overflow reaches the logits, and is reported there
-            for op in self._graph.body:
-                out = self._run(op, live, slots)
-                if op.out is not None:
-                    live[op.out] = out
-                live = {v: data for v, data in live.items() if self._last_reader.get(v) is not op}
-        self._hidden = live[self._graph.head.source]
+            self._hidden = reference.run(self._graph.body, context)
 
     def logits(self, rows: Sequence[int]) -> np.ndarray:
+        rows, step = list(rows), self._step
+        context = reference.Context(step.tokens[rows], step.positions[rows], self._weights)
         with np.errstate(all="ignore"):
-            return self._project(self._graph.head, self._hidden[list(rows)])
+            return reference.run(self._graph.head, context, self._hidden[rows])
 
     def generate(
         self, rows: Sequence[int], sampling: Sequence[Sampling], count: int
@@ -74,7 +87,7 @@ class NumpyRunner:
         for remaining in reversed(range(count)):
             step = self._step
             tokens = [
-                sample(logits, self._tokens[self._slots_until(row)], settings)
+                sample(logits, self._tokens[_slots_until(step, row)], settings)
                 for row, logits, settings in zip(rows, self.logits(rows), sampling, strict=True)
             ]
             fed = np.array(tokens, np.int32).clip(0)  # one row's NOT_FINITE must not stop the rest
@@ -86,72 +99,24 @@ class NumpyRunner:
                 rows = list(range(len(rows)))
 
     def close(self) -> None:
-        self._cache.clear()
+        self._caches.clear()
         self._weights.clear()
 
-    def _run(self, op: Op, live: dict[Value, np.ndarray], slots: np.ndarray) -> np.ndarray:
-        if isinstance(op, Embed):
-            rows = look_up(op.table, self._step.tokens, op.out.width)
-            return rows if op.positions is None else rows + op.positions[self._step.positions]
-        if isinstance(op, Attention):
-            return self._attend(live[op.query], op.layer)
-        if isinstance(op, Merge):
-            return live[op.first] + (live[op.second] - live[op.residual])
-        product = self._project(op, live[op.source])
-        match op.finish:
-            case Add(residual):
-                return live[residual] + product
-            case Activate(activation):
-                return ACTIVATIONS[activation](product)
-            case Gate(activation, Value() as gate):
-                return ACTIVATIONS[activation](live[gate]) * product
-            case Heads(layer, part):
-                return self._heads(product, layer, part, slots)
-        return product
 
-    def _project(self, op: Linear, x: np.ndarray) -> np.ndarray:
-        (projection,) = op.projections
-        return self._weights.project(normalize(x, op.norm) if op.norm else x, projection)
+def as_cached(heads: np.ndarray, bits: int) -> np.ndarray:
+    """Keys or values [..., head_size], as they come back from a cache of 16 or 8 bits."""
+    halves = heads.astype(np.float16)
+    if bits == 16:
+        return halves
+    x = halves.astype(np.float32)
+    step = np.maximum(np.abs(x).max(-1, keepdims=True), 1e-20) / 127
+    return (np.rint(x / step) * step).astype(np.float16)
 
-    def _heads(self, x: np.ndarray, layer: CacheLayer, part: str, slots: np.ndarray) -> np.ndarray:
-        heads = x.reshape(len(x), -1, layer.head_size)
-        if part != "v":
-            if layer.head_norms:
-                heads = normalize(heads, layer.head_norms["qk".index(part)])
-            heads = turn(heads, layer.rope.table(self._step.positions))
-        if part != "q":
-            keys, values = self._cache[layer]
-            (keys if part == "k" else values)[slots] = as_cached(heads, layer.bits)
-        return heads.reshape(x.shape)
 
-    def _attend(self, query: np.ndarray, layer: CacheLayer) -> np.ndarray:
-        keys, values = self._cache[layer]
-        out = np.empty_like(query)
-        for sequence in set(self._step.sequences.tolist()):
-            rows = np.flatnonzero(self._step.sequences == sequence)
-            positions = self._step.positions[rows]
-            slots = self._slots_until(rows[positions.argmax()])
-            out[rows] = attend(query[rows], positions, keys[slots], values[slots], layer)
-        return out
-
-    def _slots_until(self, row: int) -> np.ndarray:
-        """The slots of this row's sequence, from its start to the row itself."""
-        step = self._step
-        return _slots(step, step.sequences[row], np.arange(step.positions[row] + 1))
+def _slots_until(step: Step, row: int) -> np.ndarray:
+    """The slots of this row's sequence, from its start to the row itself."""
+    return _slots(step, step.sequences[row], np.arange(step.positions[row] + 1))
 
 
 def _slots(step: Step, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return step.page_table[sequences, positions // PAGE] * PAGE + positions % PAGE
-
-
-def _reads(op: Op) -> list[Value]:
-    match op:
-        case Attention(query=query):
-            return [query]
-        case Merge(first, second, residual):
-            return [first, second, residual]
-        case Linear(source=source, finish=Add(other) | Gate(_, Value() as other)):
-            return [source, other]
-        case Linear(source=source):
-            return [source]
-    return []

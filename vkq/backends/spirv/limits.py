@@ -4,8 +4,9 @@ from functools import lru_cache
 
 from vkq.backends.spirv import reflection
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.pipelines import Pipeline
-from vkq.dispatch.tasks import BINDINGS, Task
+from vkq.backends.spirv.pipelines import Pipeline, pipeline
+from vkq.backends.spirv.tasks import BINDINGS
+from vkq.dispatch.tasks import Task
 from vkq.errors import DeviceLimitError
 
 PUSH_BYTES = 128  # Vulkan requires so many
@@ -15,32 +16,36 @@ Specialization = tuple[tuple[int, int | float], ...]  # constants, by id
 
 def specialization(task: Task, device: Capabilities) -> Specialization:
     values = {**task.constants, "SUBGROUP": device.subgroup, "ON_CPU": not device.is_gpu}
-    return tuple((i, values[name]) for name, i in task.pipeline.constants.items() if name in values)
+    return tuple(
+        (i, values[name]) for name, i in pipeline(task.kernel).constants.items() if name in values
+    )
 
 
 @lru_cache(1024)
-def shared_bytes(pipeline: Pipeline, constants: Specialization) -> int:
-    return reflection.shared_bytes(pipeline.code, dict(constants))
+def shared_bytes(module: Pipeline, constants: Specialization) -> int:
+    return reflection.shared_bytes(module.code, dict(constants))
 
 
 def require_within(task: Task, constants: Specialization, device: Capabilities) -> None:
-    pipeline, threads, ranges = task.pipeline, task.constants["THREADS"], task.bindings.values()
+    module, threads, ranges = (
+        pipeline(task.kernel),
+        task.constants["THREADS"],
+        task.reads + task.writes,
+    )
     needs = (
         ("threads in a workgroup", threads, device.threads),
-        ("bytes of shared memory", shared_bytes(pipeline, constants), device.shared_bytes),
-        ("workgroups on an axis", max(task.groups), device.groups),
+        ("bytes of shared memory", shared_bytes(module, constants), device.shared_bytes),
+        ("workgroups on an axis", max(task.grid), device.groups),
         ("bytes in a binding", max(at.size for at in ranges), device.binding_bytes),
-        ("storage buffers", max(pipeline.bindings.values()) + 1, BINDINGS),
-        ("bytes of push constants", 4 * len(pipeline.push), PUSH_BYTES),
+        ("storage buffers", max(module.bindings.values()) + 1, BINDINGS),
+        ("bytes of push constants", 4 * len(module.push), PUSH_BYTES),
     )
     faults = [f"{n} {what}, of at most {most}" for what, n, most in needs if n > most]
-    if lacking := pipeline.features - device.features:
+    if lacking := module.features - device.features:
         faults.append(" and ".join(sorted(lacking)))
-    elif "subgroups" in pipeline.features and threads % device.subgroup:
+    elif "subgroups" in module.features and threads % device.subgroup:
         faults.append(f"{threads} threads to fill subgroups of {device.subgroup}")
     if any(at.offset % device.alignment for at in ranges):
         faults.append(f"a binding that is not aligned to {device.alignment} bytes")
     if faults:
-        raise DeviceLimitError(
-            f"{task.label or pipeline.name} is beyond this device's limits: it needs {faults[0]}"
-        )
+        raise DeviceLimitError(f"{task.label} is beyond this device's limits: it needs {faults[0]}")

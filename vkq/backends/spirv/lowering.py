@@ -1,225 +1,285 @@
-"""A graph whose weights and cache are on a device, and the tasks of its steps."""
+"""Lowers a graph's ops to tasks for the SPIR-V kernels."""
 
 import copy
-from functools import cached_property
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 
-import numpy as np
-
-from vkq.backends.spirv.attention import Reach, attention_tasks, joined
+from vkq.backends.spirv import plain
+from vkq.backends.spirv.attention import SHORT_CONTEXT, attention_tasks, fuse_qkv_attention
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.matmul import Chooser, Frame, LayerMemory, SpirvMatmul, stride
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.epilogue import SpirvRope
+from vkq.backends.spirv.frame import SpirvFrame
+from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
+from vkq.backends.spirv.prefetch import with_prefetch
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.backends.spirv.tiles import DECODE_TOKENS
-from vkq.dispatch.tasks import Range, Store, Task, scratch
+from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.rows import ROW_BYTES, SAMPLE_CHUNK
+from vkq.dispatch.steps import (
+    MAX_HEAD_ROWS,
+    MAX_ROWS,
+    AttentionKey,
+    Kind,
+    RowLimits,
+    StepKey,
+    StepRows,
+)
+from vkq.dispatch.tasks import Memory, Range, Task, scratch
+from vkq.dispatch.upload import Weights
+from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
-from vkq.graph.ops import Attention, CacheLayer, Embed, Graph, Heads, Linear, Merge, Rope
-from vkq.graph.passes.fuse import fuse
-from vkq.graph.passes.parallel_layers import concurrent_matmuls
-from vkq.graph.state import PAGE, CacheShape
-from vkq.weights.layout import Weights, upload_weights
-from vkq.weights.packed import ceil_div
+from vkq.graph.fused import FusedEmbed, FusedMatmul, FusedNorm, FusedRope, Merge, RopeAndStore
+from vkq.graph.graph import Block, Graph
+from vkq.graph.ops import (
+    Attention,
+    Binary,
+    Embed,
+    EmbedPosition,
+    Matmul,
+    Norm,
+    Op,
+    Rope,
+    Rotary,
+    StoreKV,
+    Unary,
+    Value,
+)
+from vkq.graph.state import CacheShape
+from vkq.graph.table import OpTable
+from vkq.weights.packed import ceil_div, round_up
+from vkq.weights.projection import Matrix
 
-# Steps are recorded for these numbers of rows. Tiles past the live rows return at once.
-ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 512)
-# Two microbatches. More would add scratch memory, and a long chunk has little idle time to fill.
-MAX_ROWS = 2 * ROW_BUCKETS[-1]
-ROW_BYTES = 16  # of a row's state, and of the header before the rows
-SETTINGS = np.dtype("f4, u4, f4, f4, f4, u4")  # as sampling.glsl has them
-RING = 4  # sampled tokens that each row keeps for the host
-MAX_HEAD_ROWS = 64  # logits are wide, so the head takes fewer rows at a time than the body
-_SAMPLE_CHUNK = 256
+# Steps are recorded for these numbers of rows, or as two microbatches of the largest.
+ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, MAX_ROWS // 2)
 
 
 def bucket(rows: int) -> int:
     return next(size for size in ROW_BUCKETS if size >= rows)
 
 
-class DeviceModel:
-    merges_on_reading = True  # which binds parts of a buffer
+class SpirvLowering(Lowering[SpirvFrame]):
+    """Without `binds_parts`, only whole buffers are bound, which rules out microbatches."""
+
+    frame_type = SpirvFrame
 
     def __init__(
         self,
-        graph: Graph,
+        memory: Memory,
         shape: CacheShape,
-        store: Store,
-        device: Capabilities,
+        caps: Capabilities,
         choose: Chooser,
+        binds_parts: bool = True,
     ) -> None:
-        self.graph = graph = fuse(graph)
-        self.shape, self.device, self.choose = shape, device, choose
+        super().__init__(memory, shape)
+        self.caps, self.choose, self._binds_parts = caps, choose, binds_parts
+        self.matmuls: list[SpirvMatmul] = []
+        self._weights: dict[Matrix, Weights] = {}  # which a tied embedding shares
+        self._paired_queries: set[Value] = set()  # in the order that attention reads
+
+    def held_to(self, caps: Capabilities) -> "SpirvLowering":
+        """The same weights and caches, with kernels chosen for these capabilities."""
+        twin = copy.copy(self)
+        twin.caps = caps
+        return twin
+
+    def begin(self, graph: Graph) -> RowLimits:
         self._caches = {
-            layer: KVBuffers.allocate(layer, shape, store, device) for layer in graph.cache_layers
+            cache: KVBuffers.allocate(cache, self.shape, self.memory, self.caps)
+            for cache in graph.caches
         }
-        self._head_tables = self._upload_head_tables(store)
-        matmuls = [op for op in (*graph.body, graph.head) if isinstance(op, Linear)]
-        self.matmuls = {op: SpirvMatmul(op, store, device) for op in matmuls}
-        for op, count in concurrent_matmuls(graph).items():
-            self.matmuls[op].concurrent_matmuls = count
-        self._tables = {op: self._table(op, store) for op in graph.body if isinstance(op, Embed)}
+        self._merges = graph.body.find(Merge) if self._binds_parts else []
+        self._concurrent = _concurrent_matmuls(graph.body)
+        self._hidden_bytes = 4 * SpirvFrame.stride(graph.hidden)
+        self._limits = self._row_limits(graph)
+        return self._limits
 
-        self._positions = {
-            op: store.upload([op.positions[: shape.context].astype(np.float32)])
-            for op in self._tables
-            if op.positions is not None
-        }
-
-        assert graph.head.out is not None
-        self.hidden_bytes = 4 * stride(graph.head.source)
-        self.logit_bytes = 4 * stride(graph.head.out)
-        widths = [op.projections[0].columns for op in matmuls]
-        widths += [sum(p.rows for p in op.projections) for op in matmuls if op is not graph.head]
-        self.microbatch_rows = self._rows_that_fit(4 * (max(widths) + 128), ROW_BUCKETS[-1])
-        # Two full microbatches make a wavefront, if the head's input has room for both.
-        roomy = MAX_ROWS * self.hidden_bytes <= device.binding_bytes
-        self.max_rows = (
-            MAX_ROWS if roomy and self.microbatch_rows == ROW_BUCKETS[-1] else self.microbatch_rows
+    def step_key(self, kind: Kind, rows: StepRows, overlap: OverlapConfig) -> StepKey:
+        recorded = next((size for size in ROW_BUCKETS if size >= rows.tokens), self._limits.step)
+        if kind in ("head", "sample"):
+            return StepKey(kind, recorded, recorded, AttentionKey(), overlap.serial)
+        microbatch = min(recorded, overlap.chunk, self._limits.microbatch)
+        if recorded == 2 * DECODE_TOKENS and self._halves_small_batches:
+            microbatch = DECODE_TOKENS
+        few = microbatch <= DECODE_TOKENS
+        attention = AttentionKey(
+            contiguous=rows.runs == 1 and not few, split_kv=few and rows.positions > SHORT_CONTEXT
         )
-        # Sampling lists a key and a token for each logit.
-        self.head_rows = self._rows_that_fit(
-            3 * self.logit_bytes, min(self.microbatch_rows, MAX_HEAD_ROWS)
-        )
-        self.step = store.zeros(ROW_BYTES * (1 + self.max_rows))
-        self.pages = store.zeros(4 * shape.sequences * shape.pages_per_sequence)
-        self.settings = store.zeros(SETTINGS.itemsize * self.head_rows)
-        self.hidden = store.zeros(self.hidden_bytes * self.max_rows)
-        self.picked = store.zeros(self.hidden_bytes * self.head_rows)  # rows copied from `hidden`
-        self.logits = store.zeros(self.logit_bytes * self.head_rows)
-        self._history = store.zeros(4 * shape.pages * PAGE)
+        stagger = overlap.decode_stagger if few else overlap.prefill_stagger
+        prefetch = overlap.prefetch_bytes if few and microbatch == recorded else 0
+        return StepKey(kind, recorded, microbatch, attention, overlap.serial, stagger, prefetch)
 
-    def can_start_at(self, row: int) -> bool:
-        """Whether a microbatch can start at this row, and have as many."""
-        return 2 * row <= self.max_rows and row * self.hidden_bytes % self.device.alignment == 0
+    def frame(self, tokens: int, step: Range, places: Mapping[Value, Range]) -> SpirvFrame:
+        return SpirvFrame(self.caps, tokens, step, places)
 
-    @cached_property
-    def decodes_on_matrix_units(self) -> bool:
-        products = {loaded.problem(2 * DECODE_TOKENS) for loaded in self.matmuls.values()}
-        return all(self.choose(one, self.device).pipeline == "decode_matrix" for one in products)
-
-    def body_tasks(self, tokens: int, reach: Reach, first: int, whole: bool) -> list[Task]:
-        """From tokens to `hidden`, for the rows from `first` on. They may be the `whole` step."""
-        tasks: list[Task] = []
+    def body_frame(
+        self, key: StepKey, first: int, step: Range, places: Mapping[Value, Range]
+    ) -> tuple[SpirvFrame, list[Task]]:
+        tokens, tasks = key.microbatch_rows, []
 
         def own_step(staged: bool) -> Range:
-            tasks.append(self._microbatch_task(first, tokens, staged))
-            return tasks[-1].bindings["microbatch"]
+            bindings = {"step": step, "microbatch": scratch(ROW_BYTES * (1 + tokens))}
+            push, grid = (
+                {"first": first, "rows": tokens, "staged": staged},
+                (ceil_div(tokens, 64), 1, 1),
+            )
+            tasks.append(spirv_task("microbatch", {"THREADS": 64}, bindings, grid, push))
+            return bindings["microbatch"]
 
-        hidden = self.hidden.part(first * self.hidden_bytes, tokens * self.hidden_bytes)
-        step = self.step if whole else own_step(staged=False)
-        frame = Frame(tokens, step, {self.graph.head.source: hidden})
-        for op in self.graph.body if self.merges_on_reading and tokens <= DECODE_TOKENS else ():
-            if isinstance(op, Merge):
-                frame.merge_on_reading(op, self.device.alignment)
-        staging = copy.copy(frame)  # the same values, under a step whose slots count up from 0
-        if any(cache.is_staged for cache in self._caches.values()):
-            staging.step = own_step(staged=True)
-        memory = {
-            layer: LayerMemory(cache.target(tokens), *self._head_tables[layer])
-            for layer, cache in self._caches.items()
-        }
-        for op in self.graph.body:
-            if isinstance(op, Linear):
-                staged = isinstance(op.finish, Heads) and self._caches[op.finish.layer].is_staged
-                tasks += self.matmuls[op].tasks(staging if staged else frame, self.choose, memory)
-            elif isinstance(op, Attention):
-                cache, per_sequence = self._caches[op.layer], self.shape.pages_per_sequence
-                tasks += cache.store_tasks(memory[op.layer].cache, step, tokens)
-                tasks += attention_tasks(
-                    op, frame, reach, cache, self.pages, per_sequence, self.device
-                )
-                # A joined task states only the product's cost, so it suits short contexts alone.
-                if one := not reach.split and joined(tasks[-2], tasks[-1], op.layer, self.device):
-                    tasks[-2:] = [one]
-            elif isinstance(op, Merge):
-                tasks.append(_merge_task(op, frame))
-            else:
-                tasks += self._embed_tasks(op, frame)
+        rows = step if tokens == key.rows else own_step(staged=False)
+        frame = SpirvFrame(self.caps, tokens, rows, places, key.attention)
+        for op in self._merges if tokens <= DECODE_TOKENS else ():
+            frame.merge_on_reading(op)
+        frame.staging = {c: own.staging(tokens) for c, own in self._caches.items() if own.is_staged}
+        if frame.staging:
+            frame.staging_step = own_step(staged=True)
+        return frame, tasks
+
+    def fuse_tasks(self, tasks: list[Task], frame: SpirvFrame) -> list[Task]:
+        # The fused task states only the matmul's cost, so it suits short contexts alone.
+        return tasks if frame.attention.split_kv else fuse_qkv_attention(tasks, frame.caps)
+
+    def with_prefetch(self, waves: Sequence[Wave], budget: int) -> list[Wave]:
+        return with_prefetch(waves, budget, self.caps)
+
+    def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
+        chunks = ceil_div(logits.width, SAMPLE_CHUNK)
+        shared = {"settings": buffers.settings, "pages": self.pages, "step": buffers.step}
+        shared |= {"logits": buffers.logits, "summaries": scratch(12 * tokens * chunks)}
+        lists = scratch(8 * tokens * (logits.width + chunks))
+        push = {"vocabulary": logits.width, "stride": SpirvFrame.stride(logits)}
+        push["pages_per_sequence"] = self.shape.pages_per_sequence
+        threads = min(self.caps.threads, 256)
+        stages = [
+            ("sample_scan", 64, {"history": self.history}, (chunks, tokens, 1)),
+            ("sample", threads, {"lists": lists, "tokens": buffers.ring}, (tokens, 1, 1)),
+        ]
+        return [
+            spirv_task(name, {"THREADS": size}, shared | own, grid, push)
+            for name, size, own, grid in stages
+        ]
+
+    def rope_table(self, rotary: Rotary) -> Range:
+        if self.shape.context >= (most := self.caps.binding_bytes // (8 * len(rotary.frequencies))):
+            raise DeviceError(
+                f"this device cannot bind the angles of {self.shape.context} positions: "
+                f"use a context of at most {most - 1}"
+            )
+        return super().rope_table(rotary)
+
+    def _matmul(self, op: FusedMatmul) -> Lowered[SpirvFrame]:
+        rope = self._rope(op.epilogue, op.out) if isinstance(op.epilogue, RopeAndStore) else None
+        loaded = SpirvMatmul(op, self.memory, self.caps, rope=rope)
+        loaded.concurrent_matmuls = self._concurrent.get(op, 1)
+        self.matmuls.append(loaded)
+        if len(op.projections) == 1:
+            self._weights[op.projections[0].matrix] = loaded.weights
+        return lambda frame: loaded.tasks(frame, self.choose)
+
+    def _rope(self, epilogue: RopeAndStore, out: Value) -> SpirvRope:
+        if epilogue.has_queries:
+            self._paired_queries.add(out)
+        return SpirvRope(epilogue, self._caches[epilogue.cache], *self.head_tables(epilogue))
+
+    def _rope_and_store(self, op: FusedRope) -> Lowered[SpirvFrame]:
+        rope, (source,) = self._rope(op.epilogue, op.out), op.inputs
+        return lambda frame: [rope.task(frame, frame[source], source.width, op.out)]
+
+    def _attention(self, op: Attention) -> Lowered[SpirvFrame]:
+        query, before = op.inputs[0], None
+        if query not in self._paired_queries:
+            query = Value(query.width)
+            epilogue = RopeAndStore("q", op.cache, op.heads)
+            before = self._rope_and_store(FusedRope(op.inputs[:1], query, epilogue))
+        buffers, pages = self._caches[op.cache], self.pages
+
+        def tasks(frame: SpirvFrame) -> list[Task]:
+            stores = buffers.store_tasks(frame.staging.get(op.cache), frame.step, frame.tokens)
+            attend = attention_tasks(op, frame[query], frame, buffers, pages)
+            return [*(before(frame) if before else ()), *stores, *attend]
+
         return tasks
 
-    def head_tasks(self, tokens: int, source: Range) -> list[Task]:
-        """From `hidden` or `picked` to `logits`."""
-        head = self.graph.head
-        assert head.out is not None
-        frame = Frame(tokens, self.step, {head.source: source, head.out: self.logits})
-        return self.matmuls[head].tasks(frame, self.choose)
-
-    def sample_tasks(self, tokens: int, ring: Range) -> list[Task]:
-        """From `logits` to a token in the ring, and in the step's rows for the next run."""
-        vocabulary = self.graph.vocabulary
-        chunks = ceil_div(vocabulary, _SAMPLE_CHUNK)
-        shared = {"settings": self.settings, "pages": self.pages, "step": self.step}
-        shared |= {"logits": self.logits, "summaries": scratch(12 * tokens * chunks)}
-        lists = scratch(8 * tokens * (vocabulary + chunks))
-        push = {"vocabulary": vocabulary, "stride": self.logit_bytes // 4}
-        push["pages_per_sequence"] = self.shape.pages_per_sequence
-        threads = min(self.device.threads, 256)
-        stages = [
-            ("sample_scan", 64, {"history": self._history}, (chunks, tokens, 1)),
-            ("sample", threads, {"lists": lists, "tokens": ring}, (tokens, 1, 1)),
-        ]
-        return [
-            Task(pipeline(name), {"THREADS": size}, shared | own, groups, push, label=name)
-            for name, size, own, groups in stages
-        ]
-
-    def _microbatch_task(self, first: int, rows: int, staged: bool) -> Task:
-        bindings = {"step": self.step, "microbatch": scratch(ROW_BYTES * (1 + rows))}
-        groups, push = (ceil_div(rows, 64), 1, 1), {"first": first, "rows": rows, "staged": staged}
-        return Task(
-            pipeline("microbatch"), {"THREADS": 64}, bindings, groups, push, label="microbatch"
-        )
-
-    def _embed_tasks(self, op: Embed, frame: Frame) -> list[Task]:
-        table = self._tables[op]
+    def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[SpirvFrame]:
+        table = self._weights.get(op.table.matrix) or upload_for([op.table], self.memory, self.caps)
         constants = table.format.constants()
         constants |= {"THREADS": 64, "OUTPUTS": op.out.width, "ROTATE": op.table.transform.rotate}
-        bindings = {"step": frame.step, "result": frame[op.out], "history": self._history}
-        if op in self._positions:
-            constants["POSITIONS"], bindings["positions"] = True, self._positions[op]
-        return [
-            Task(
-                pipeline("embed"),
+        tables = {"history": self.history}
+        if positions:
+            constants["POSITIONS"], tables["positions"] = True, positions
+        return lambda frame: [
+            spirv_task(
+                "embed",
                 constants,
-                bindings | {"weights": shard.at},
+                {"step": frame.step, "result": frame[op.out], **tables, "weights": shard.at},
                 (table.format.blocks, frame.tokens, 1),
-                shard.push | {"out_stride": stride(op.out)},
-                label="embed",
+                shard.push | {"out_stride": frame.stride(op.out)},
             )
             for shard in table.shards
         ]
 
-    def _table(self, op: Embed, store: Store) -> Weights:
-        if op.table is self.graph.head.projections[0]:
-            return self.matmuls[self.graph.head].weights
-        return upload_weights([op.table], store, self.device)
+    loaders = OpTable(
+        "the SPIR-V lowering",
+        {
+            Embed: _embed,
+            EmbedPosition: lambda self, op: partial(
+                plain.position_tasks, op, self.position_table(op.table)
+            ),
+            Matmul: lambda self, op: self._matmul(FusedMatmul.of(op)),
+            Norm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
+            Unary: lambda self, op: partial(plain.unary_tasks, op),
+            Binary: lambda self, op: partial(plain.binary_tasks, op),
+            Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
+            StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
+            Attention: _attention,
+            FusedEmbed: lambda self, op: self._embed(op, self.position_table(op.positions)),
+            FusedMatmul: _matmul,
+            FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
+            FusedRope: _rope_and_store,
+            Merge: lambda self, op: partial(plain.merge_tasks, op),
+        },
+    )
 
-    def _upload_head_tables(self, store: Store) -> dict[CacheLayer, tuple[Range, Range | None]]:
-        """Each layer's RoPE angles, and the gains of its norms of queries and keys."""
-        angles: dict[Rope, Range] = {}
-        tables = {}
-        for layer in self.graph.cache_layers:
-            if layer.rope not in angles:
-                # One more than the context: sampling moves a row past the last position.
-                positions = np.arange(self.shape.context + 1)
-                if len(positions) > (most := self.device.binding_bytes // (4 * layer.head_size)):
-                    raise DeviceError(
-                        f"this device cannot bind the angles of {self.shape.context} positions: "
-                        f"use a context of at most {most - 1}"
-                    )
-                angles[layer.rope] = store.upload([layer.rope.table(positions)])
-            gains = [norm.gain.astype(np.float32) for norm in layer.head_norms or ()]
-            tables[layer] = angles[layer.rope], store.upload(gains) if gains else None
-        return tables
+    @cached_property
+    def _halves_small_batches(self) -> bool:
+        """Whether 16 rows go as two microbatches on the decode kernels.
+
+        Without `decode_matrix` they would get a prefill tile so thin that it waits on every load.
+        """
+        aligned = DECODE_TOKENS * self._hidden_bytes % self.caps.alignment == 0
+        problems = {loaded.problem(2 * DECODE_TOKENS) for loaded in self.matmuls}
+        on_matrix_units = all(
+            self.choose(p, self.caps).pipeline == "decode_matrix" for p in problems
+        )
+        return self._binds_parts and aligned and not on_matrix_units
+
+    def _row_limits(self, graph: Graph) -> RowLimits:
+        widths = [op.out.width for op in graph.body.ops]
+        widths += [op.rows for op in graph.body.find(FusedMatmul)]
+        microbatch = self._rows_that_fit(4 * (round_up(max(widths), 128) + 128), ROW_BUCKETS[-1])
+        # Two full microbatches make a wavefront, if the head's input has room for both.
+        roomy = self._binds_parts and MAX_ROWS * self._hidden_bytes <= self.caps.binding_bytes
+        step = MAX_ROWS if roomy and microbatch == ROW_BUCKETS[-1] else microbatch
+        # Sampling lists a key and a token for each logit.
+        head = self._rows_that_fit(
+            12 * SpirvFrame.stride(graph.logits), min(microbatch, MAX_HEAD_ROWS)
+        )
+        return RowLimits(step, microbatch, head)
 
     def _rows_that_fit(self, row_bytes: int, most: int) -> int:
-        limit = min(most, self.device.binding_bytes // row_bytes)
+        limit = min(most, self.caps.binding_bytes // row_bytes)
         if limit < 1:
             raise DeviceError(f"one row needs {row_bytes} bytes, more than this device can bind")
         return max(size for size in ROW_BUCKETS if size <= limit)
 
 
-def _merge_task(op: Merge, frame: Frame) -> Task:
-    values = {"first": op.first, "second": op.second, "residual": op.residual, "result": op.out}
-    bindings, quads = {name: frame[value] for name, value in values.items()}, stride(op.out) // 4
-    groups = ceil_div(quads, 64), frame.tokens, 1
-    return Task(pipeline("merge"), {"THREADS": 64}, bindings, groups, {"quads": quads}, "merge")
+def _concurrent_matmuls(body: Block) -> dict[Op, int]:
+    """For each matmul, how many of its height have as long a chain of ops before them."""
+    depths: dict[Value, int] = {}
+    for op in body.ops:
+        depths[op.out] = 1 + max((depths.get(value, 0) for value in op.inputs), default=0)
+    places = {op: (depths[op.out], op.projections[0].rows) for op in body.find(FusedMatmul)}
+    counts = Counter(places.values())
+    return {op: counts[place] for op, place in places.items()}

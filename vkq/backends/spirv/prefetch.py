@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.dispatch.waves import Wave
 from vkq.weights.packed import ceil_div
@@ -17,10 +17,10 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
     out = []
     for index, wave in enumerate(waves):
         fetches, left = [], budget
-        if all("attention" in task.pipeline.name and task.cost.rows for task in wave):
+        if all(task.cost.per_position or task.kernel == "decode_attention" for task in wave):
             following = (t for later in waves[index + 1 :][:_WAVES_AHEAD] for t in later)
-            products = (t for t in following if t.cost.bytes_read and not t.cost.per_position)
-            for weights in (t.bindings["weights"] for t in products):
+            matmuls = (t for t in following if t.cost.bytes_read and not t.cost.per_position)
+            for weights in (t.arguments["weights"] for t in matmuls):
                 if (size := min(weights.size, left) // 4 * 4) > 0:
                     fetches.append(_fetch(weights.part(0, size), device))
                     left -= size
@@ -31,11 +31,10 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
 def _fetch(weights: Range, device: Capabilities) -> Task:
     threads = min(device.threads, 256)
     groups = min(ceil_div(weights.size, threads * _BYTES_PER_THREAD), device.groups)
-    return Task(
-        pipeline("prefetch"),
+    return spirv_task(
+        "prefetch",
         {"THREADS": threads},
         {"weights": weights, "sink": scratch(4)},
         (groups, 1, 1),
         {"words": weights.size // 4},
-        label="prefetch",
     )

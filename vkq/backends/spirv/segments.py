@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from vkq.backends.spirv.pipelines import pipeline
 from vkq.dispatch.tasks import Task
 from vkq.dispatch.waves import Wave
 
@@ -39,7 +40,7 @@ def work_of(task: Task, positions: float) -> float:
     work: float = task.cost.rows * task.cost.multiplies_per_row
     if task.cost.per_position:
         return _ATTENTION_WEIGHT * work * min(positions, task.constants.get("WINDOW") or positions)
-    return work or math.prod(task.groups) * task.constants.get("THREADS", 1) * _WORK_OF_A_THREAD
+    return work or math.prod(task.grid) * task.constants.get("THREADS", 1) * _WORK_OF_A_THREAD
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Part:
 
 def whole(waves: Sequence[Wave]) -> list[Part]:
     return [
-        Part(task, index, (0, 0, 0), task.groups, place == len(wave))
+        Part(task, index, (0, 0, 0), task.grid, place == len(wave))
         for index, wave in enumerate(waves)
         for place, task in enumerate(wave, 1)
     ]
@@ -98,7 +99,7 @@ class Cutter:
 
     def _run_length(self, task: Task, left: int, wanted: float) -> int:
         # A shader that reads the number of workgroups on an axis must get all of that axis.
-        granule = math.prod(task.groups[min(task.pipeline.counted_axes, default=3) :])
+        granule = math.prod(task.grid[min(pipeline(task.kernel).counted_axes, default=3) :])
         wanted = max(wanted, self._fewest, granule)
         return left if left < wanted + self._fewest else int(wanted) // granule * granule
 

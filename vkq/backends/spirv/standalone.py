@@ -1,4 +1,4 @@
-"""A product outside any model: its memory, and how one that is too large is cut up."""
+"""A matmul outside any model: its memory, and how one that is too large is cut up."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,10 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.lowering import ROW_BUCKETS, ROW_BYTES, bucket
-from vkq.backends.spirv.matmul import Frame, SpirvMatmul, stride
-from vkq.dispatch.tasks import Range, Store
-from vkq.graph.ops import Linear, Value
+from vkq.backends.spirv.frame import SpirvFrame
+from vkq.backends.spirv.lowering import ROW_BUCKETS, bucket
+from vkq.backends.spirv.matmul import SpirvMatmul
+from vkq.dispatch.rows import ROW_BYTES
+from vkq.dispatch.tasks import Memory, Range
+from vkq.graph.fused import FusedMatmul
+from vkq.graph.ops import Value
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection
@@ -25,40 +28,40 @@ class StandaloneMatmul:
 
     def __init__(
         self,
-        store: Store,
+        memory: Memory,
         device: Capabilities,
         projection: Projection,
         inputs: int,
         tokens: int,
         grid: Mode | None = None,
     ) -> None:
-        self._store, self.tokens = store, tokens
+        self._memory, self._caps, self.tokens = memory, device, tokens
         self._source, self._out = Value(inputs), Value(projection.rows)
         self.loaded = SpirvMatmul(
-            Linear(self._source, (projection,), self._out), store, device, grid
+            FusedMatmul((self._source,), self._out, (projection,)), memory, device, grid
         )
-        self._step = store.zeros(ROW_BYTES * (1 + tokens))
+        self._step = memory.zeros(ROW_BYTES * (1 + tokens))
         self._places = {
-            v: store.allocate(4 * tokens * stride(v)) for v in (self._source, self._out)
+            v: memory.allocate(4 * tokens * SpirvFrame.stride(v)) for v in (self._source, self._out)
         }
 
-    def frame(self) -> Frame:
-        return Frame(self.tokens, self._step, self._places)
+    def frame(self, caps: Capabilities | None = None) -> SpirvFrame:
+        return SpirvFrame(caps or self._caps, self.tokens, self._step, self._places)
 
     def write(self, x: np.ndarray) -> None:
-        padded = np.zeros((len(x), stride(self._source)), np.float32)
+        padded = np.zeros((len(x), SpirvFrame.stride(self._source)), np.float32)
         padded[:, : x.shape[1]] = x
         count = np.array([len(x)], np.uint32)
-        self._store.write([(self._places[self._source], padded), (self._step, count)])
+        self._memory.write([(self._places[self._source], padded), (self._step, count)])
 
     def read(self, count: int) -> np.ndarray:
         """The first rows of the output, as float32. An exact product's bits are int32."""
-        data = self._store.read(self._output.part(0, 4 * count * stride(self._out)))
+        data = self._memory.read(self._output.part(0, 4 * count * SpirvFrame.stride(self._out)))
         return data.view(np.float32).reshape(count, -1)[:, : self._out.width]
 
     def poison(self) -> None:
         """Fills the output with NaN, so that an element left unwritten shows."""
-        self._store.write([(self._output, np.full(self._output.size // 4, np.nan, np.float32))])
+        self._memory.write([(self._output, np.full(self._output.size // 4, np.nan, np.float32))])
 
     def apply(self, x: np.ndarray, run: Callable[[int], None]) -> np.ndarray:
         """Any number of rows. `run(count)` computes those that have been written."""

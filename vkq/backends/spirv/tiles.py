@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.pipelines import pipeline
+from vkq.dispatch.tuning import KernelConfig
 from vkq.weights.layout import MIXED, Format
 from vkq.weights.packed import ceil_div
 
@@ -24,19 +25,6 @@ class MatmulProblem:
     tokens: int
     act_planes: int  # of the widest block
     can_fuse_input: bool
-
-
-@dataclass(frozen=True)
-class KernelConfig:
-    pipeline: str
-    settings: tuple[tuple[str, int], ...]  # values for the pipeline's tunable constants
-
-    @staticmethod
-    def of(pipeline: str, **settings: int) -> "KernelConfig":
-        return KernelConfig(pipeline, tuple(sorted(settings.items())))
-
-    def __str__(self) -> str:
-        return " ".join([self.pipeline, *(f"{key.lower()}={n}" for key, n in self.settings)])
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,27 @@
 """The Vulkan backend."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from vkq.backends.base import DispatchOrder
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import Chooser
+from vkq.backends.spirv.overlap import stored_overlap
 from vkq.backends.spirv.standalone import in_parts
 from vkq.backends.spirv.tuned import TunedConfigs
+from vkq.backends.vulkan.device import VulkanDevice, VulkanRunner
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.logical import LogicalDevice
 from vkq.backends.vulkan.memory import Transfers
 from vkq.backends.vulkan.memory_types import free_bytes
 from vkq.backends.vulkan.physical import PhysicalDevice
-from vkq.backends.vulkan.runner import VulkanRunner
 from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.footprint import require_room
+from vkq.dispatch.runner import DeviceRunner
 from vkq.errors import DeviceError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.graph.state import CacheShape
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
@@ -60,7 +64,9 @@ class VulkanBackend:
         with self._device.lock:
             space = self.workspace()
             try:
-                return VulkanRunner(space, graph, cache, order, self.choose)
+                stored = stored_overlap(self.physical.identity, self.capabilities)
+                overlap = replace(stored, serial=order == "serial")
+                return DeviceRunner(VulkanDevice(space, cache, self.choose), graph, overlap)
             except BaseException:
                 space.close()
                 raise

@@ -1,11 +1,8 @@
 """What to give up when a kernel fails."""
 
-import copy
 from dataclasses import replace
 
 from vkq.backends.spirv.capabilities import Capabilities, suspect
-from vkq.backends.spirv.lowering import DeviceModel
-from vkq.backends.spirv.matmul import SpirvMatmul
 from vkq.backends.spirv.pipelines import pipeline
 
 DISPATCH_BASE = "vkCmdDispatchBase"  # it fails like a kernel, and is given up like a feature
@@ -28,19 +25,3 @@ def after_failure(caps: Capabilities, kernel: str) -> tuple[Capabilities, str] |
         small = replace(caps, threads=_MIN_THREADS)
         return small.without(*["subgroups"] * (caps.subgroup > small.threads)), "large workgroups"
     return None
-
-
-def matmul_on(loaded: SpirvMatmul, caps: Capabilities) -> SpirvMatmul:
-    """The same weights, with kernels chosen for these capabilities."""
-    twin = copy.copy(loaded)
-    twin.device = caps
-    return twin
-
-
-def model_on(model: DeviceModel, caps: Capabilities) -> DeviceModel:
-    if caps == model.device:
-        return model
-    twin = copy.copy(model)
-    twin.device = caps
-    twin.matmuls = {op: matmul_on(loaded, caps) for op, loaded in model.matmuls.items()}
-    return twin

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vkq.backends.spirv.limits import PUSH_BYTES, Specialization, require_within, specialization
-from vkq.backends.spirv.pipelines import Pipeline
+from vkq.backends.spirv.pipelines import Pipeline, pipeline
+from vkq.backends.spirv.tasks import BINDINGS, words
 from vkq.backends.vulkan.loader import NULL, create, ffi, lib, vk
 from vkq.backends.vulkan.logical import LogicalDevice
-from vkq.dispatch.tasks import BINDINGS, Task, words
+from vkq.dispatch.tasks import Task
 from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError, KernelError
 from vkq.files import atomic_write, cache_dir
 
@@ -51,7 +52,7 @@ class Kernels:
     def for_tasks(self, tasks: Iterable[Task]) -> dict[Task, Any]:
         """The VkPipeline of each task. Missing ones are compiled side by side."""
         device, caps = self._device, self._device.capabilities
-        keys = {t: _Specialized(t.pipeline, specialization(t, caps)) for t in tasks}
+        keys = {t: _Specialized(pipeline(t.kernel), specialization(t, caps)) for t in tasks}
         for task, key in keys.items():
             require_within(task, key.constants, caps)
         with device.lock:
@@ -90,15 +91,15 @@ class Kernels:
         self._cache = create("PipelineCache", self._device.handle, vk.VkPipelineCacheCreateInfo())
 
     def _build_all(self, keys: list[_Specialized]) -> None:
-        for pipeline in {key.pipeline for key in keys} - self._modules.keys():
-            info = vk.VkShaderModuleCreateInfo(codeSize=len(pipeline.code), pCode=pipeline.code)
+        for module in {key.pipeline for key in keys} - self._modules.keys():
+            info = vk.VkShaderModuleCreateInfo(codeSize=len(module.code), pCode=module.code)
             try:
-                self._modules[pipeline] = create("ShaderModule", self._device.handle, info)
+                self._modules[module] = create("ShaderModule", self._device.handle, info)
             except (DeviceMemoryError, DeviceLostError):
                 raise
             except DeviceError:
                 driver = self._device.physical.description
-                raise KernelError(pipeline.name, driver, "is rejected") from None
+                raise KernelError(module.name, driver, "is rejected") from None
         if keys:
             pool = ThreadPoolExecutor(os.cpu_count())
             try:

@@ -248,4 +248,4 @@ def _create_device(physical: PhysicalDevice, capabilities: Capabilities) -> Any:
     info = vk.VkDeviceCreateInfo(
         pNext=chain[-1], pQueueCreateInfos=[queue], ppEnabledExtensionNames=sorted(extensions)
     )
-    return create("LogicalDevice", physical.handle, info)
+    return create("Device", physical.handle, info)

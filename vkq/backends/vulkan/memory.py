@@ -11,7 +11,7 @@ from vkq.backends.vulkan import memory_types
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
 from vkq.backends.vulkan.logical import LogicalDevice, Submission
 from vkq.backends.vulkan.memory_types import COHERENT, VISIBLE, Use
-from vkq.dispatch.tasks import Buffer, Range
+from vkq.dispatch.tasks import Buffer, Copies, Range, Writes
 from vkq.errors import DeviceMemoryError
 from vkq.weights.packed import round_up
 
@@ -133,9 +133,7 @@ class Transfers:
         self._slab = self._slab or Slab(self._device, _STAGING_BYTES, "staging")
         return self._slab
 
-    def write(
-        self, writes: Sequence[tuple[Range, np.ndarray]], copies: Sequence[tuple[Range, Range]] = ()
-    ) -> None:
+    def write(self, writes: Writes, copies: Copies = ()) -> None:
         """Writes each array at the start of its range, and copies from ranges to ranges."""
         pending, used = list(copies), 0
         with self._device.lock:
@@ -173,7 +171,7 @@ class Transfers:
             lib.vkCmdFillBuffer(commands, *locate(target), round_up(target.size, 4), 0)
         self._device.run_once(Submission([commands]))
 
-    def _copy(self, copies: Sequence[tuple[Range, Range]]) -> None:
+    def _copy(self, copies: Copies) -> None:
         if copies:
             with self._device.recording() as commands:
                 for source, target in copies:
@@ -230,8 +228,8 @@ class Heap:
         )
         return at
 
-    def write(self, writes: Sequence[tuple[Range, np.ndarray]]) -> None:
-        self._transfers.write(writes)
+    def write(self, writes: Writes, copies: Copies = ()) -> None:
+        self._transfers.write(writes, copies)
 
     def read(self, at: Range) -> np.ndarray:
         return self._transfers.read(at)

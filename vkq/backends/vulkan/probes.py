@@ -14,7 +14,8 @@ from vkq.backends.vulkan.fallback import DISPATCH_BASE
 from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.dispatch.waves import schedule
 from vkq.graph.builder import Builder
-from vkq.graph.ops import CacheLayer, Graph, Norm, Rope
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Rotary
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, bipolar
 from vkq.weights.pack import pack
@@ -113,14 +114,15 @@ def _model(head_size: int) -> Graph:
 
     table = packed(_VOCABULARY, 0.05, InputTransform(FLOAT_ACTIVATIONS, rotate=True))
     q, k, v = (packed(rows, 0.025, InputTransform()) for rows in (_WIDTH, 64, 64))
-    norm = Norm(random.uniform(0.5, 1.5, _WIDTH).astype(np.float32), 1e-5)
-    rope = Rope(10000.0 ** -np.linspace(0, 1, head_size // 2))
-    layer = CacheLayer(_WIDTH // head_size, 64 // head_size, head_size, rope)
-    graph = Builder()
-    x = graph.embed(table, _WIDTH)
-    x = graph.attention(x, q, k, v, norm, layer)
-    x = graph.gated(x, dense(_WIDTH), dense(_WIDTH), norm, "silu")
-    return graph.finish(x, table, norm, _FAR_POSITION + 2)
+    gain = random.uniform(0.5, 1.5, _WIDTH).astype(np.float32)
+    rotary, g = Rotary(10000.0 ** -np.linspace(0, 1, head_size // 2)), Builder()
+    x = g.embed(table, _WIDTH)
+    for _ in g.layers(1):
+        h = x.norm(gain, 1e-5)
+        queries, keys = (h.matmul(one).rope(rotary, head_size) for one in (q, k))
+        h = queries.attend(keys, h.matmul(v), head_size).norm(gain, 1e-5)
+        x = h.matmul(dense(_WIDTH)).activate("silu") * h.matmul(dense(_WIDTH))
+    return g.graph(x.norm(gain, 1e-5).matmul(table), _FAR_POSITION + 2)
 
 
 def _step(runner: Runner, reference: Runner, shape: CacheShape, first: int, rows: int) -> bool:

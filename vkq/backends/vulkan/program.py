@@ -11,12 +11,13 @@ import numpy as np
 
 from vkq.backends.spirv import segments
 from vkq.backends.spirv.segments import Cutter, Pace, Part, work_of
+from vkq.backends.spirv.tasks import BINDINGS, push_bytes, slots_of
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
 from vkq.backends.vulkan.logical import BETWEEN_WAVES, NO_WORK, LogicalDevice, Submission
 from vkq.backends.vulkan.memory import Heap, locate
 from vkq.dispatch.arena import plan_scratch
-from vkq.dispatch.tasks import BINDINGS, Range, Task
+from vkq.dispatch.tasks import Range, Task
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
 
@@ -47,7 +48,7 @@ class Program:
         self._stamps = len(waves) // stamp_every + 1 if stamp_every else 0
         self._parts = segments.whole(waves)
         tasks = [part.task for part in self._parts]
-        self._push = {task: task.push_bytes for task in tasks}
+        self._push = {task: push_bytes(task) for task in tasks}
 
         discrete = FIRST_BUDGET_OF_A_DISCRETE_UNIT * device.capabilities.units
         self.pace = Pace(discrete if device.physical.is_discrete else FIRST_BUDGET)
@@ -208,7 +209,7 @@ class Program:
         check(lib.vkAllocateDescriptorSets(device, ffi.addressof(info), self._sets), "bind buffers")
         write = vk.VkWriteDescriptorSet(descriptorCount=BINDINGS, descriptorType=kind)
         for task, descriptors in zip(tasks, self._sets, strict=True):
-            buffers = ffi.new("VkDescriptorBufferInfo[]", [self._info(at) for at in task.slots])
+            buffers = ffi.new("VkDescriptorBufferInfo[]", [self._info(at) for at in slots_of(task)])
             write.dstSet, write.pBufferInfo = descriptors, buffers
             lib.vkUpdateDescriptorSets(device, 1, ffi.addressof(write), 0, NULL)
         return {task: self._sets + index for index, task in enumerate(tasks)}

@@ -8,7 +8,6 @@ import numpy as np
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import Chooser
 from vkq.backends.spirv.standalone import StandaloneMatmul, tokens_at_once
-from vkq.backends.vulkan.fallback import matmul_on
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.tasks import Task
 from vkq.dispatch.waves import schedule
@@ -39,8 +38,7 @@ class VulkanMatmul(StandaloneMatmul):
         return twin
 
     def tasks(self, choose: Chooser, caps: Capabilities | None = None) -> list[Task]:
-        loaded = matmul_on(self.loaded, caps) if caps else self.loaded
-        return loaded.tasks(self.frame(), choose)
+        return self.loaded.tasks(self.frame(caps), choose)
 
 
 def run_matmul(

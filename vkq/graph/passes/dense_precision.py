@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast, get_args
 
 from vkq.errors import InputError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import DensePrecision, Projection
 

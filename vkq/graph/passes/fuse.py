@@ -1,54 +1,176 @@
-"""Merges projections of the same input, so that a layer is five operations."""
+"""Fuses primitive ops into the shapes of the kernels, so that a Llama layer is five ops.
 
-from collections.abc import Sequence
+Fusion is only ever an optimization. What no pattern matches runs on its op's plain kernel.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Literal, cast, get_args
 
-from vkq.graph.ops import Gate, Graph, Heads, Linear, Op
+from vkq.graph.fused import (
+    Activate,
+    AddResidual,
+    Epilogue,
+    FusedEmbed,
+    FusedMatmul,
+    FusedNorm,
+    FusedRope,
+    Gate,
+    GatePair,
+    Merge,
+    RopeAndStore,
+    Store,
+)
+from vkq.graph.graph import Block, Graph
+from vkq.graph.ops import (
+    Activation,
+    Attention,
+    Binary,
+    Embed,
+    EmbedPosition,
+    Matmul,
+    Norm,
+    Op,
+    Rope,
+    StoreKV,
+    Unary,
+    Value,
+)
 from vkq.weights.packed import BLOCK_ROWS
 
+Supports = Callable[[Op], bool]  # whether the device has a kernel for a fused op
+Match = tuple[Op, Sequence[Op]]  # a fused op, and the ops that it stands for
 
-def fuse(graph: Graph) -> Graph:
-    body: list[Op] = []
-    for op in graph.body:
-        body.append(op)
-        if merged := _merge_heads(body[-3:]):
-            body[-3:] = [merged]
-        elif merged := _merge_gate(body[-2:]):
-            body[-2:] = [merged]
-    return replace(graph, body=tuple(body))
+_PARTS: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
 
 
-def _merge_heads(ops: Sequence[Op]) -> Linear | None:
-    match ops:
-        case [
-            Linear(finish=Heads(layer, "q")) as q,
-            Linear(finish=Heads(_, "k")) as k,
-            Linear(finish=Heads(_, "v")) as v,
-        ] if _can_merge(q, k, v):
-            projections = q.projections + k.projections + v.projections
-            return replace(q, projections=projections, finish=Heads(layer, "qkv"))
-    return None
+def fuse(graph: Graph, supports: Supports = lambda op: True) -> Graph:
+    return graph.map_blocks(lambda block: _fuse_block(block, supports))
 
 
-def _merge_gate(ops: Sequence[Op]) -> Linear | None:
-    match ops:
-        case [Linear(finish=None) as gate, Linear(finish=Gate(activation, by)) as up] if (
-            by is gate.out and _can_merge(gate, up)
-        ):
-            projections = gate.projections + up.projections
-            return replace(up, projections=projections, finish=Gate(activation, None))
-    return None
+def _fuse_block(block: Block, supports: Supports) -> Block:
+    """Matches from the last op back, so that the longest pattern gets each op."""
+    patterns, place = _Patterns(block), {op: index for index, op in enumerate(block.ops)}
+    result: dict[Op, Op | None] = {}
+    for op in reversed(block.ops):
+        for fused, covered in patterns.ending_at(op):
+            if result.keys().isdisjoint(covered) and supports(fused):
+                result |= dict.fromkeys(covered) | {max(covered, key=place.__getitem__): fused}
+    ops = block.edited(result).ops
+    # A norm goes once every matmul that read it has taken it in.
+    needed = {block.output, *(value for op in ops for value in op.inputs)}
+    return Block(tuple(op for op in ops if op.out in needed or not isinstance(op, Norm)))
 
 
-def _can_merge(first: Linear, *others: Linear) -> bool:
-    lead = first.projections[0]
-    return all(
-        op.source is first.source
-        and op.norm is first.norm
-        and projection.rows % BLOCK_ROWS == 0
+class _Patterns:
+    def __init__(self, block: Block) -> None:
+        self._block, self._writer = block, block.private_writer
+
+    def ending_at(self, op: Op) -> Iterator[Match]:
+        """The ways to fuse the op with those before it, best first."""
+        match op:
+            case Attention():
+                yield from self._attention_inputs(op)
+            case Binary(inputs=(a, b), function=function) if a.width == b.width:
+                for first, second in (a, b), (b, a):
+                    if function == "add":
+                        yield from self._sum(first, second, op)
+                    elif function == "multiply":
+                        yield from self._gate(first, second, op)
+            case Unary() if activation := _activation(op):
+                if matmul := self._writer(op.inputs[0], Matmul):
+                    yield self._matmul(matmul, op.out, Activate(activation)), (matmul, op)
+            case Matmul():
+                yield self._matmul(op, op.out, Store()), (op,)
+
+    def _matmul(self, op: Matmul, out: Value, epilogue: Epilogue, *operand: Value) -> FusedMatmul:
+        """With the norm before it, if that is of whole rows and only matmuls read it."""
+        (source,) = op.inputs
+        norm, readers = self._block.writers.get(source), self._block.readers[source]
+        only_matmuls = all(isinstance(reader, Matmul) for reader in readers)
+        if isinstance(norm, Norm) and norm.size == source.width and only_matmuls:
+            return FusedMatmul((*norm.inputs, *operand), out, (op.projection,), norm, epilogue)
+        return FusedMatmul((source, *operand), out, (op.projection,), None, epilogue)
+
+    def _sum(self, first: Value, second: Value, add: Op) -> Iterator[Match]:
+        if matmul := self._writer(second, Matmul):
+            yield self._matmul(matmul, add.out, AddResidual(), first), (matmul, add)
+        if norm := self._writer(second, Norm):
+            fused = FusedNorm((*norm.inputs, first), add.out, norm.gain, norm.eps, norm.bias)
+            yield fused, (norm, add)
+        tokens, positions = self._writer(first, Embed), self._writer(second, EmbedPosition)
+        if tokens and positions:
+            yield FusedEmbed((), add.out, tokens.table, positions.table), (tokens, positions, add)
+        less = self._writer(second, Binary)
+        if less and less.function == "subtract" and less.inputs[1].width == first.width:
+            yield Merge((first, *less.inputs), add.out), (less, add)
+
+    def _gate(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
+        unary, up = self._writer(first, Unary), self._writer(second, Matmul)
+        if not (unary and up and (activation := _activation(unary))):
+            return
+        if gate := self._writer(unary.inputs[0], Matmul):
+            pair = [self._matmul(op, multiply.out, GatePair(activation)) for op in (gate, up)]
+            if stacked := _stacked(pair):
+                yield stacked, (gate, unary, up, multiply)
+        yield self._matmul(up, multiply.out, Gate(activation), *unary.inputs), (unary, up, multiply)
+
+    def _attention_inputs(self, op: Attention) -> Iterator[Match]:
+        stores = [self._writer(value, StoreKV) for value in op.inputs[1:]]
+        if not (stores[0] and stores[1]) or len(self._block.readers[op.inputs[0]]) > 1:
+            return
+        # For q, k and v: the ops that the epilogue stands for, and the value that those start from.
+        chains: list[list[Op]] = [[], [stores[0]], [stores[1]]]
+        sources = [op.inputs[0], *stores[0].inputs, *stores[1].inputs]
+        shared, size = RopeAndStore("qkv", op.cache, op.heads), op.cache.head_size
+
+        def take(*pair: Op) -> None:
+            for index, earlier in enumerate(pair):
+                chains[index].append(earlier)
+                sources[index] = earlier.inputs[0]
+
+        q, k = (self._writer(value, Rope) for value in sources[:2])
+        if q and k and q.rotary is k.rotary and q.head_size == k.head_size == 2 * q.pairs == size:
+            shared = replace(shared, rotary=q.rotary)
+            take(q, k)
+        q_norm, k_norm = (self._writer(value, Norm) for value in sources[:2])
+        if q_norm and k_norm and _are_head_norms(q_norm, k_norm, size):
+            shared = replace(shared, norms=(q_norm, k_norm))
+            take(q_norm, k_norm)
+
+        separate: list[tuple[FusedMatmul, list[Op]]] = []
+        standalone: list[Match] = []
+        for part, chain, source, out in zip(_PARTS, chains, sources, op.inputs, strict=True):
+            epilogue = replace(shared, part=part)
+            if matmul := self._writer(source, Matmul):
+                separate.append((self._matmul(matmul, out, epilogue), [matmul, *chain]))
+            if chain:
+                standalone.append((FusedRope((source,), out, epilogue), chain))
+        if len(separate) == len(_PARTS) and (stacked := _stacked([one for one, _ in separate])):
+            covered = [earlier for _, chain in separate for earlier in chain]
+            yield replace(stacked, epilogue=shared), covered
+        yield from separate
+        yield from standalone
+
+
+def _activation(op: Unary) -> Activation | None:
+    return cast(Activation, op.function) if op.function in get_args(Activation) else None
+
+
+def _are_head_norms(q: Norm, k: Norm, head_size: int) -> bool:
+    return q.size == k.size == head_size and q.eps == k.eps and q.bias is None and k.bias is None
+
+
+def _stacked(ops: Sequence[FusedMatmul]) -> FusedMatmul | None:
+    """The first op with the projections of all, if one kernel can read them as one matrix."""
+    first, lead = ops[0], ops[0].projections[0]
+    projections = tuple(projection for op in ops for projection in op.projections)
+    same_input = all(op.source is first.source and op.norm is first.norm for op in ops)
+    same_format = all(
+        projection.rows % BLOCK_ROWS == 0
         and projection.matrix.layout == lead.matrix.layout
         and projection.precision == lead.precision
         and projection.transform.agrees_with(lead.transform)
-        for op in (first, *others)
-        for projection in op.projections
+        for projection in projections
     )
+    return replace(first, projections=projections) if same_input and same_format else None

@@ -8,19 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vkq.backends.numpy.weights import Weights
 from vkq.errors import ModelError
-from vkq.graph.ops import Add, Attention
+from vkq.graph.graph import Block, InputGroup
+from vkq.graph.ops import Matmul
+from vkq.graph.reference import Context, Live, drop_spent, evaluate
 from vkq.quantize.basis import float_weights, in_basis
 from vkq.quantize.calibrate.blocks import (
-    InputGroup,
-    Live,
-    Stage,
-    finish,
+    chunk_context,
+    input_of,
     projections_of,
-    read,
-    run_attention,
-    stage_weights,
+    residual_of,
     token_gains,
 )
 from vkq.quantize.gptq import Factor
@@ -41,68 +38,73 @@ class Recipe:
     quantizers: Sequence[Quantizer]
 
 
-def fit_stage(
-    stage: Stage, streams: np.ndarray, recipes: Mapping[InputGroup, Recipe]
+def fit_layer(
+    layer: Block, streams: np.ndarray, recipes: Mapping[InputGroup, Recipe]
 ) -> list[Projection]:
-    """The stage's new projections. Those with no recipe stay as they are.
+    """The layer's new projections. Those with no recipe stay as they are.
 
-    `streams` is the input of the float model's stage and of the quantized one's, [2, chunks,
+    `streams` is the input of the float model's layer and of the quantized one's, [2, chunks,
     length, width]. It becomes their output.
     """
-    floats, rounded = ([{stage.source: x} for x in stream] for stream in streams)
+    floats, rounded = ([{layer.input: x} for x in stream] for stream in streams)
+    groups = {group[0]: group for group in layer.input_groups}
     fitted: list[Projection] = []
-    for step in stage.steps:
-        if isinstance(step, Attention):
+    for op in layer.ops:
+        context = chunk_context(streams.shape[2])
+        if not isinstance(op, Matmul):
             for live in (*floats, *rounded):
-                run_attention(step, live)
-            continue
-        weights, projections = stage_weights(), projections_of(step)
-        if step in recipes:
-            projections = _fit(step, recipes[step], floats, rounded, weights)
-            fitted += projections
-        else:
-            for live in floats:
-                _advance(step, projections, live, weights)
-        for live in rounded:
-            _advance(step, projections, live, weights)
+                live[op.out] = evaluate(op, context, live)
+        elif group := groups.get(op):  # the first of a group runs all of it
+            if group in recipes:
+                projections = _fit(layer, group, recipes[group], floats, rounded, context)
+                fitted += projections
+                pairs = zip(group, projections, strict=True)
+                group = tuple(replace(member, projection=new) for member, new in pairs)
+            else:
+                for live in floats:
+                    _run(group, context, live)
+            for live in rounded:
+                _run(group, context, live)
+        for live in (*floats, *rounded):
+            drop_spent(layer, op, live)
     for stream, lives in zip(streams, (floats, rounded), strict=True):
-        stream[:] = [live[stage.out] for live in lives]
+        stream[:] = [live[layer.output] for live in lives]
     return fitted
 
 
-def _advance(
-    readers: InputGroup, projections: Sequence[Projection], live: Live, weights: Weights
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    inputs = read(readers[0], live)
-    products = [weights.project(inputs, projection) for projection in projections]
-    for op, product in zip(readers, products, strict=True):
-        finish(op, product, live)
-    return inputs, products
+def _run(group: InputGroup, context: Context, live: Live) -> None:
+    live |= {op.out: evaluate(op, context, live) for op in group}
 
 
 def _fit(
-    readers: InputGroup, recipe: Recipe, floats: list[Live], rounded: list[Live], weights: Weights
+    layer: Block,
+    group: InputGroup,
+    recipe: Recipe,
+    floats: list[Live],
+    rounded: list[Live],
+    context: Context,
 ) -> list[Projection]:
     """Also advances the float model. Sums are kept apart for the two halves of the text."""
-    originals, width = projections_of(readers), readers[0].source.width
+    originals, width = projections_of(group), input_of(group).width
     columns = round_up(width, recipe.width)
     hessians = np.zeros((2, columns, columns), np.float32)
     overlaps = [np.zeros((2, p.rows, columns), np.float32) for p in originals]
     tokens = 0
     for index, (ideal, real) in enumerate(zip(floats, rounded, strict=True)):
-        inputs, products = _advance(readers, originals, ideal, weights)
-        gains = token_gains(readers, ideal, inputs)
-        x = recipe.transform.apply(read(readers[0], real), columns, recipe.width) * gains
+        _run(group, context, ideal)
+        gains = token_gains(layer, group, ideal)
+        x = recipe.transform.apply(real[input_of(group)], columns, recipe.width) * gains
         half, tokens = 2 * index // len(floats), tokens + len(x)
         hessians[half] += x.T @ x
         x *= gains
-        for op, target, overlap in zip(readers, products, overlaps, strict=True):
-            if (bias := op.projections[0].bias) is not None:
+        for op, overlap in zip(group, overlaps, strict=True):
+            target = ideal[op.out]
+            if (bias := op.projection.bias) is not None:
                 target = target - bias
-            if isinstance(op.finish, Add):
-                target = target + (ideal[op.finish.residual] - real[op.finish.residual])
+            if residual := residual_of(layer, op):
+                target = target + (ideal[residual] - real[residual])
             overlap[half] += target.T @ x
-    weights.clear()
+    context.weights.clear()
 
     factor, fitted = Factor.of(hessians.sum(0), tokens, recipe.width), []
     for original, overlap, quantizer in zip(originals, overlaps, recipe.quantizers, strict=True):

@@ -17,7 +17,7 @@ from vkq.checkpoints.saved import write_saved
 from vkq.engine import Engine, checks
 from vkq.errors import DeviceError, InputError, ModelError
 from vkq.files import cache_dir
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.models import build_graph
 from vkq.quantize import cache, describe, quantize_graph
 from vkq.quantize.calibrate import text as texts
@@ -25,15 +25,15 @@ from vkq.quantize.calibrate.layers import quantize_layers
 from vkq.quantize.calibrate.output import Output
 from vkq.quantize.calibrate.planning import Planner
 from vkq.quantize.comparison import Divergence, divergence, scored_logits
+from vkq.quantize.options import Progress, QuantizeOptions, with_act_bits
 from vkq.quantize.outliers import Outliers
-from vkq.quantize.precision import Precision, Progress, with_act_bits
 from vkq.quantize.summary import describe_formats
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Projection, stack
 from vkq.weights.sq import SqFormat
 from vkq.weights.transform import NO_DYNAMIC_MASKS
 
-_METHOD_VERSION = 1  # raise it with any change to what is cached or resumed
+_METHOD_VERSION = 2  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
 _NARROW_BITS = 4  # of activations in SQ-format, unless asked otherwise
 
@@ -55,7 +55,7 @@ def _no_bar(label: str) -> AbstractContextManager[Progress]:
 def quantize_model(
     model: str | os.PathLike[str],
     folder: Path,
-    precision: Precision,
+    options: QuantizeOptions,
     backend: Backend,
     calibration: str | None = None,
     seed: int = 0,
@@ -67,9 +67,9 @@ def quantize_model(
 
     `sq` puts the weights in SQ-format, and `outliers` the activations.
     """
-    if outliers and precision.act_bits is None:
-        precision = replace(precision, act_bits=_NARROW_BITS)
-    _check_formats(precision, sq, outliers, backend)
+    if outliers and options.act_bits is None:
+        options = replace(options, act_bits=_NARROW_BITS)
+    _check_formats(options, sq, outliers, backend)
     checks.whole_number(seed, "seed", 0)
     output = Output(folder)
     if Path(model).expanduser().resolve() == output.folder:
@@ -77,7 +77,7 @@ def quantize_model(
     checkpoint = open_checkpoint(model)
     original = build_graph(checkpoint)
     _require_storable(original)
-    planner = Planner(original, precision, sq, outliers)
+    planner = Planner(original, options, sq, outliers)
     graph = planner.graph
     text = (
         None if calibration is None else texts.from_string(calibration, checkpoint.tokenizer, graph)
@@ -85,23 +85,23 @@ def quantize_model(
     output.begin()
     text = text or _sampled_text(checkpoint, graph, backend, seed, bars)
 
-    names = [readers[0].projections[0].name for readers in planner.wanted]
-    inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, precision.act_bits, names]
+    names = [group[0].projection.name for group in planner.wanted]
+    inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, options.act_bits, names]
     if outliers and not outliers.dynamic:  # their permutation changes the estimates
         inputs.append(outliers)
     with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
         with bars("Measuring sensitivity") as report:
             recipes = planner.recipes(text.calibration, seed, _cache_path(*inputs), report)
         with bars("Quantizing the embedding") as report:
-            head_bits = precision.head_bits or _HEAD_BITS
+            head_bits = options.head_bits or _HEAD_BITS
             start = quantize_graph(
                 graph, fingerprint=checkpoint.fingerprint, head_bits=head_bits, report=report
             )
         with bars("Quantizing") as report, output.explained():
-            work = output.work / _key(*inputs, precision, sq, outliers)
+            work = output.work / _key(*inputs, options, sq, outliers)
             graph = quantize_layers(graph, start, text.calibration, recipes, work, report)
-    if precision.act_bits is not None:
-        graph = with_act_bits(graph, precision.act_bits)
+    if options.act_bits is not None:
+        graph = with_act_bits(graph, options.act_bits)
     with output.publishing() as draft:
         notes = {"bits_per_weight": round(describe(graph)[0], 4)}
         write_saved(draft, checkpoint, _as_stored(graph), notes)
@@ -119,9 +119,9 @@ def quantize_model(
 
 
 def _check_formats(
-    precision: Precision, sq: SqFormat | None, outliers: Outliers | None, backend: Backend
+    options: QuantizeOptions, sq: SqFormat | None, outliers: Outliers | None, backend: Backend
 ) -> None:
-    sized = precision.bits is not None or precision.mode is not None
+    sized = options.bits is not None or options.mode is not None
     if not sized and not sq:
         raise InputError("give a budget, such as --bits 4.5, a --mode, or --format sq")
     if sized and sq:
@@ -129,7 +129,7 @@ def _check_formats(
             "SQ-format's bits follow from --sparsity and its two widths: "
             "leave out --bits and --mode"
         )
-    if outliers and (precision.act_bits or 0) >= 8:
+    if outliers and (options.act_bits or 0) >= 8:
         raise InputError("--act-sparsity mixes 8 bits with fewer: give --act-bits from 1 to 7")
     if outliers and outliers.dynamic and backend.name != "numpy":
         raise DeviceError(NO_DYNAMIC_MASKS)

@@ -1,4 +1,4 @@
-"""Fits stage after stage, and keeps each on disk so that an interrupted run can go on."""
+"""Fits layer after layer, and keeps each on disk so that an interrupted run can go on."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,10 +7,10 @@ import numpy as np
 
 from vkq.checkpoints.packed_tensors import encode
 from vkq.errors import InputError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph, InputGroup
 from vkq.quantize import cache
-from vkq.quantize.calibrate.blocks import InputGroup, embed, projections_of, split
-from vkq.quantize.calibrate.fitting import Recipe, fit_stage
+from vkq.quantize.calibrate.blocks import embed, projections_of
+from vkq.quantize.calibrate.fitting import Recipe, fit_layer
 from vkq.weights.projection import Projection
 
 
@@ -25,14 +25,14 @@ def quantize_layers(
     """`start`, which has the final embedding, with the original's blocks fitted to the recipes."""
     if not recipes:
         return start
-    stages, streams_path = list(split(original)), folder / "streams.safetensors"
+    layers, streams_path = original.layers, folder / "streams.safetensors"
 
-    def stage_path(index: int) -> Path:
-        return folder / f"stage-{index}.safetensors"
+    def layer_path(index: int) -> Path:
+        return folder / f"layer-{index}.safetensors"
 
     def load(index: int) -> list[Projection] | None:
-        wanted = [p for r in stages[index].readers if r in recipes for p in projections_of(r)]
-        return cache.load(stage_path(index), wanted)
+        wanted = [p for g in layers[index].input_groups if g in recipes for p in projections_of(g)]
+        return cache.load(layer_path(index), wanted)
 
     done, state = cache.read(streams_path) or (0, {})
     results = [load(index) for index in range(done)]
@@ -41,9 +41,9 @@ def quantize_layers(
     else:
         results, streams = [], np.stack([embed(original, chunks), embed(start, chunks)])
     state.clear()
-    for index in range(len(results), len(stages)):
-        report(index, len(stages))
-        cache.write(stage_path(index), *encode(fit_stage(stages[index], streams, recipes)))
+    for index in range(len(results), len(layers)):
+        report(index, len(layers))
+        cache.write(layer_path(index), *encode(fit_layer(layers[index], streams, recipes)))
         cache.write(streams_path, index + 1, {"streams": streams})
         results.append(load(index))  # mapped, the system can page them out
     if None in results:

@@ -10,22 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from vkq.errors import InputError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph, InputGroup
 from vkq.quantize import cache, describe
 from vkq.quantize.allocation import allocate, least_bits, uniform_layouts
-from vkq.quantize.calibrate.blocks import InputGroup, projections_of, split
+from vkq.quantize.calibrate.blocks import input_of, projections_of
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
 from vkq.quantize.calibrate.statistics import collect_statistics
 from vkq.quantize.error_estimate import ErrorEstimate, estimate_error
 from vkq.quantize.gptq import round_matrix
+from vkq.quantize.options import QuantizeOptions
 from vkq.quantize.outliers import Outliers
-from vkq.quantize.precision import Precision
 from vkq.quantize.sq import round_sq
-from vkq.quantize.summary import stored_bytes
 from vkq.weights.modes import BINARY, TERNARY, mode_named
 from vkq.weights.pack import pack_codes
 from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, block_width, round_up
-from vkq.weights.projection import LowBitMatrix, Projection, converted, has_mode
+from vkq.weights.projection import LowBitMatrix, Projection, converted, has_mode, stored_bytes
 from vkq.weights.sq import SqFormat, SqMatrix
 from vkq.weights.transform import InputTransform
 
@@ -38,27 +37,27 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
-        precision: Precision,
+        options: QuantizeOptions,
         sq: SqFormat | None = None,
         outliers: Outliers | None = None,
     ) -> None:
-        self._precision, self._sq, self._outliers = precision, sq, outliers
-        self.graph = graph = graph if precision.bits is None else graph.map_projections(_narrowed)
-        every = [readers for stage in split(graph) for readers in stage.readers]
+        self._options, self._sq, self._outliers = options, sq, outliers
+        self.graph = graph = graph if options.bits is None else graph.map_projections(_narrowed)
+        every = [group for layer in graph.layers for group in layer.input_groups]
         all_fit = self._meets(every)
-        self.wanted = [readers for readers in every if not (all_fit or self._meets([readers]))]
-        if precision.bits is not None:
-            kept = _stored_bits([readers for readers in every if readers not in self.wanted])
-            self._budget = precision.bits * _weights(every) - kept
+        self.wanted = [group for group in every if not (all_fit or self._meets([group]))]
+        if options.bits is not None:
+            kept = _stored_bits([group for group in every if group not in self.wanted])
+            self._budget = options.bits * _weights(every) - kept
             permuted = outliers is not None and not outliers.dynamic
-            least = sum(least_bits(_rows(r), r[0].source.width, permuted) for r in self.wanted)
+            least = sum(least_bits(_rows(g), input_of(g).width, permuted) for g in self.wanted)
             if least > self._budget and self.wanted:
                 smallest = math.ceil((least + kept) / _weights(every) * 1000) / 1000
                 raise InputError(
-                    f"a budget of {precision.bits:g} bits is too small: with its scales and "
+                    f"a budget of {options.bits:g} bits is too small: with its scales and "
                     f"padding this model needs at least {smallest:g} bits per weight"
                 )
-        if any(isinstance(p.matrix, LowBitMatrix) for r in self.wanted for p in projections_of(r)):
+        if any(isinstance(p.matrix, LowBitMatrix) for g in self.wanted for p in projections_of(g)):
             _log.warning(
                 "this model is already quantized, to %.2f bits, and rounding it again adds error: "
                 "run it as stored, or quantize its float original",
@@ -71,25 +70,25 @@ class Planner:
         """The estimates serve any budget, so they are cached, at `path`."""
         if not self.wanted:
             return {}
-        act_bits, outliers = self._precision.act_bits or 8, self._outliers
+        act_bits, outliers = self._options.act_bits or 8, self._outliers
         if (estimates := _load(path, self.wanted)) is None:
             # Half of the text is enough to rank the blocks.
             found = {
-                seen.readers: estimate_error(
+                seen.group: estimate_error(
                     seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, outliers
                 )
                 for seen in collect_statistics(self.graph, chunks[::2], self.wanted, seed, report)
             }
-            estimates = [found[readers] for readers in self.wanted]
+            estimates = [found[group] for group in self.wanted]
             _save(path, estimates)
         recipes = {}
-        for readers, each, quantizers in zip(
+        for group, each, quantizers in zip(
             self.wanted, estimates, self._quantizers(estimates), strict=True
         ):
             transform = each.transform(act_bits, outliers)
             if self._sq:
                 transform = _for_sq(transform, each.inputs)
-            recipes[readers] = Recipe(transform, each.width, quantizers)
+            recipes[group] = Recipe(transform, each.width, quantizers)
         return recipes
 
     def _quantizers(self, estimates: Sequence[ErrorEstimate]) -> Iterator[list[Quantizer]]:
@@ -97,23 +96,23 @@ class Planner:
             for each in estimates:
                 yield [partial(round_sq, sq=self._sq, width=each.width)] * len(each.rows)
             return
-        if self._precision.mode is None:
+        if self._options.mode is None:
             layouts = allocate(estimates, self._budget)
         else:
-            layouts = [uniform_layouts(f, mode_named(self._precision.mode)) for f in estimates]
+            layouts = [uniform_layouts(f, mode_named(self._options.mode)) for f in estimates]
         for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
             yield [partial(round_matrix, layout=one, columns=columns) for one in chosen]
 
     def _meets(self, some: Sequence[InputGroup]) -> bool:
-        matrices = [p.matrix for readers in some for p in projections_of(readers)]
+        matrices = [p.matrix for group in some for p in projections_of(group)]
         if self._outliers or not all(isinstance(matrix, LowBitMatrix) for matrix in matrices):
             return False
         if self._sq:
             return all(isinstance(m, SqMatrix) and m.sq == self._sq for m in matrices)
-        if self._precision.bits is not None:
-            return _stored_bits(some) <= self._precision.bits * _weights(some)
-        return all(has_mode(matrix, mode_named(str(self._precision.mode))) for matrix in matrices)
+        if self._options.bits is not None:
+            return _stored_bits(some) <= self._options.bits * _weights(some)
+        return all(has_mode(matrix, mode_named(str(self._options.mode))) for matrix in matrices)
 
 
 def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
@@ -124,16 +123,16 @@ def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
     return replace(transform, rotate=transform.is_narrow, smoothing=smoothing)
 
 
-def _rows(readers: InputGroup) -> list[int]:
-    return [projection.rows for projection in projections_of(readers)]
+def _rows(group: InputGroup) -> list[int]:
+    return [projection.rows for projection in projections_of(group)]
 
 
 def _weights(some: Sequence[InputGroup]) -> int:
-    return sum(sum(_rows(readers)) * readers[0].source.width for readers in some)
+    return sum(sum(_rows(group)) * input_of(group).width for group in some)
 
 
 def _stored_bits(some: Sequence[InputGroup]) -> int:
-    return 8 * stored_bytes(p for readers in some for p in projections_of(readers))
+    return 8 * stored_bytes(p for group in some for p in projections_of(group))
 
 
 def _narrowed(projection: Projection) -> Projection:
@@ -178,10 +177,10 @@ def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | Non
         return [arrays[f"{at}.{kind}.{index}"] for index in range(len(wanted[at]))]
 
     estimates = []
-    for at, (readers, name) in enumerate(zip(wanted, scale_types, strict=True)):
-        inputs, smoothing = readers[0].source.width, arrays.get(f"{at}.smoothing")
-        errors = {group: parts(at, group) for group in (WHOLE_ROW, block_width(inputs))}
+    for at, (group, name) in enumerate(zip(wanted, scale_types, strict=True)):
+        inputs, smoothing = input_of(group).width, arrays.get(f"{at}.smoothing")
+        errors = {size: parts(at, size) for size in (WHOLE_ROW, block_width(inputs))}
         exact, scale_type = parts(at, "exact"), np.dtype(name).type
-        rows, order = _rows(readers), arrays.get(f"{at}.permutation")
+        rows, order = _rows(group), arrays.get(f"{at}.permutation")
         estimates.append(ErrorEstimate(inputs, rows, smoothing, errors, exact, scale_type, order))
     return estimates

@@ -11,7 +11,7 @@ from vkq.backends.base import NOT_FINITE, PAGE, Backend, CacheShape, Sampling, S
 from vkq.checkpoints import Tokenizer
 from vkq.engine import checks, perplexity
 from vkq.errors import InputError, ModelError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.packed import ceil_div
 
 _TOKENS = 9216  # a ninth of them is held out

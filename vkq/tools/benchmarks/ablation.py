@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from vkq.backends.spirv.tiles import KernelConfig, default_configs
+from vkq.backends.spirv.tiles import default_configs
 from vkq.backends.vulkan.backend import VulkanBackend
+from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import DeviceError
 from vkq.tools import speed
 from vkq.tools.random_weights import MIXED, Recipe, random_matrix, random_transform

@@ -11,7 +11,7 @@ import numpy as np
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.memory import Heap, pointer_to
 from vkq.backends.cuda.tuned import TunedPlans
-from vkq.backends.spirv.tiles import KernelConfig
+from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import DeviceError
 from vkq.tools.random_weights import Recipe, random_matrix
 from vkq.tools.tune.cuda import CudaBench, blas_chain, median_seconds

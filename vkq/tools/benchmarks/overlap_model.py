@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.base import Step
-from vkq.backends.spirv.lowering import ROW_BYTES
-from vkq.backends.spirv.steps import Kind
+from vkq.backends.spirv.overlap import default_overlap
 from vkq.backends.vulkan.backend import VulkanBackend
-from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, OverlapConfig, default_overlap
+from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, OverlapConfig
+from vkq.dispatch.rows import ROW_BYTES
+from vkq.dispatch.steps import Kind
 from vkq.dispatch.waves import Wave, interleave, schedule
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.graph.state import PAGE, CacheShape
 from vkq.tools.benchmarks.comparison import SERIAL, Comparison, Result
 from vkq.tools.speed import SAMPLING
@@ -91,7 +92,7 @@ class ModelBench:
 
             return np.concatenate([one.outputs(run_from_the_start) for one in alone])
 
-        return Comparison(self.runner.space, arrangements, outputs, reset)
+        return Comparison(self.runner.device.space, arrangements, outputs, reset)
 
     def _case(
         self,
@@ -103,10 +104,10 @@ class ModelBench:
         values: Mapping[str, int],
     ) -> Case:
         runner, rows = self.runner, len(positions)
-        model, transfers = runner.model, runner.space.transfers
+        model, transfers = runner.model, runner.device.space.transfers
 
         def waves(arrangement: OverlapConfig) -> list[Wave]:
-            runner.arrangement = arrangement
+            runner.overlap = arrangement
             return runner.waves(kind, rows, max(positions) + 1, kind == "body")
 
         arrangements = {SERIAL: waves(replace(base, serial=True))}
@@ -133,13 +134,13 @@ class ModelBench:
                 )  # the sampled tokens
             return np.concatenate(parts).view(np.float32)
 
-        default = getattr(default_overlap(model.device), setting)
+        default = getattr(default_overlap(runner.device.lowering.caps), setting)
         return Case(
-            Comparison(runner.space, arrangements, outputs, reset), setting, values, default
+            Comparison(runner.device.space, arrangements, outputs, reset), setting, values, default
         )
 
     def _fill(self, sequences: int, length: int) -> None:
-        self.runner.arrangement = OverlapConfig()
+        self.runner.overlap = OverlapConfig()
         for sequence in range(sequences):
             for start in range(0, length, self.runner.max_rows):
                 positions = range(start, min(start + self.runner.max_rows, length))

@@ -7,7 +7,7 @@ import numpy as np
 
 from vkq.errors import InputError
 from vkq.files import atomic_write
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import MODES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div
@@ -37,7 +37,7 @@ def plot_modes(path: Path, graph: Graph, title: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    maps, layers = mode_maps(graph), len(graph.cache_layers)
+    maps, layers = mode_maps(graph), len(graph.layers)
     palette = to_rgba_array([*_COLORS, "#ffffff"])
     figure = Figure(figsize=(12, 1 + 1.1 * len(maps)), layout="constrained")
     figure.suptitle(title, parse_math=False)

@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from vkq.backends.spirv.steps import step_shape
-from vkq.backends.vulkan.runner import VulkanRunner
+from vkq.backends.vulkan.device import VulkanRunner
 from vkq.backends.vulkan.workspace import Workspace
+from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.waves import Wave
 from vkq.engine import Engine
 from vkq.tools.profile.ceilings import Ceilings
@@ -42,7 +42,7 @@ def time_decode(engine: Engine, position: int) -> list[Timed]:
     runner = _vulkan_runner(engine)
     list(engine.generate(random_prompt(engine, position + 1), SAMPLING, 1))
     waves = runner.waves("decode", 1, position + 1)
-    times = time_waves(runner.space, waves, partial(runner.restore_rows, [-1]))
+    times = time_waves(runner.device.space, waves, partial(runner.restore_rows, [-1]))
     return [Timed(w, t, 1, position + 1) for w, t in zip(waves, times, strict=True)]
 
 
@@ -58,15 +58,15 @@ def time_prefill(engine: Engine, tokens: int) -> list[Timed]:
         if stop == tokens:
             steps.append((runner.waves("sample", 1), range(rows - 1, rows)))
         for waves, live in steps:
-            times = time_waves(runner.space, waves, partial(runner.restore_rows, live))
+            times = time_waves(runner.device.space, waves, partial(runner.restore_rows, live))
             seen = (start + stop + 1) / 2
-            share = len(live) / step_shape(runner.model, runner.arrangement, "body", len(live)).rows
+            share = len(live) / runner.step_key("body", len(live)).rows
             timed += [Timed(w, t, share, seen) for w, t in zip(waves, times, strict=True)]
     return timed
 
 
 def _vulkan_runner(engine: Engine) -> VulkanRunner:
-    assert isinstance(engine.runner, VulkanRunner)
+    assert isinstance(engine.runner, DeviceRunner)
     return engine.runner
 
 

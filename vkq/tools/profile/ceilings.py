@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.tasks import Range, Task
@@ -31,10 +31,10 @@ def measure_ceilings(backend: VulkanBackend) -> Ceilings:
         noise = np.random.default_rng(0).bit_generator.random_raw(size // 8)  # zeros run faster
         bindings = {"source": space.heap.upload([noise]), "result": space.heap.allocate(size)}
         groups = 256, ceil_div(size // 16, 256 * threads), 1
-        copy = Task(
-            pipeline("ceiling_copy"), {"THREADS": threads}, bindings, groups, {"count": size // 16}
+        copy = spirv_task(
+            "ceiling_copy", {"THREADS": threads}, bindings, groups, {"count": size // 16}
         )
-        empty = replace(copy, groups=(1, 1, 1), push={"count": 0})
+        empty = replace(copy, grid=(1, 1, 1), arguments=bindings | {"count": 0})
         return Ceilings(
             bytes_per_s=2 * size / _seconds(space, copy, 8, warm=1.0),
             operations_per_s=_operations_per_s(space, bindings, threads),
@@ -53,7 +53,7 @@ def _operations_per_s(space: Workspace, bindings: dict[str, Range], threads: int
         return None
     groups, rounds = 8 * device.units, 512 if device.is_gpu else 8
     constants = {"THREADS": threads, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
-    task = Task(pipeline(name), constants, bindings, (groups, 1, 1), {"count": rounds})
+    task = spirv_task(name, constants, bindings, (groups, 1, 1), {"count": rounds})
     return 2 * groups * rounds * _CHAINS * per_round / _seconds(space, task, 4)
 
 

@@ -40,7 +40,7 @@ def _events(process: int, name: str, run: Iterable[tuple[Wave, float]]) -> list[
         span = {"ph": "X", "pid": process, "ts": start / 1e3, "dur": length / 1e3}
         events.append(span | {"tid": 1, "name": f"wave {index}", "args": {"dispatches": len(wave)}})
         for track, task in enumerate(wave, 2):
-            facts = {"pipeline": task.pipeline.name, "workgroups": task.groups}
+            facts = {"pipeline": task.kernel, "workgroups": task.grid}
             events.append(span | {"tid": track, "name": task.label, "args": facts})
         start, widest = start + length, max(widest, len(wave))
     tracks = ["waves", *(f"dispatch {n + 1}" for n in range(widest))]

@@ -16,12 +16,11 @@ from vkq.backends.cuda.problem import DECODE_TOKENS, F16, MatmulProblem
 from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tasks import Program
 from vkq.backends.cuda.tuned import TunedPlans, default_configs, key_of, neighbours, plan_of
-from vkq.backends.spirv.tiles import KernelConfig
-from vkq.backends.spirv.tuned import Key
 from vkq.dispatch.tasks import Range
+from vkq.dispatch.tuning import KernelConfig, Key
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError
-from vkq.graph.ops import Linear
+from vkq.graph.fused import FusedMatmul
 from vkq.tools.tune.checking import checked_rows, is_close
 from vkq.tools.tune.search import Outcome, climb
 from vkq.weights.dense import DenseMatrix
@@ -50,10 +49,11 @@ class CudaBench:
         standalone = StandaloneMatmul(heap, projection, inputs, integers=False)
         places = pointer_to(heap.upload([x])), pointer_to(self._out)
         self.problem = standalone.loaded.problem(standalone.frame(*places, tokens, F16, F16))
-        planes = self.problem.matrix[0]
+        matrix = self.problem.matrix
+        assert matrix.planes is not None
         self._copies = [
-            replace(self.problem, matrix=tuple(_moved(part, copy) for part in self.problem.matrix))
-            for copy in _copies(heap, planes.buffer.whole())
+            replace(self.problem, matrix=matrix._make(_moved(part, copy) for part in matrix))
+            for copy in _copies(heap, matrix.planes.buffer.whole())
         ]
         self._scratch = heap.allocate(1)
         self._tokens = np.unique(np.linspace(0, tokens - 1, _CHECKED_TOKENS).astype(int))
@@ -104,7 +104,7 @@ class CudaTuner:
         self._done: set[Key] = set()
 
     def search(
-        self, op: Linear, projection: Projection, tokens: int
+        self, op: FusedMatmul, projection: Projection, tokens: int
     ) -> tuple[MatmulProblem, Outcome] | None:
         """None if an equal product has been searched, or if cuBLAS does this one."""
         if isinstance(projection.matrix, DenseMatrix):

@@ -8,10 +8,13 @@ from typing import Any, Protocol
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.matmul import can_fuse_input
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import KernelConfig, candidates, default_configs
+from vkq.backends.spirv.tiles import candidates, default_configs
+from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import DeviceError, KernelError
-from vkq.graph.ops import Graph, Linear
+from vkq.graph.fused import FusedMatmul
+from vkq.graph.graph import Graph
 from vkq.graph.passes.fuse import fuse
+from vkq.graph.passes.simplify import simplify
 from vkq.weights.layout import format_of
 from vkq.weights.projection import Projection, stack
 
@@ -41,17 +44,16 @@ class Outcome:
     wrong: list[KernelConfig]
 
 
-def distinct_matmuls(graph: Graph) -> Iterator[tuple[Linear, Projection]]:
+def distinct_matmuls(graph: Graph) -> Iterator[tuple[FusedMatmul, Projection]]:
     """One fused operation of each shape and format, with its matrices stacked into one."""
     seen = set()
-    for op in (*fuse(graph).body, graph.head):
-        if isinstance(op, Linear):
-            first = op.projections[0]
-            forms = tuple((p.rows, format_of(p.matrix)) for p in op.projections)
-            if (key := (forms, first.transform.act_bits, can_fuse_input(op))) not in seen:
-                seen.add(key)
-                matrix = stack([p.matrix for p in op.projections])
-                yield op, replace(first, matrix=matrix, bias=None)
+    fused = fuse(simplify(graph, graph.max_context))
+    for op in (*fused.body.find(FusedMatmul), *fused.head.find(FusedMatmul)):
+        first = op.projections[0]
+        forms = tuple((p.rows, format_of(p.matrix)) for p in op.projections)
+        if (key := (forms, first.transform.act_bits, can_fuse_input(op))) not in seen:
+            seen.add(key)
+            yield op, replace(first, matrix=stack([p.matrix for p in op.projections]), bias=None)
 
 
 def search(bench: Bench, device: Capabilities) -> Outcome:

@@ -9,16 +9,17 @@ import numpy as np
 
 from vkq.backends.spirv.lowering import ROW_BUCKETS, bucket
 from vkq.backends.spirv.matmul import can_fuse_input
-from vkq.backends.spirv.tiles import KernelConfig, MatmulProblem
+from vkq.backends.spirv.tiles import MatmulProblem
 from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import VulkanBackend
 from vkq.backends.vulkan.program import Program
 from vkq.backends.vulkan.standalone import VulkanMatmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.tasks import Task
+from vkq.dispatch.tuning import KernelConfig
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError, InputError
-from vkq.graph.ops import Linear
+from vkq.graph.fused import FusedMatmul
 from vkq.tools.speed import WARM_UP_SECONDS
 from vkq.tools.tune.checking import checked_rows, is_close
 from vkq.tools.tune.search import Outcome, search
@@ -106,7 +107,7 @@ class VulkanTuner:
         self._done: set[MatmulProblem] = set()
 
     def search(
-        self, op: Linear, projection: Projection, tokens: int
+        self, op: FusedMatmul, projection: Projection, tokens: int
     ) -> tuple[MatmulProblem, Outcome] | None:
         """None if an equal product has been searched."""
         with self._backend.workspace() as space:

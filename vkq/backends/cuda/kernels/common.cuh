@@ -51,6 +51,12 @@ INLINE void store_float(void* data, u64 index, float value) {
         ((float*)data)[index] = value;
 }
 
+// cap * tanh(x / cap)
+INLINE float soft_cap(float x, float cap) {
+    float decay = fast_exp2(fabsf(x) * (-2 * 1.44269504089f / cap));
+    return (x < 0 ? -cap : cap) * __fdividef(1 - decay, 1 + decay);
+}
+
 // Over each aligned run of COUNT lanes.
 template <int COUNT, typename T, typename Join>
 INLINE T across_lanes(T value, Join join) {

@@ -1,10 +1,9 @@
 // The end of every product. Rows go in pairs, PAIR_GAP apart, so that one thread has both numbers
 // that RoPE turns, or a gate and what it gates.
 #pragma once
-#include "common.cuh"
+#include "functions.cuh"
 
 constexpr int STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
-constexpr int SILU = 0, RELU2 = 1;
 
 struct Epilogue {
     void* out;             // [tokens, stride] of OUT_TYPE; if EXACT, int32 in the bits of floats
@@ -21,12 +20,6 @@ struct Epilogue {
 INLINE int live_tokens(const Epilogue& epi) { return epi.step ? epi.step->count : epi.tokens; }
 
 INLINE int pair_row(u32 pair, int side) { return (pair / PAIR_GAP * 2 + side) * PAIR_GAP + pair % PAIR_GAP; }
-
-INLINE float activate(float x) {
-    if (ACTIVATION == RELU2) return fmaxf(x, 0.0f) * x;
-    float slope = ACTIVATION == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
-    return __fdividef(x, 1.0f + fast_exp2(fminf(-1.44269504089f * slope, 100.0f)));
-}
 
 // What `apply_epilogue` reads. Kernels fetch it early, or many at once, to hide the latency.
 struct EpilogueInputs {

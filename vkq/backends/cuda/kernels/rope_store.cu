@@ -1,5 +1,5 @@
-// Ends a q/k/v product whose heads must be seen whole: for their norms, or for an 8-bit cache.
-// A warp does one head of one token.
+// The RoPE and store epilogue as a kernel of its own. It sees whole heads, as their norms and an
+// 8-bit cache need. A warp does one head of one token.
 #include "epilogue.cuh"
 
 constexpr int OWN = CEIL_DIV(PAIR_GAP, 32);

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.engine import checks
 from vkq.errors import InputError
-from vkq.graph.ops import Graph
+from vkq.graph.graph import Graph
 from vkq.quantize import quantize_graph
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import mode_named
@@ -17,7 +17,7 @@ Progress = Callable[[int, int], None]  # (done, total)
 
 
 @dataclass(frozen=True)
-class Precision:
+class QuantizeOptions:
     """How to run a model's weights and activations. The default is as stored."""
 
     bits: float | None = None
@@ -38,7 +38,7 @@ class Precision:
         if self.act_bits is not None:
             check_act_bits(self.act_bits)
 
-    def apply(self, graph: Graph, fingerprint: str, progress: Progress | None = None) -> Graph:
+    def quantize(self, graph: Graph, fingerprint: str, progress: Progress | None = None) -> Graph:
         graph = quantize_graph(
             graph,
             fingerprint=fingerprint,

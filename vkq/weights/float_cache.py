@@ -1,4 +1,4 @@
-"""Products with stored weights, and the capped cache of their float copies."""
+"""NumPy matmuls with stored weights, and the capped cache of their float copies."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def cache_cap() -> int:
     return int(setting) << 20
 
 
-class Weights:
+class FloatCache:
     """Keeps matrices as float32 until the cap is reached, and decodes the rest at every use.
 
     Nothing is evicted: each step reads every matrix once, so eviction would only lose hits.

@@ -1,0 +1,114 @@
+"""A tiny graph for each op and each way of fusing. The "logits" are the case's own output."""
+
+import numpy as np
+
+from every_format import linear, norm, projection, rotary
+from vkq.graph.builder import Builder
+
+TOKENS, CONTEXT = 50, 128
+CASES = {}
+
+
+def case(width=70, tolerance=1e-5):
+    """`tolerance` is the relative error of a row. A matmul may round its input to f16."""
+
+    def register(layer):
+        CASES[layer.__name__] = layer, width, tolerance
+        return layer
+
+    return register
+
+
+def graph_of(name):
+    (layer, width, _), rng, g = CASES[name], np.random.default_rng(0), Builder()
+    x = g.embed(projection(rng, TOKENS, width, "float16"), width)
+    x = x + _by_position(rng, x, width)
+    for _ in g.layers(1):
+        x = layer(rng, x)
+    return g.graph(x * -1.0, CONTEXT)
+
+
+def _by_position(rng, x, width):
+    return x.builder.embed_position(rng.normal(size=(CONTEXT, width)).astype(np.float32))
+
+
+def _half(rng, x, rows, **settings):
+    return linear(rng, x, rows, "float16", **settings)
+
+
+@case()
+def activations(rng, x):
+    return x.activate("silu") + x.activate("relu2") * 0.3 - x.activate("gelu_tanh") * 2
+
+
+@case()
+def soft_caps(rng, x):
+    return x.soft_cap(1.5) + (x * 1e4).soft_cap(0.5)
+
+
+@case()
+def factors_by_position(rng, x):
+    ones = x.builder.embed_position(np.ones((CONTEXT, 1), np.float32))
+    return (x * _by_position(rng, x, 1) * ones) * _by_position(rng, x, x.width)
+
+
+@case(width=1100)
+def norms_of_rows(rng, x):
+    return norm(rng, x + norm(rng, x + _by_position(rng, x, 1), bias=True))
+
+
+@case(width=72)
+def norms_of_heads(rng, x):
+    return x + norm(rng, norm(rng, x, 24, bias=True), 8)
+
+
+@case(width=72)
+def ropes(rng, x):
+    return x.rope(rotary(12, 1.2), 24).rope(rotary(5), 36)
+
+
+@case()
+def layers_side_by_side(rng, x):
+    return x * 2 + (x.activate("relu2") - x)
+
+
+@case(tolerance=2e-3)
+def matmuls(rng, x):
+    h = _half(rng, norm(rng, x), 45, bias=True).activate("gelu_tanh")
+    return x + _half(rng, h, x.width, bias=True) * 0.25
+
+
+@case(width=64, tolerance=2e-3)
+def gates(rng, x):
+    h = _half(rng, x, 64).activate("silu") * _half(rng, x, 64)
+    return _half(rng, h, 64) * x.activate("gelu_tanh")
+
+
+def _qkv(rng, x):
+    return [_half(rng, x, rows) for rows in (64, 32, 32)]
+
+
+@case(width=64, tolerance=5e-3)
+def attention(rng, x):
+    (q, k, v), angles = _qkv(rng, x), rotary(16)
+    return q.rope(angles, 32).attend(k.rope(angles, 32), v, 32, scale=0.3, window=20, cap=3.0)
+
+
+@case(width=64, tolerance=5e-3)
+def attention_with_head_norms(rng, x):
+    (q, k, v), angles = _qkv(rng, x), rotary(16)
+    q, k = (norm(rng, one, 32).rope(angles, 32) for one in (q, k))
+    return q.attend(k, v, 32)
+
+
+@case(width=64, tolerance=5e-3)
+def attention_with_norms_across_heads(rng, x):
+    (q, k, v), angles = _qkv(rng, x), rotary(16)
+    q, k = (norm(rng, one).rope(angles, 32) for one in (q, k))
+    return q.attend(k, v, 32)
+
+
+@case(width=64, tolerance=5e-3)
+def attention_with_partial_rope(rng, x):
+    (q, k, v), angles = _qkv(rng, x), rotary(12, 1.2)
+    return q.rope(angles, 32).attend(k.rope(angles, 32), v, 32)

@@ -1,0 +1,66 @@
+"""The arguments of epilogue.cuh, for a matmul or for the kernel that does RoPE and stores."""
+
+from dataclasses import dataclass
+
+from vkq.backends.cuda.arguments import Epilogue, Out
+from vkq.backends.cuda.cache import KVBuffers
+from vkq.backends.cuda.frame import CudaFrame
+from vkq.backends.cuda.tasks import cuda_task
+from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.tasks import Range, Task
+from vkq.graph import fused
+from vkq.graph.ops import Value
+from vkq.weights.packed import ceil_div
+
+
+def all_constants(epilogue: fused.Epilogue, frame: CudaFrame) -> dict[str, int]:
+    """The header needs every macro, whether this epilogue uses it or not."""
+    unused = {"ACTIVATION": 0, "QUERY_HEADS": 0, "KV_HEADS": 0, "BIAS": False, "EXACT": False}
+    constants = unused | epilogue_constants(epilogue) | {"OUT_TYPE": frame.out_type}
+    if isinstance(epilogue, fused.RopeAndStore):
+        constants["PAIR_GAP"] = epilogue.cache.head_size // 2
+    return constants
+
+
+@dataclass(frozen=True)
+class CudaRope:
+    """A `RopeAndStore` epilogue whose tables are on the device."""
+
+    epilogue: fused.RopeAndStore
+    buffers: KVBuffers
+    rope_table: Range
+    gains: Range | None
+
+    @property
+    def needs_whole_heads(self) -> bool:
+        """A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale."""
+        return bool(self.gains or self.buffers.scales)
+
+    def arguments(self, frame: CudaFrame, rows: int, out: Value, bias: Range | None) -> Epilogue:
+        queries = self.epilogue.has_queries
+        return Epilogue(
+            out=Out(frame[out]) if queries else None,
+            operand=self.rope_table,
+            bias=bias,
+            cache=None if self.epilogue.part == "q" else Out(self.buffers.data),
+            step=frame.step,
+            tokens=frame.tokens,
+            rows=rows,
+            stride=out.width if queries else 0,
+            first_head=self.epilogue.first_head,
+        )
+
+    def task(self, frame: CudaFrame, sums: Range, arguments: Epilogue) -> Task:
+        """The epilogue as a kernel of its own, on floats that have their bias already."""
+        norms, heads = self.epilogue.norms, arguments.rows // self.epilogue.cache.head_size
+        return cuda_task(
+            "rope_store",
+            all_constants(self.epilogue, frame),
+            (ceil_div(heads, 4), frame.tokens, 1),
+            128,
+            sums=sums,
+            gains=self.gains,
+            eps=float(norms[0].eps if norms else 0),
+            cache_scales=self.buffers.scales and Out(self.buffers.scales),
+            epi=arguments,
+        )

@@ -1,0 +1,28 @@
+"""A frame for the CUDA kernels."""
+
+from collections.abc import Mapping
+
+from vkq.backends.cuda.problem import F32
+from vkq.dispatch.frame import Frame
+from vkq.dispatch.steps import AttentionKey
+from vkq.dispatch.tasks import Range
+from vkq.graph.ops import Value
+from vkq.weights.modes import Mode
+from vkq.weights.transform import INT8
+
+
+class CudaFrame(Frame):
+    """Only a standalone matmul lacks a `step`, or has other types and another grid."""
+
+    def __init__(
+        self,
+        tokens: int,
+        step: Range | None,
+        places: Mapping[Value, Range],
+        attention: AttentionKey = AttentionKey(),
+        source_type: int = F32,
+        out_type: int = F32,
+        grid: Mode = INT8,  # that integer inputs lie on
+    ) -> None:
+        super().__init__(tokens, places, attention)
+        self.step, self.source_type, self.out_type, self.grid = step, source_type, out_type, grid

@@ -1,0 +1,11 @@
+// The functions of one number that epilogues and the elementwise kernel share.
+#pragma once
+#include "common.cuh"
+
+constexpr int SILU = 0, RELU2 = 1;
+
+INLINE float activate(float x) {
+    if (ACTIVATION == RELU2) return fmaxf(x, 0.0f) * x;
+    float slope = ACTIVATION == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+    return __fdividef(x, 1.0f + fast_exp2(fminf(-1.44269504089f * slope, 100.0f)));
+}

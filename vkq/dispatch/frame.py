@@ -1,0 +1,31 @@
+"""Where a step's values lie on the device."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from vkq.dispatch.steps import AttentionKey
+from vkq.dispatch.tasks import Range, scratch
+from vkq.graph.ops import Value
+from vkq.weights.packed import round_up
+
+
+class Frame:
+    """What the tasks of one microbatch share. A value with no given place gets scratch memory."""
+
+    row_alignment: ClassVar[int] = 1  # in floats
+
+    def __init__(
+        self, tokens: int, places: Mapping[Value, Range], attention: AttentionKey = AttentionKey()
+    ) -> None:
+        self.tokens, self.attention = tokens, attention
+        self._places = dict(places)
+
+    @classmethod
+    def stride(cls, value: Value) -> int:
+        """The floats from one token's row to the next."""
+        return round_up(value.width, cls.row_alignment)
+
+    def __getitem__(self, value: Value) -> Range:
+        if value not in self._places:
+            self._places[value] = scratch(4 * self.tokens * self.stride(value))
+        return self._places[value]

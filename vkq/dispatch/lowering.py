@@ -1,0 +1,109 @@
+"""The part of a backend that knows kernels: it turns each op into tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from vkq.dispatch.frame import Frame
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.steps import Kind, RowLimits, StepKey, StepRows
+from vkq.dispatch.tasks import Memory, Range, Task
+from vkq.dispatch.waves import Wave
+from vkq.graph.fused import RopeAndStore
+from vkq.graph.graph import Graph
+from vkq.graph.ops import Norm, Op, Rotary, Value
+from vkq.graph.state import PAGE, CacheShape
+from vkq.graph.table import OpTable
+
+F = TypeVar("F", bound=Frame)
+Lowered = Callable[[F], list[Task]]  # an op whose weights are on the device
+
+
+@dataclass(frozen=True)
+class SamplerBuffers:
+    step: Range  # the sampler writes each row's next token and position back into it
+    settings: Range
+    logits: Range
+    ring: Range  # takes the sampled tokens for the host
+
+
+class Lowering(ABC, Generic[F]):
+    """One model's weights and caches on a device, and the choice of kernels for them."""
+
+    frame_type: type[F]
+    # For each type of op, a method that uploads what the op needs, and returns its `Lowered`.
+    loaders: ClassVar[OpTable[Callable[[Any, Any], Any]]]
+
+    def __init__(self, memory: Memory, shape: CacheShape) -> None:
+        self.memory, self.shape = memory, shape
+        self.pages = memory.zeros(4 * shape.sequences * shape.pages_per_sequence)
+        self.history = memory.zeros(4 * shape.pages * PAGE)  # each slot's token, for penalties
+        self._uploaded: dict[Hashable, Range] = {}
+
+    def supports(self, op: Op) -> bool:
+        return type(op) in self.loaders
+
+    def load(self, op: Op) -> Lowered[F]:
+        lowered: Lowered[F] = self.loaders[type(op)](self, op)
+        return lowered
+
+    @abstractmethod
+    def begin(self, graph: Graph) -> RowLimits:
+        """Sees the whole fused graph, before its ops are loaded."""
+
+    @abstractmethod
+    def step_key(self, kind: Kind, rows: StepRows, overlap: OverlapConfig) -> StepKey: ...
+
+    @abstractmethod
+    def frame(self, tokens: int, step: Range, places: Mapping[Value, Range]) -> F:
+        """A frame for the head. `step` holds the number of live rows, and each one's state."""
+
+    @abstractmethod
+    def body_frame(
+        self, key: StepKey, first: int, step: Range, places: Mapping[Value, Range]
+    ) -> tuple[F, list[Task]]:
+        """A frame for the microbatch that starts at row `first`, and the tasks that set it up."""
+
+    @abstractmethod
+    def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]: ...
+
+    def fuse_tasks(self, tasks: list[Task], frame: F) -> list[Task]:
+        """A last look at a microbatch's tasks, for kernels that suit only some steps."""
+        return tasks
+
+    def with_prefetch(self, waves: Sequence[Wave], budget: int) -> list[Wave]:
+        return list(waves)
+
+    # Small tables that both families of kernels read. Each is uploaded once.
+
+    def rope_table(self, rotary: Rotary) -> Range:
+        # One more than the context, as sampling moves a row past the last position.
+        return self._once(rotary, lambda: [rotary.table(np.arange(self.shape.context + 1))])
+
+    def head_tables(self, epilogue: RopeAndStore) -> tuple[Range, Range | None]:
+        """The epilogue's RoPE table, and the gains of its norms of queries and keys."""
+        pairs, norms = epilogue.cache.head_size // 2, epilogue.norms
+        # The kernels always rotate, so a layer without RoPE gets angles of zero.
+        rotary = epilogue.rotary or _no_rotation(pairs)
+        return self.rope_table(rotary), norms and self._once(norms, lambda: [n.gain for n in norms])
+
+    def norm_table(self, norm: Norm) -> Range:
+        """The gain, and then any bias."""
+        return self._once(norm, lambda: [a for a in (norm.gain, norm.bias) if a is not None])
+
+    def position_table(self, table: np.ndarray) -> Range:
+        return self._once(id(table), lambda: [table[: self.shape.context]])
+
+    def _once(self, key: Hashable, arrays: Callable[[], list[np.ndarray]]) -> Range:
+        if key not in self._uploaded:
+            self._uploaded[key] = self.memory.upload([np.asarray(a, np.float32) for a in arrays()])
+        return self._uploaded[key]
+
+
+@cache
+def _no_rotation(pairs: int) -> Rotary:
+    return Rotary(np.zeros(pairs))

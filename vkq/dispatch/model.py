@@ -1,0 +1,68 @@
+"""The one walk of a graph: from ops on a device to the waves of each kind of step.
+
+A step of many rows may be cut into microbatches. Each runs the whole body on its own rows, and they
+meet only in the KV cache. So a later one follows an earlier one a few waves behind: a wavefront.
+"""
+
+from typing import Any
+
+from vkq.dispatch.frame import Frame
+from vkq.dispatch.lowering import Lowering, SamplerBuffers
+from vkq.dispatch.overlap import ONE_AFTER_ANOTHER
+from vkq.dispatch.rows import ROW_BYTES, SETTINGS
+from vkq.dispatch.steps import StepKey
+from vkq.dispatch.tasks import Range, Task
+from vkq.dispatch.waves import Wave, interleave, schedule
+from vkq.graph.graph import Block, Graph
+from vkq.graph.passes.fuse import fuse
+from vkq.graph.passes.simplify import simplify
+
+
+class DeviceModel:
+    """A fused graph whose weights are on a device, and the buffers that its steps share."""
+
+    def __init__(self, graph: Graph, lowering: Lowering[Any]) -> None:
+        self.graph = graph = fuse(simplify(graph, lowering.shape.context), lowering.supports)
+        self.limits = limits = lowering.begin(graph)
+        # The embedding comes last, so that a tied one finds the head's weights there.
+        blocks = *graph.layers, graph.head, graph.embedding
+        self._lowered = {op: lowering.load(op) for block in blocks for op in block.ops}
+
+        memory, stride = lowering.memory, lowering.frame_type.stride
+        self.hidden_bytes, self.logit_bytes = 4 * stride(graph.hidden), 4 * stride(graph.logits)
+        self.step = memory.zeros(ROW_BYTES * (1 + limits.step))
+        self.settings = memory.zeros(SETTINGS.itemsize * limits.head)
+        self.hidden = memory.zeros(self.hidden_bytes * limits.step)
+        self.picked = memory.zeros(self.hidden_bytes * limits.head)  # rows copied from `hidden`
+        self.logits = memory.zeros(self.logit_bytes * limits.head)
+
+    def waves(self, key: StepKey, ring: Range, lowering: Lowering[Any]) -> list[Wave]:
+        """The step's waves. `lowering` is the model's, or a copy of that with fewer features."""
+        microbatches, head = [], []
+        if key.kind in ("body", "decode"):
+            firsts = range(0, key.rows, key.microbatch_rows)
+            microbatches = [self._body_tasks(key, first, lowering) for first in firsts]
+        if key.kind != "body":
+            source = self.hidden if key.kind == "decode" else self.picked
+            places = {self.graph.hidden: source, self.graph.logits: self.logits}
+            head = self._tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
+        if key.kind in ("sample", "decode"):
+            buffers = SamplerBuffers(self.step, self.settings, self.logits, ring)
+            head += lowering.sample_tasks(key.rows, self.graph.logits, buffers)
+
+        if key.serial:
+            return [[task] for tasks in (*microbatches, head) for task in tasks]
+        if key.stagger == ONE_AFTER_ANOTHER:
+            waves = [wave for tasks in microbatches for wave in schedule(tasks)]
+        else:
+            waves = interleave(microbatches, key.stagger)
+        return lowering.with_prefetch(waves + schedule(head), key.prefetch_bytes)
+
+    def _body_tasks(self, key: StepKey, first: int, lowering: Lowering[Any]) -> list[Task]:
+        size = self.hidden_bytes
+        places = {self.graph.hidden: self.hidden.part(first * size, key.microbatch_rows * size)}
+        frame, setup = lowering.body_frame(key, first, self.step, places)
+        return lowering.fuse_tasks(setup + self._tasks(self.graph.body, frame), frame)
+
+    def _tasks(self, block: Block, frame: Frame) -> list[Task]:
+        return [task for op in block.ops for task in self._lowered[op](frame)]

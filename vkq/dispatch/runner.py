@@ -1,0 +1,142 @@
+"""The one step loop of the GPU backends. Each kind of step is recorded when it is first needed."""
+
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from vkq.backends.base import Sampling, Step
+from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Program
+from vkq.dispatch.model import DeviceModel
+from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.rows import RING, describe_rows, row_states, sampler_settings, with_count
+from vkq.dispatch.steps import Kind, StepKey, StepRows
+from vkq.dispatch.tasks import Range
+from vkq.dispatch.waves import Wave
+from vkq.errors import DeviceError, InputError
+from vkq.graph.graph import Graph
+
+D = TypeVar("D", bound=Device)
+
+
+class DeviceRunner(Generic[D]):
+    """The `Runner` protocol on any `Device`, which it closes."""
+
+    def __init__(self, device: D, graph: Graph, overlap: OverlapConfig) -> None:
+        self.device, self.overlap, self.setup_seconds = device, overlap, 0.0
+        self._lowering, self._memory = device.lowering, device.lowering.memory
+        self.model = DeviceModel(graph, self._lowering)
+        self.max_rows, self.max_sampled = self.model.limits.step, self.model.limits.head
+        self._ring, self._read_ring = device.host_buffer(4 * RING * self.max_sampled)
+        self._programs: dict[StepKey, Program] = {}
+        self._rows = np.empty((0, 4), np.uint32)  # of the last forward, as the device has them
+        # Room for the longest step, so that shorter ones before it leave no arenas of their own.
+        longest = min(self.max_rows, self._lowering.shape.context)
+        device.reserve(self.waves("body", longest, contiguous=True))
+
+    def forward(self, step: Step) -> None:
+        rows, table = row_states(step), step.page_table.astype(np.uint32)
+        with self.device.using():
+            self._rows = rows
+            self._memory.write([(self.model.step, with_count(rows)), (self._lowering.pages, table)])
+            program, live = self._program("body", describe_rows(step))
+            program.run(positions=float(step.positions.mean()) + 1, live=live)
+
+    def logits(self, rows: Sequence[int]) -> np.ndarray:
+        model = self.model
+        out = np.empty((len(rows), model.graph.vocabulary), np.float32)
+        for start in range(0, len(rows), self.max_sampled):
+            chunk = rows[start : start + self.max_sampled]
+            with self.device.using():
+                self._pick(chunk)
+                program, live = self._program("head", _one_each(len(chunk)))
+                program.run(live=live)
+                data = self._memory.read(model.logits.part(0, len(chunk) * model.logit_bytes))
+            padded = data.view(np.float32).reshape(len(chunk), -1)
+            out[start : start + len(chunk)] = padded[:, : out.shape[1]]
+        return out
+
+    def generate(
+        self, rows: Sequence[int], sampling: Sequence[Sampling], count: int
+    ) -> Generator[list[int], None, None]:
+        if len(rows) > self.max_sampled:
+            raise InputError(f"at most {self.max_sampled} sequences can be sampled at once")
+        with self.device.using():
+            self._pick(rows, (self.model.settings, sampler_settings(sampling)))
+        positions = self._rows[list(rows), 2].tolist()
+        furthest, mean = max(positions), sum(positions) / len(positions)
+        started: deque[tuple[Program, Any]] = deque()
+        queued = 0
+        for index in range(count):
+            with self.device.using():
+                while queued < min(index + STEPS_IN_FLIGHT, count):
+                    kind: Kind = "decode" if queued else "sample"
+                    program, live = self._program(kind, _one_each(len(rows), furthest + queued + 1))
+                    if started and not program.is_short(mean + queued + 1):
+                        break  # starting it would hold up the token before
+                    started.append((program, program.start(mean + queued + 1, live)))
+                    queued += 1
+                program, fence = started.popleft()
+                program.wait(fence)
+                ring = self._read_ring().view(np.int32)
+                tokens = [
+                    ring.item(RING * i + (at + index) % RING) for i, at in enumerate(positions)
+                ]
+            try:
+                yield tokens
+            except GeneratorExit:  # after an error or Ctrl-C, nothing waits for the step ahead
+                with suppress(DeviceError), self.device.using():  # the next call reports it
+                    for program, fence in started:
+                        program.wait(fence)
+                raise
+
+    def close(self) -> None:
+        self.device.close()
+
+    # For profiles and benchmarks, which time a step's waves themselves.
+
+    def step_key(
+        self, kind: Kind, rows: int, positions: int = 0, contiguous: bool = False
+    ) -> StepKey:
+        """The key for one run of one sequence, or else for one row each of several."""
+        facts = StepRows(rows, positions, 1, 1) if contiguous else _one_each(rows, positions)
+        return self._lowering.step_key(kind, facts, self.overlap)
+
+    def waves(
+        self, kind: Kind, rows: int, positions: int = 0, contiguous: bool = False
+    ) -> list[Wave]:
+        key = self.step_key(kind, rows, positions, contiguous)
+        return self.model.waves(key, self._ring, self._lowering)
+
+    def restore_rows(self, rows: Sequence[int]) -> None:
+        """Puts back these rows of the last forward, as sampling moves them on."""
+        self._memory.write([self._state(rows)])
+
+    def _program(self, kind: Kind, rows: StepRows) -> tuple[Program, float]:
+        """The step's recording, and the share of its rows that are live."""
+        key = self._lowering.step_key(kind, rows, self.overlap)
+        if key not in self._programs:
+            start, plan = time.perf_counter(), partial(self.model.waves, key, self._ring)
+            self._programs[key] = self.device.record(key, plan)
+            self.setup_seconds += time.perf_counter() - start
+        return self._programs[key], rows.tokens / key.rows
+
+    def _state(self, rows: Sequence[int]) -> tuple[Range, np.ndarray]:
+        return self.model.step, with_count(self._rows[list(rows)])
+
+    def _pick(self, rows: Sequence[int], *writes: tuple[Range, np.ndarray]) -> None:
+        """Makes these rows of the last forward the step's rows, for the head."""
+        model, size = self.model, self.model.hidden_bytes
+        copies = [
+            (model.hidden.part(int(row) * size, size), model.picked.part(index * size, size))
+            for index, row in enumerate(rows)
+        ]
+        self._memory.write([self._state(rows), *writes], copies)
+
+
+def _one_each(sequences: int, positions: int = 0) -> StepRows:
+    return StepRows(sequences, positions, sequences, sequences)

@@ -1,0 +1,48 @@
+"""The kinds of step, and what decides whether two steps can share a recording."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+MAX_ROWS = 1024  # in a step. More would add scratch memory, and no speed.
+MAX_HEAD_ROWS = 64  # logits are wide, so the head takes fewer rows at a time than the body
+
+# "body" and "decode" start from tokens, "head" and "sample" from picked rows of the last body.
+Kind = Literal["body", "head", "sample", "decode"]
+
+
+class StepRows(NamedTuple):
+    """What a device may know of a step's rows when it chooses kernels."""
+
+    tokens: int
+    positions: int  # the most that a row attends to
+    runs: int  # of consecutive positions of one sequence
+    sequences: int
+
+
+class AttentionKey(NamedTuple):
+    """What attention is recorded for. Each device sets these by its own thresholds."""
+
+    contiguous: bool = False  # rows continue the row before them
+    distinct_sequences: bool = False  # no two rows are of one sequence
+    split_kv: bool = False  # the context is long enough to be split across workgroups
+
+
+class StepKey(NamedTuple):
+    """Steps with equal keys share a recording."""
+
+    kind: Kind
+    rows: int  # that are recorded. Tiles past the live rows return at once.
+    microbatch_rows: int
+    attention: AttentionKey
+    serial: bool
+    stagger: int = 0  # see OverlapConfig
+    prefetch_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class RowLimits:
+    """The most rows that a device takes at once, for one model."""
+
+    step: int = MAX_ROWS
+    microbatch: int = MAX_ROWS
+    head: int = MAX_HEAD_ROWS

@@ -1,0 +1,122 @@
+"""The ops that the fusion pass makes. Each is the shape of one GPU kernel."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from vkq.graph.ops import Activation, Embed, Matmul, Norm, Op, Rotary, StoreKV, Value
+from vkq.graph.state import KVCache
+from vkq.weights.projection import Projection
+
+# The epilogues: what a matmul kernel does with its sums while they are still in registers.
+
+
+@dataclass(frozen=True)
+class Store:
+    """out = sums."""
+
+
+@dataclass(frozen=True)
+class AddResidual:
+    """out = operand + sums."""
+
+
+@dataclass(frozen=True)
+class Activate:
+    """out = activation(sums)."""
+
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Gate:
+    """out = activation(operand) * sums."""
+
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class GatePair:
+    """out = activation(the first projection's sums) * the second's."""
+
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class RopeAndStore:
+    """Queries and keys get their norms and then RoPE. Keys and values go to the cache.
+
+    Queries go to `out`, in whatever order the device's attention kernels read them.
+    """
+
+    part: Literal["q", "k", "v", "qkv"]
+    cache: KVCache
+    heads: int
+    rotary: Rotary | None = None  # of whole heads
+    norms: tuple[Norm, Norm] | None = None  # RMSNorm of each query head and of each key head
+
+    @property
+    def first_head(self) -> int:
+        """Where the part starts, if queries come first, then keys, and then values."""
+        return {"k": self.heads, "v": self.heads + self.cache.kv_heads}.get(self.part, 0)
+
+    @property
+    def has_queries(self) -> bool:
+        return "q" in self.part
+
+
+Epilogue = Store | AddResidual | Activate | Gate | GatePair | RopeAndStore
+
+
+@dataclass(frozen=True, eq=False)
+class FusedMatmul(Op):
+    """out = epilogue(projections(norm(source))). A second input is the epilogue's operand."""
+
+    projections: tuple[Projection, ...]
+    norm: Norm | None = None
+    epilogue: Epilogue = Store()
+
+    @staticmethod
+    def of(op: Matmul) -> "FusedMatmul":
+        return FusedMatmul(op.inputs, op.out, (op.projection,))
+
+    @property
+    def source(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def operand(self) -> Value | None:
+        return self.inputs[1] if len(self.inputs) > 1 else None
+
+    @property
+    def rows(self) -> int:
+        return sum(projection.rows for projection in self.projections)
+
+
+@dataclass(frozen=True, eq=False)
+class FusedRope(Op):
+    """The `RopeAndStore` epilogue as a kernel of its own, for an input that is not a matmul's."""
+
+    epilogue: RopeAndStore
+
+    @staticmethod
+    def of(op: StoreKV) -> "FusedRope":
+        return FusedRope(op.inputs, op.out, RopeAndStore(op.part, op.cache, heads=0))
+
+
+@dataclass(frozen=True, eq=False)
+class FusedEmbed(Embed):
+    """The token's row, plus a row for its position."""
+
+    positions: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class FusedNorm(Norm):
+    """out = the second input + norm(the first)."""
+
+
+@dataclass(frozen=True, eq=False)
+class Merge(Op):
+    """out = first + (second - residual), which joins two layers that ran side by side."""

@@ -1,0 +1,119 @@
+"""A model's forward pass, as blocks of ops."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+from vkq.graph.ops import Attention, Embed, Matmul, Op, Value
+from vkq.graph.state import KVCache
+from vkq.weights.projection import Projection
+
+InputGroup = tuple[Matmul, ...]  # matmuls that read one value
+T = TypeVar("T", bound=Op)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Ops in the order that they run. They read only each other and the block before."""
+
+    ops: tuple[Op, ...]
+
+    @cached_property
+    def input(self) -> Value:
+        return next(v for op in self.ops for v in op.inputs if v not in self.writers)
+
+    @property
+    def output(self) -> Value:
+        return self.ops[-1].out
+
+    @cached_property
+    def writers(self) -> dict[Value, Op]:
+        return {op.out: op for op in self.ops}
+
+    @cached_property
+    def readers(self) -> dict[Value, list[Op]]:
+        """The ops that read each value, in order, and once for each time that they do."""
+        readers: dict[Value, list[Op]] = {op.out: [] for op in self.ops}
+        for op in self.ops:
+            for value in op.inputs:
+                readers.setdefault(value, []).append(op)
+        return readers
+
+    def private_writer(self, value: Value, kind: type[T]) -> T | None:
+        """The op of this kind that writes the value, if no more than one op reads that."""
+        op = self.writers.get(value)
+        return op if isinstance(op, kind) and len(self.readers[value]) == 1 else None
+
+    def edited(self, changes: Mapping[Op, Op | None]) -> "Block":
+        """A block with these ops replaced, or for None left out."""
+        return Block(tuple(kept for op in self.ops if (kept := changes.get(op, op))))
+
+    def find(self, kind: type[T]) -> list[T]:
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    @property
+    def input_groups(self) -> list[InputGroup]:
+        groups: dict[Value, list[Matmul]] = {}
+        for op in self.find(Matmul):
+            groups.setdefault(op.inputs[0], []).append(op)
+        return [tuple(group) for group in groups.values()]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The embedding and the layers run on every token of a step. The head runs only on the tokens
+    whose logits are wanted.
+    """
+
+    embedding: Block
+    layers: tuple[Block, ...]
+    head: Block
+    max_context: int
+
+    @cached_property
+    def body(self) -> Block:
+        """The embedding and the layers, as one block."""
+        return Block(tuple(op for block in (self.embedding, *self.layers) for op in block.ops))
+
+    @property
+    def hidden(self) -> Value:
+        """The residual stream after the last layer, which the head reads."""
+        return self.head.input
+
+    @property
+    def logits(self) -> Value:
+        return self.head.output
+
+    @property
+    def vocabulary(self) -> int:
+        return self.logits.width
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return list(dict.fromkeys(op.cache for op in self.body.find(Attention)))
+
+    def block_projections(self) -> Iterator[tuple[Projection, int]]:
+        """The layers' projections, each with the width of its input."""
+        return ((op.projection, op.inputs[0].width) for op in self.body.find(Matmul))
+
+    def vocabulary_projections(self) -> list[Projection]:
+        """The embedding's and the head's projections: one entry if they are tied."""
+        tables = [op.table for op in self.embedding.find(Embed)]
+        return list(dict.fromkeys([*tables, *(op.projection for op in self.head.find(Matmul))]))
+
+    def map_blocks(self, change: Callable[[Block], Block]) -> "Graph":
+        layers = tuple(map(change, self.layers))
+        return Graph(change(self.embedding), layers, change(self.head), self.max_context)
+
+    def map_projections(self, change: Callable[[Projection], Projection]) -> "Graph":
+        """A graph with each projection replaced. Tied ones are changed once and stay tied."""
+        changed = {p: change(p) for p, _ in self.block_projections()}
+        changed |= {p: change(p) for p in self.vocabulary_projections()}
+
+        def visit(op: Op) -> Op:
+            if isinstance(op, Embed):
+                return replace(op, table=changed[op.table])
+            return replace(op, projection=changed[op.projection]) if isinstance(op, Matmul) else op
+
+        return self.map_blocks(lambda block: Block(tuple(map(visit, block.ops))))
