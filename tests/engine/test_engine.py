@@ -1,5 +1,7 @@
 """The engine on the NumPy backend, against transformers."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine, perplexity
 from vkq.errors import InputError
 from vkq.graph.functions import UNARY
+from vkq.graph.ops import Activation
 from vkq.models import build_graph
 from vkq.weights import float_cache as weights
 
@@ -69,8 +72,8 @@ def test_activations_match_torch():
         "relu2": functional.relu(x) ** 2,
         "gelu_tanh": functional.gelu(x, approximate="tanh"),
     }
-    for name, function in UNARY.items():
-        np.testing.assert_allclose(function(x.numpy()), oracle[name], rtol=1e-5, atol=1e-6)
+    for name in get_args(Activation):
+        np.testing.assert_allclose(UNARY[name](x.numpy(), 1), oracle[name], rtol=1e-5, atol=1e-6)
 
 
 def test_sequences_share_a_step_over_scattered_pages(graph, engine):

@@ -12,7 +12,7 @@ from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Step
 from vkq.backends.cuda.lowering import CudaLowering
 from vkq.backends.spirv.lowering import SpirvLowering
-from vkq.dispatch.epilogues import epilogue_constants, function_constants
+from vkq.dispatch.constants import epilogue_constants, function_constants
 from vkq.errors import UnsupportedOpError
 from vkq.graph import functions, fused, ops, reference
 from vkq.graph.graph import Block

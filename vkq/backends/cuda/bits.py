@@ -8,7 +8,7 @@ from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.memory import pointer_to
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, format_constants, spread
 from vkq.backends.cuda.tasks import cuda_task
-from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Task, scratch
 from vkq.graph import fused
 from vkq.weights.layout import MIXED

@@ -7,6 +7,7 @@ from vkq.backends.cuda.arguments import Cache, Out
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.tasks import cuda_task
+from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.errors import DeviceError
 from vkq.graph.ops import Attention
@@ -46,7 +47,7 @@ class KVBuffers:
         constants = {"HEAD_SIZE": cache.head_size, "WINDOW": op.window or 0}
         constants |= {"QUERY_HEADS": op.heads, "KV_HEADS": cache.kv_heads, "DEPTH": depth}
         constants |= {"ROW_WARPS": row_warps, "KEY_WARPS": key_warps, "TILE": tile}
-        constants |= {"BYTES": bits == 8, "SPLIT": splits > 1}
+        constants |= {"BYTES": bits == 8, "SPLIT": splits > 1, "CAPPED": bool(op.cap)}
         constants["EARLY"] = key.distinct_sequences and bits == 16
         parts = out
         if splits > 1:
@@ -61,6 +62,8 @@ class KVBuffers:
             cache=Cache(self.data, self.scales, pages, self._shape.pages_per_sequence),
             step=frame.step,
             out=Out(parts),
+            scale=LOG2_E * op.scale,
+            cap=LOG2_E * (op.cap or 0),
         )
         if parts is out:
             return [attend]

@@ -6,7 +6,7 @@ from vkq.backends.cuda.arguments import Epilogue, Out
 from vkq.backends.cuda.cache import KVBuffers
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.tasks import cuda_task
-from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph import fused
 from vkq.graph.ops import Value

@@ -14,7 +14,7 @@ from vkq.backends.cuda.launch import Pointer
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import F16, F32, I8, MatmulProblem, Plan, format_constants
 from vkq.backends.cuda.tasks import Program, cuda_task
-from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.dispatch.upload import upload_transform, upload_whole
 from vkq.errors import DeviceError

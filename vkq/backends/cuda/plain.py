@@ -3,7 +3,7 @@
 from vkq.backends.cuda.arguments import Out
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.tasks import cuda_task
-from vkq.dispatch.epilogues import function_constants
+from vkq.dispatch.constants import function_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge
 from vkq.graph.ops import Binary, EmbedPosition, Norm, Rope, Unary, Value

@@ -1,13 +1,12 @@
 """FairLock an Attention into tasks."""
 
-import math
-
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.limits import shared_bytes, specialization
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.tasks import Constants, bindings_of, spirv_task
+from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.steps import AttentionKey
 from vkq.dispatch.tasks import Cost, Range, Task, scratch
 from vkq.graph.ops import Attention
@@ -16,7 +15,6 @@ from vkq.weights.packed import ceil_div
 # Past this many positions, splitting saves more than the combining dispatch costs.
 SHORT_CONTEXT = 1024
 _MAX_SPLITS = 32
-_LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
 _MATRIX_SUBGROUPS = 4
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
 _MAX_FUSED_WEIGHTS = 200_000
@@ -34,7 +32,7 @@ def attention_tasks(
     constants: Constants = {**tiles, **cache.constants}
     constants |= {"QUERY_HEADS": op.heads, "WINDOW": min(op.window or 0, 1 << 30)}
     if op.cap:
-        constants["CAP"] = _LOG2_E * op.cap
+        constants["CAP"] = LOG2_E * op.cap
     splits, out, shards = tiles.get("SPLITS", 1), frame[op.out], len(cache.shards)
     if name == "attention_matrix":
         token_tiles = ceil_div(frame.tokens, _MATRIX_SUBGROUPS * device.half_unit[0])
@@ -43,7 +41,7 @@ def attention_tasks(
         groups = splits, op.heads // shards // tiles["HEADS"], frame.tokens
     shares = scratch(4 * frame.tokens * op.heads * splits * (op.cache.head_size + 2))
     bindings = {"query": query, "step": frame.step, "pages": pages}
-    push = {"pages_per_sequence": cache.pages_per_sequence, "scale": _LOG2_E * op.scale}
+    push = {"pages_per_sequence": cache.pages_per_sequence, "scale": LOG2_E * op.scale}
     cost = Cost(
         frame.tokens, 2 * op.out.width // shards, cache.shard_heads * cache.head_bytes, True
     )

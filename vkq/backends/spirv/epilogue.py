@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.tasks import Constants, spirv_task
-from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import RopeAndStore
 from vkq.graph.ops import Value

@@ -7,7 +7,7 @@ from vkq.backends.spirv.epilogue import EpilogueArguments, SpirvRope
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.tasks import Constants, spirv_task
 from vkq.backends.spirv.tiles import FLOATS, MatmulProblem, activation_bytes, launch
-from vkq.dispatch.epilogues import epilogue_constants
+from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Cost, Memory, Range, Task, scratch
 from vkq.dispatch.tuning import KernelConfig
 from vkq.dispatch.upload import Weights, upload_transform, upload_weights

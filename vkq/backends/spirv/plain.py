@@ -2,7 +2,7 @@
 
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.tasks import Constants, spirv_task
-from vkq.dispatch.epilogues import function_constants
+from vkq.dispatch.constants import function_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge
 from vkq.graph.ops import Binary, EmbedPosition, Norm, Rope, Unary, Value

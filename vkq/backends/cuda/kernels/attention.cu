@@ -58,7 +58,8 @@ INLINE void load_position(u8* to, const Cache& cache, int slot) {
 }
 
 // `ages` are those of this warp's first key, as each of the thread's two lines sees it.
-INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const int (&ages)[2]) {
+INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const int (&ages)[2],
+                   float cap) {
     float scores[KEYS / 8][4] = {};
     UNROLLED(k, STORED / 16)
         UNROLLED(n, KEYS / 16) {
@@ -73,6 +74,7 @@ INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8*
             UNROLLED(i, 2) {
                 int age = ages[half] - (8 * n + LANE % 4 * 2 + i);
                 float& score = scores[n][2 * half + i];
+                if (CAPPED) score = soft_cap(score, cap);
                 if (age < 0 || (WINDOW && age >= WINDOW)) score = 2 * LOWEST;
                 largest = fmaxf(largest, score);
             }
@@ -146,7 +148,8 @@ INLINE int run_length(const Step* step, int first, int most) {
     }
 }
 
-KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, float* out) {
+// `scale` and `cap` include log2(e), since the softmax is in base 2.
+KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, float* out, float scale, float cap) {
     int row = (gridDim.y - 1 - blockIdx.y) * TILE;  // the latest rows have most to do, and go first
     int stop = min(row + TILE, step->count);
     let_next_start();
@@ -181,7 +184,6 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
         UNROLLED(half, 2) {
             int line = min(WARP % ROW_WARPS * 16 + 8 * half + LANE / 4, rows * SHARING - 1);
             const float2* own = (const float2*)(queries + head_of(row, line) * HEAD_SIZE) + LANE % 4;
-            float scale = 1.44269504089f * rsqrtf((float)HEAD_SIZE);  // the softmax is in base 2
             UNROLLED(i, STORED / 8) {
                 float2 two = 8 * i + LANE % 4 * 2 < HEAD_SIZE ? own[4 * i] : float2{};
                 query[i / 2][i % 2 * 2 + half] = to_halves(two.x * scale, two.y * scale);
@@ -196,7 +198,7 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
             __syncthreads();
             int key = WARP / ROW_WARPS * KEYS,
                 ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
-            attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES + key * LINE, ages);
+            attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES + key * LINE, ages, cap);
             __syncthreads();
             request(turn + DEPTH);
         }

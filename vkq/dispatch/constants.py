@@ -1,10 +1,13 @@
 """The numbers by which kernels know epilogues and functions. They are the same on every device."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from vkq.graph.fused import Activate, AddResidual, Epilogue, Gate, GatePair, RopeAndStore, Store
 from vkq.graph.table import OpTable
+
+LOG2_E = math.log2(math.e)  # attention's softmax is in base 2, so its scale and cap include this
 
 _STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
 _ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2}
