@@ -11,9 +11,8 @@ from safetensors.numpy import load_file, save_file
 import vkq
 from tiny_models import VOCABULARY, oracle_logits, write_llama
 from vkq.backends.base import Sampling
-from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import QuantizeOptions
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

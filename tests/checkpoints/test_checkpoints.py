@@ -11,11 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tiny_models import write_llama
-from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.safetensors.tensor_file import map_tensors, write_tensors
 from vkq.errors import InputError, ModelError
 from vkq.files import atomic_write
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 
 UP = "model.layers.1.mlp.up_proj"
 INDEX = "model.safetensors.index.json"

@@ -13,9 +13,9 @@ import safetensors.numpy
 
 import vkq
 from environment import DATA
-from vkq.checkpoints import open_checkpoint, packed_tensors, saved
+from vkq.checkpoints import packed_tensors, saved
 from vkq.errors import ModelError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 
 FIXTURE = DATA / "saved-v1"
 FILES = sorted(path.name for path in FIXTURE.iterdir())

@@ -12,8 +12,8 @@ import pytest
 from safetensors import safe_open
 
 from environment import DATA
-from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.saved import write_saved
+from vkq.models import open_checkpoint
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection

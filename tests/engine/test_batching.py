@@ -20,10 +20,9 @@ from toy_backend import continuation, scramble, toy_engine
 from vkq.backends import open_backend
 from vkq.backends.base import NOT_FINITE, Sampling
 from vkq.backends.numpy.sampler import sample
-from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine, pages, scheduler, slots
 from vkq.errors import DeviceError, ModelError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, 300).tolist()
 NEAR_TIE = 0.02

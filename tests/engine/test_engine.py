@@ -10,12 +10,11 @@ from tiny_models import VOCABULARY, oracle_logits, write_llama
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.numpy.sampler import sample
-from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine, perplexity
 from vkq.errors import InputError
 from vkq.graph.functions import UNARY
 from vkq.graph.ops import Activation
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.weights import float_cache as weights
 
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, 150).tolist()

@@ -11,10 +11,9 @@ from tiny_models import VOCABULARY, write_llama
 from toy_backend import continuation, scramble, toy_engine
 from vkq.backends import open_backend
 from vkq.backends.base import Sampling
-from vkq.checkpoints import open_checkpoint
 from vkq.engine import Engine
 from vkq.engine.speculation import DraftPolicy, Lookup
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 
 PROMPT = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()
 COSTS = {  # of a step of so many rows, in steps of one

@@ -6,9 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tiny_models import ARCHITECTURES, VOCABULARY, oracle_logits, write_model
-from vkq.checkpoints import open_checkpoint
 from vkq.graph import functions, gradients, reference
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.basis import float_weights
 from vkq.quantize.calibrate.blocks import chunk_context, embed
 from vkq.quantize.calibrate.statistics import head_gradient

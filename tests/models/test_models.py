@@ -6,9 +6,8 @@ import safetensors.numpy
 
 import vkq
 from tiny_models import ARCHITECTURES, VOCABULARY, oracle_logits, write_llama, write_model
-from vkq.checkpoints import open_checkpoint
 from vkq.errors import ModelError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 LINEAR = {"rope_type": "linear", "factor": 4.0}

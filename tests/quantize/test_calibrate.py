@@ -17,10 +17,9 @@ from tiny_formats import CASES, write_case
 from tiny_models import ARCHITECTURES, VOCABULARY, write_llama, write_model
 from vkq import backends
 from vkq.backends import open_backend
-from vkq.checkpoints import open_checkpoint
 from vkq.cli import main
 from vkq.graph.passes.fuse import fuse
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.basis import float_weights
 from vkq.quantize.calibrate import layers, text
 from vkq.tools.plots.mode_map import mode_maps

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from tiny_models import write_llama
-from vkq.checkpoints import open_checkpoint
 from vkq.errors import InputError, ModelError
 from vkq.graph.ops import Matmul
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe, quantize_graph, rtn
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import WHOLE_ROW

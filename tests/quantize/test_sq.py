@@ -16,11 +16,11 @@ from environment import DATA
 from matrices import mean_kl, relative_error
 from sq_matrices import random_sq
 from tiny_models import oracle_logits, write_llama, write_model
-from vkq.checkpoints import open_checkpoint, packed_tensors, saved
+from vkq.checkpoints import packed_tensors, saved
 from vkq.cli import main
 from vkq.errors import ModelError
 from vkq.graph.passes.fuse import fuse
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.calibrate import text
 from vkq.quantize.gptq import Factor
 from vkq.quantize.outliers import gather_outliers

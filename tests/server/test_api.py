@@ -14,7 +14,8 @@ import vkq
 from serving import serving
 from tiny_models import oracle_logits, write_llama
 from toy_backend import toy_engine
-from vkq.checkpoints import Tokenizer, open_checkpoint
+from vkq.checkpoints import Tokenizer
+from vkq.models import open_checkpoint
 from vkq.server.spelling import TokenBytes
 
 CHAT = "/v1/chat/completions"

@@ -21,10 +21,10 @@ from serving import Running, serving, wait_until
 from tiny_models import SPECIAL_TOKENS, write_llama
 from toy_backend import toy_engine
 from vkq.backends.base import NOT_FINITE
-from vkq.checkpoints import open_checkpoint
 from vkq.cli import main
 from vkq.engine.request import Request
 from vkq.errors import DeviceError
+from vkq.models import open_checkpoint
 from vkq.server import listen
 from vkq.server.listening import is_exposed
 

@@ -68,7 +68,7 @@ class FakeHub(BaseHTTPRequestHandler):
 
 OPEN = """
 import sys
-from vkq.checkpoints import open_checkpoint
+from vkq.models import open_checkpoint
 from vkq.errors import ModelError
 from vkq.models import build_graph
 try:

@@ -7,8 +7,7 @@ import numpy as np
 from tiny_models import VOCABULARY
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Step
-from vkq.checkpoints import open_checkpoint
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import QuantizeOptions
 
 

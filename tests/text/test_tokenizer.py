@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tiny_models import CHAT_TEMPLATE, write_tokenizer
-from vkq.checkpoints import open_checkpoint
 from vkq.errors import InputError, ModelError
+from vkq.models import open_checkpoint
 from vkq.text import sandbox
 
 TEXTS = [

@@ -14,10 +14,9 @@ from tiny_formats import write_case
 from tiny_models import write_llama
 from vkq.backends.base import CacheShape
 from vkq.backends.spirv.matmul import upload_for
-from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.gguf import matrices
 from vkq.dispatch import upload
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
 from vkq.weights import deferred
 from vkq.weights.deferred import DeferredMatrix

@@ -6,11 +6,11 @@ from contextlib import closing
 
 from vkq.api.options import Options
 from vkq.backends import open_backend
-from vkq.checkpoints import Tokenizer, open_checkpoint
+from vkq.checkpoints import Tokenizer
 from vkq.engine.engine import Engine
 from vkq.errors import ContextError, DeviceMemoryError, ModelError
 from vkq.graph.graph import Graph
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
 from vkq.quantize.options import Progress
 

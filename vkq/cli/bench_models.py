@@ -20,8 +20,7 @@ shape_option = click.option(
 
 def stored_graph(model: str, precision: Mapping[str, Any]) -> "Graph":
     """The graph that MODEL and the precision options describe."""
-    from vkq.checkpoints import open_checkpoint
-    from vkq.models import build_graph
+    from vkq.models import build_graph, open_checkpoint
     from vkq.quantize.options import QuantizeOptions
 
     wanted, checkpoint = QuantizeOptions(**precision), open_checkpoint(model)

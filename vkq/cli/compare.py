@@ -37,9 +37,8 @@ def compare(
     With --text, also the KL divergence and how often both predict the same token.
     """
     from vkq.backends import open_backend
-    from vkq.checkpoints import open_checkpoint
     from vkq.engine import Engine
-    from vkq.models import build_graph
+    from vkq.models import build_graph, open_checkpoint
     from vkq.quantize import comparison
     from vkq.quantize.options import QuantizeOptions
 

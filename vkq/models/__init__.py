@@ -1,12 +1,12 @@
 """One file for each architecture: a checkpoint in, a graph out."""
 
-from vkq.checkpoints import Checkpoint
+from vkq.checkpoints import Checkpoint, open_checkpoint
 from vkq.errors import ModelError
 from vkq.graph.graph import Graph
 from vkq.models import bitnet, gpt2, llama, mistral, qwen
 from vkq.models.layers import Weights
 
-__all__ = ["build_graph"]
+__all__ = ["build_graph", "open_checkpoint"]
 
 _BY_MODEL_TYPE = {
     "llama": llama.build,

@@ -3,10 +3,9 @@
 import os
 from typing import Any
 
-from vkq.checkpoints import open_checkpoint
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Attention
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import Progress, QuantizeOptions
 from vkq.quantize.summary import describe, describe_formats, describe_matrices
 

@@ -12,11 +12,10 @@ from sq_matrices import random_sq
 from vkq import pack
 from vkq.backends import open_backend
 from vkq.backends.vulkan import VulkanBackend, find_device
-from vkq.checkpoints import open_checkpoint
 from vkq.dispatch.tuning import KernelConfig
 from vkq.engine import Engine
 from vkq.errors import DeviceError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import with_act_bits
 from vkq.weights.projection import Projection
 from vkq.weights.sq import SqFormat

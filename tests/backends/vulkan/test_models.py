@@ -11,10 +11,9 @@ from running import IDS, NUMPY, logits_in_steps
 from tiny_models import oracle_logits, write_llama, write_model
 from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.vulkan import VulkanBackend, find_device
-from vkq.checkpoints import open_checkpoint
 from vkq.engine.engine import Engine
 from vkq.errors import DeviceError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import quantize_graph
 from vkq.weights.packed import PackedMatrix
 

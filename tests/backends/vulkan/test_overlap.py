@@ -18,13 +18,12 @@ from vkq.api.options import Options
 from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.spirv.overlap import default_overlap, store_overlap, stored_overlap
 from vkq.backends.spirv.tasks import spirv_task
-from vkq.checkpoints import open_checkpoint
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.tasks import Buffer, Range
 from vkq.dispatch.waves import interleave
 from vkq.engine import Engine
 from vkq.errors import DeviceError
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.tools.benchmarks.comparison import SERIAL
 from vkq.tools.benchmarks.overlap_model import ModelBench
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from gguf_blocks import Stored, encode
 from gguf_files import tensors_of, write_gguf
-from vkq.checkpoints import open_checkpoint
 from vkq.checkpoints.gguf import header
 from vkq.checkpoints.gguf.header import parse_header
 from vkq.checkpoints.gguf.matrices import read_matrix, read_vector
 from vkq.checkpoints.gguf.parts import Part
 from vkq.checkpoints.gguf.tensors import locate_tensors
 from vkq.errors import ModelError
+from vkq.models import open_checkpoint
 
 PATH = Path("model.gguf")
 WEIGHTS = np.random.default_rng(0).normal(size=(16, 256))

@@ -10,8 +10,8 @@ from gguf_blocks import EXACT, FLOATS, Stored, encode, lay_out
 from gguf_files import bpe_metadata, convert, llama3_pattern, split_by, train_bpe
 from tiny_models import VOCABULARY, write_llama, write_model
 from vkq.backends.base import Sampling
-from vkq.checkpoints import open_checkpoint
 from vkq.errors import ModelError
+from vkq.models import open_checkpoint
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # K types have blocks of 256

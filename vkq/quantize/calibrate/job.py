@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.base import Backend
-from vkq.checkpoints import Checkpoint, open_checkpoint
+from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.checkpoints.saved import write_saved
 from vkq.engine import Engine, checks
 from vkq.errors import DeviceError, InputError, ModelError
 from vkq.files import cache_dir
 from vkq.graph.graph import Graph
-from vkq.models import build_graph
+from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import cache, describe, quantize_graph
 from vkq.quantize.calibrate import text as texts
 from vkq.quantize.calibrate.layers import quantize_layers
