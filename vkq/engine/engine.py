@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Generator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from vkq.engine.request import Request
 from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
 from vkq.errors import InputError, ModelError
-from vkq.graph.graph import Graph
+from vkq.graph.graph import Block, Graph
+from vkq.graph.ops import Rope
 from vkq.weights.packed import ceil_div
 
 _AHEAD = 16  # tokens that a request may get before its reader; then it pauses
@@ -33,7 +35,7 @@ class Engine:
         self.context = context
         self.vocabulary = graph.vocabulary
         shape = CacheShape(sequences, context, sequences * ceil_div(context, PAGE), kv_bits)
-        self.runner = backend.load(graph, shape, order)
+        self.runner = backend.load(_with_rope_for(graph, context), shape, order)
         self.scheduler = Scheduler(self.runner, shape)
         self._lock = FairLock()
         self._closed = False
@@ -144,3 +146,15 @@ class Engine:
             self.scheduler.stop()
         finally:
             self.runner.close()
+
+
+def _with_rope_for(graph: Graph, context: int) -> Graph:
+    """Settles LongRoPE by the allocated context, so that cached keys never need turning again."""
+
+    def settle(block: Block) -> Block:
+        ropes = [op for op in block.find(Rope) if op.rotary.extended]
+        return block.edited(
+            {op: replace(op, rotary=op.rotary.for_context(context)) for op in ropes}
+        )
+
+    return graph.map_blocks(settle)

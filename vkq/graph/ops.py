@@ -84,6 +84,11 @@ class Rotary:
 
     frequencies: np.ndarray
     magnitude: float | np.ndarray = 1.0  # for all pairs, or for each
+    # LongRoPE: the original context, and the settings that replace these in any longer one.
+    extended: "tuple[int, Rotary] | None" = None
+
+    def for_context(self, context: int) -> "Rotary":
+        return self.extended[1] if self.extended and context > self.extended[0] else self
 
     def table(self, positions: np.ndarray) -> np.ndarray:
         """The RoPE table, as float32 [positions, pairs, (cos, sin)]."""
