@@ -33,6 +33,14 @@ class Config:
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, "true or false", lambda v: isinstance(v, bool))
 
+    def flags(self, key: str, size: int) -> list[bool]:
+        def valid(value: Any) -> bool:
+            return (
+                isinstance(value, list) and len(value) == size and all(v in (0, 1) for v in value)
+            )
+
+        return [bool(v) for v in self._get(key, None, f"a list of {size} flags", valid)]
+
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: isinstance(v, str))
 
@@ -49,6 +57,9 @@ class Config:
     def with_defaults(self, **defaults: Any) -> "Config":
         absent = {key: value for key, value in defaults.items() if self.values.get(key) is None}
         return Config(self.values | absent, self.source)
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config(self.values | values, self.source)
 
     def section(self, key: str) -> "Config":
         """A nested object: empty if it is absent."""

@@ -1,31 +1,62 @@
-"""One file for each architecture: a checkpoint in, a graph out."""
+"""One file for each family of architectures: a checkpoint in, a graph out."""
 
-from vkq.checkpoints import Checkpoint, open_checkpoint
+import os
+
+from vkq import checkpoints
+from vkq.checkpoints import Checkpoint
 from vkq.errors import ModelError
 from vkq.graph.graph import Graph
-from vkq.models import bitnet, gpt2, llama, mistral, qwen
+from vkq.models import (
+    bitnet,
+    gemma2,
+    gemma3,
+    gpt2,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    olmo,
+    phi3,
+    qwen,
+    smollm3,
+)
+from vkq.models.family import Family
 from vkq.models.layers import Weights
 
 __all__ = ["build_graph", "open_checkpoint"]
 
-_BY_MODEL_TYPE = {
-    "llama": llama.build,
-    "mistral": mistral.build,
-    "qwen2": qwen.build,
-    "qwen3": qwen.build,
-    "bitnet": bitnet.build,
-    "gpt2": gpt2.build,
-}
+_FAMILIES: tuple[Family, ...] = (
+    llama.FAMILY,
+    mistral.FAMILY,
+    ministral3.FAMILY,
+    qwen.FAMILY,
+    gemma2.FAMILY,
+    gemma3.FAMILY,
+    phi3.FAMILY,
+    granite.FAMILY,
+    smollm3.FAMILY,
+    olmo.FAMILY,
+    bitnet.FAMILY,
+    gpt2.FAMILY,
+)
+_BUILDS = {name: build for family in _FAMILIES for name, build in family.builds.items()}
+_LAYOUTS = {name: family.safetensors for family in _FAMILIES for name in family.builds}
+_ARCHITECTURES = [architecture for family in _FAMILIES for architecture in family.gguf]
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """Open a folder or a GGUF file, or else a Hugging Face id or `owner/repo:file.gguf`."""
+    return checkpoints.read_checkpoint(model, _LAYOUTS, _ARCHITECTURES)
 
 
 def build_graph(checkpoint: Checkpoint) -> Graph:
     model_type = checkpoint.config.text("model_type")
-    if model_type not in _BY_MODEL_TYPE:
+    if model_type not in _BUILDS:
         raise ModelError(
             f"architecture {model_type!r} is not supported: "
-            f"use a model of type {', '.join(_BY_MODEL_TYPE)}"
+            f"use a model of type {', '.join(_BUILDS)}"
         )
-    graph = _BY_MODEL_TYPE[model_type](checkpoint.config, Weights(checkpoint))
+    graph = _BUILDS[model_type](checkpoint.config, Weights(checkpoint))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     checkpoint.require_all_used(except_endings=(".rotary_emb.inv_freq",))
     return graph

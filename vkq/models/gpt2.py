@@ -1,16 +1,14 @@
 """GPT-2: learned positions, LayerNorm, biases throughout, and an MLP with no gate."""
 
+from typing import Any
+
+from vkq.checkpoints import Architecture, Keys, Layout
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.builder import Builder, Tensor
 from vkq.graph.graph import Graph
-from vkq.models.layers import (
-    Weights,
-    layers,
-    linear,
-    split_linear,
-    vocabulary,
-)
+from vkq.models.family import Family
+from vkq.models.layers import Weights, layers, linear, split_linear, vocabulary
 from vkq.models.settings import read_activation, read_heads
 
 _OWN_KEYS = {
@@ -47,7 +45,7 @@ def build(c: Config, w: Weights) -> Graph:
 
 
 def _read_config(config: Config) -> Config:
-    """With the sizes under the usual keys, which transformers takes too."""
+    """The config with the sizes under the usual keys, which transformers takes too."""
     for key, value in _FIXED.items():
         if config.flag(key, value) != value:
             raise ModelError(
@@ -55,3 +53,33 @@ def _read_config(config: Config) -> Config:
             )
     sizes = {key: config.count(own, config.values.get(key)) for key, own in _OWN_KEYS.items()}
     return config.with_defaults(tie_word_embeddings=True, **sizes)
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    return {
+        "n_inner": keys.count("feed_forward_length"),
+        "layer_norm_epsilon": keys.number("attention.layer_norm_epsilon"),
+    }
+
+
+_GGUF_TENSORS = {
+    "token_embd": "transformer.wte",
+    "position_embd": "transformer.wpe",
+    "output_norm": "transformer.ln_f",
+    "output": "lm_head",
+    "blk.N.attn_norm": "transformer.h.N.ln_1",
+    "blk.N.attn_qkv": "transformer.h.N.attn.c_attn",
+    "blk.N.attn_output": "transformer.h.N.attn.c_proj",
+    "blk.N.ffn_norm": "transformer.h.N.ln_2",
+    "blk.N.ffn_up": "transformer.h.N.mlp.c_fc",
+    "blk.N.ffn_down": "transformer.h.N.mlp.c_proj",
+}
+_LAYOUT = Layout(
+    # The original release leaves "transformer." off its names, and stores the causal mask.
+    prefixes={start: f"transformer.{start}" for start in ("h.", "wte.", "wpe.", "ln_f.")},
+    skipped_endings=(".attn.bias", ".attn.masked_bias"),
+    transposed_endings=(".c_attn.weight", ".c_proj.weight", ".c_fc.weight"),
+)
+FAMILY = Family(
+    {"gpt2": build}, (Architecture("gpt2", "gpt2", _GGUF_TENSORS, _gguf_settings),), _LAYOUT
+)

@@ -1,32 +1,45 @@
 """Llama: RMS norms, grouped-query attention with RoPE, and a gated MLP."""
 
+from collections.abc import Callable
+from typing import Any
+
+from vkq.checkpoints import Architecture, Keys
 from vkq.checkpoints.config import Config
 from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models import gguf
+from vkq.models.family import Family
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_rope
 from vkq.models.settings import read_heads
 
+_WINDOW = "attention.sliding_window"
 
-def build(c: Config, w: Weights, window: int | None = None) -> Graph:
+
+def build(c: Config, w: Weights, window: Callable[[int], int | None] = lambda index: None) -> Graph:
     bias, mlp_bias = c.flag("attention_bias", False), c.flag("mlp_bias", False)
     rotary, g = read_rope(c, read_heads(c).size), Builder()
     table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
     x = g.embed(table, c.count("hidden_size"))
-    for _, layer in layers(g, w["model.layers"], c):
+    for index, layer in layers(g, w["model.layers"], c):
         q, k, v = qkv(rms_norm(x, layer["input_layernorm"], c), layer["self_attn"], c, bias)
-        h = attend(q, k, v, c, rotary, window=window)
+        h = attend(q, k, v, c, rotary, window=window(index))
         x = x + linear(h, layer["self_attn.o_proj"], x.width, bias)
         h = rms_norm(x, layer["post_attention_layernorm"], c)
         x = x + gated_mlp(h, layer["mlp"], c, mlp_bias)
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
     return g.graph(logits, c.count("max_position_embeddings", 2048))
+
+
+def _gguf_settings(keys: Keys) -> dict[str, Any]:
+    """Mistral is llama in GGUF, with a window."""
+    settings = gguf.decoder_settings(keys)
+    if keys.has(_WINDOW) and keys.count(_WINDOW) < keys.count("context_length"):
+        return settings | {"model_type": "mistral", "sliding_window": keys.count(_WINDOW)}
+    return settings
+
+
+_GGUF = Architecture(
+    "llama", "llama", gguf.TENSORS, _gguf_settings, {_WINDOW: None}, paired_rope=True
+)
+FAMILY = Family({"llama": build}, (_GGUF,))

@@ -2,24 +2,15 @@
 
 from collections.abc import Callable
 
+from vkq.checkpoints import Architecture
 from vkq.checkpoints.config import Config
-from vkq.errors import ModelError
 from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models import gguf
+from vkq.models.family import Family
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_rope
-from vkq.models.settings import read_heads, read_window
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+from vkq.models.settings import read_heads, read_sliding, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:
@@ -44,12 +35,15 @@ def build(c: Config, w: Weights) -> Graph:
 
 def _windows(config: Config) -> Callable[[int], int | None]:
     window = read_window(config) if config.flag("use_sliding_window", False) else None
-    kinds = config.texts("layer_types", [])
-    if not kinds:
-        first = config.integer("max_window_layers", 28)
-        return lambda index: window if index >= first else None
-    if len(kinds) != config.count("num_hidden_layers") or set(kinds) - {_FULL, _SLIDING}:
-        raise ModelError(
-            f"layer_types in {config.source} must give {_FULL} or {_SLIDING} for each layer"
-        )
-    return lambda index: window if kinds[index] == _SLIDING else None
+    first = config.integer("max_window_layers", 28)
+    slides = read_sliding(config, lambda index: index >= first)
+    return lambda index: window if slides(index) else None
+
+
+FAMILY = Family(
+    {"qwen2": build, "qwen3": build},
+    tuple(
+        Architecture(name, name, gguf.TENSORS, gguf.decoder_settings, pre_tokenizer="qwen2")
+        for name in ("qwen2", "qwen3")
+    ),
+)

@@ -5,24 +5,67 @@ import numpy as np
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.ops import Rotary
+from vkq.models.settings import FULL, SLIDING
 
 
 def read_rope(config: Config, head_size: int) -> Rotary:
-    settings = config.section("rope_scaling")
-    if not settings.values:
-        settings = config.section("rope_parameters")
+    if _rotated_share(config) != 1:
+        raise ModelError("partial_rotary_factor is not supported: use a model with whole-head RoPE")
+    return _rotary(config, rope_settings(config), head_size)
+
+
+def read_partial_rope(config: Config, head_size: int) -> Rotary:
+    """RoPE on the start of each head, for the families that heed partial_rotary_factor."""
+    size = int(round(min(_rotated_share(config), 2) * head_size, 6))
+    if size % 2 or not 0 < size <= head_size:
+        raise ModelError(
+            f"partial_rotary_factor in {config.source} must select "
+            f"an even number of a head's {head_size} elements"
+        )
+    return _rotary(config, rope_settings(config), size)
+
+
+def read_local_and_global_rope(
+    config: Config, head_size: int, local_theta: float | None = None
+) -> tuple[Rotary, Rotary]:
+    """The sliding layers' RoPE and the other layers'. A flat config scales only the second."""
+    parameters = config.section("rope_parameters")
+    local, full = parameters.section(SLIDING), parameters.section(FULL)
+    if not (local.values or full.values):
+        full = parameters
+    full = Config(full.values | config.section("rope_scaling").values, full.source)
+    theta = config.number("rope_local_base_freq", local_theta or _theta(config, full))
+    local = local.with_defaults(rope_theta=theta)
+    return _rotary(config, local, head_size), _rotary(config, full, head_size)
+
+
+def rope_settings(config: Config) -> Config:
+    older = config.section("rope_scaling")
+    return older if older.values else config.section("rope_parameters")
+
+
+def _rotated_share(config: Config) -> float:
+    key = "partial_rotary_factor"
+    return rope_settings(config).number(key, config.number(key, 1))
+
+
+def _theta(config: Config, settings: Config) -> float:
+    return settings.number("rope_theta", config.number("rope_theta", 10000))
+
+
+def _rotary(config: Config, settings: Config, size: int) -> Rotary:
     kind = settings.text("rope_type", settings.text("type", "default"))
     if kind not in _SCALINGS:
         raise ModelError(
             f"RoPE type {kind!r} is not supported: use a model with {', '.join(_SCALINGS)} RoPE"
         )
-    if settings.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) != 1:
-        raise ModelError("partial_rotary_factor is not supported: use a model with whole-head RoPE")
-    theta = settings.number("rope_theta", config.number("rope_theta", 10000))
-    longest = config.count("max_position_embeddings", 2048)
-    original = config.count("original_max_position_embeddings", longest)
-    settings = settings.with_defaults(rope_theta=theta, original_max_position_embeddings=original)
-    return _SCALINGS[kind](theta ** (-np.arange(0, head_size, 2) / head_size), settings)
+    theta, longest = _theta(config, settings), config.count("max_position_embeddings", 2048)
+    settings = settings.with_defaults(
+        rope_theta=theta,
+        max_position_embeddings=longest,
+        original_max_position_embeddings=config.count("original_max_position_embeddings", longest),
+    )
+    return _SCALINGS[kind](theta ** (-np.arange(0, size, 2) / size), settings)
 
 
 def _default(frequencies: np.ndarray, settings: Config) -> Rotary:
@@ -62,6 +105,18 @@ def _yarn(frequencies: np.ndarray, settings: Config) -> Rotary:
     return Rotary(frequencies * (1 - slowed + slowed / factor), magnitude)
 
 
+def _longrope(frequencies: np.ndarray, settings: Config) -> Rotary:
+    """A divisor for each frequency: one set up to the original context, and another beyond it."""
+    short, long = (
+        settings.numbers(f"{kind}_factor", len(frequencies)) for kind in ("short", "long")
+    )
+    original = settings.count("original_max_position_embeddings")
+    factor = settings.number("factor", settings.count("max_position_embeddings") / original)
+    growth = np.log(max(factor, 1)) / np.log(max(original, 2))
+    magnitude = settings.number("attention_factor", float(np.sqrt(1 + growth)))
+    return Rotary(frequencies / short, magnitude, (original, Rotary(frequencies / long, magnitude)))
+
+
 def _factors(frequencies: np.ndarray, settings: Config) -> Rotary:
     """A divisor for each frequency, which is how GGUF stores llama3's scaling."""
     return Rotary(frequencies / settings.numbers("factors", len(frequencies)))
@@ -72,5 +127,6 @@ _SCALINGS = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
     "factors": _factors,
 }

@@ -1,11 +1,14 @@
 """Settings that many architectures have, read from a config and checked."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.ops import Activation
 from vkq.graph.state import HEAD_SIZES
+
+FULL, SLIDING = "full_attention", "sliding_attention"  # the values of layer_types
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -48,8 +51,32 @@ def read_heads(config: Config) -> Heads:
     return Heads(heads, kv_heads, size)
 
 
-def read_window(config: Config) -> int | None:
-    """Here a null is not the same as no key: it turns the window off."""
-    if config.values.get("sliding_window", 4096) is None:
+def read_window(config: Config, default: int | None = 4096) -> int | None:
+    """The sliding window. Here a null is not the same as no key: it turns the window off."""
+    if config.values.get("sliding_window", default) is None:
         return None
-    return config.count("sliding_window", 4096)
+    return config.count("sliding_window", default)
+
+
+def read_cap(config: Config, key: str, default: float | None = None) -> float | None:
+    """A soft cap, which a null turns off."""
+    return None if config.values.get(key, default) is None else config.number(key, default)
+
+
+def read_sliding(config: Config, default: Callable[[int], bool]) -> Callable[[int], bool]:
+    """Whether each layer slides: by layer_types, or sliding_window_pattern, or else the default."""
+    kinds = config.texts("layer_types", [])
+    if not kinds:
+        if config.values.get("sliding_window_pattern") is None:
+            return default
+        return all_but_every(config.count("sliding_window_pattern"))
+    if len(kinds) != config.count("num_hidden_layers") or set(kinds) - {FULL, SLIDING}:
+        raise ModelError(
+            f"layer_types in {config.source} must give {FULL} or {SLIDING} for each layer"
+        )
+    return lambda index: kinds[index] == SLIDING
+
+
+def all_but_every(period: int) -> Callable[[int], bool]:
+    """A test of a layer's index that fails for the last layer of each period."""
+    return lambda index: (index + 1) % period != 0

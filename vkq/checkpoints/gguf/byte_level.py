@@ -32,6 +32,9 @@ _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 _LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _QWEN2 = rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+_GPT4O = (
+    rf"(?:{_CASED_WORD})(?i:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+)
 
 _FAMILIES = {
     ("gpt-2",): _Splitting((_GPT2,)),
@@ -42,14 +45,17 @@ _FAMILIES = {
     ),
     ("dbrx", "smaug-bpe"): _Splitting((_LLAMA3,)),
     ("qwen2", "deepseek-r1-qwen"): _Splitting((_QWEN2,), nfc=True),
+    ("gpt-4o",): _Splitting((_GPT4O,)),
     ("tekken",): _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
 }
 _SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names}
 
 
-def build(metadata: Config, ids: Mapping[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
+def build(
+    metadata: Config, ids: Mapping[str, int], fallback: str
+) -> tuple[tokenizers.Tokenizer, bool]:
     """The tokenizer, and whether its kind starts a text with BOS."""
-    splitting = _splitting(metadata, ids)
+    splitting = _splitting(metadata, ids, fallback)
     model = models.BPE(dict(ids), _merges(metadata, ids), ignore_merges=splitting.whole_words)
     core = tokenizers.Tokenizer(model)
     if splitting.nfc:
@@ -61,11 +67,10 @@ def build(metadata: Config, ids: Mapping[str, int]) -> tuple[tokenizers.Tokenize
     return core, splitting.adds_bos
 
 
-def _splitting(metadata: Config, ids: Mapping[str, int]) -> _Splitting:
+def _splitting(metadata: Config, ids: Mapping[str, int], fallback: str) -> _Splitting:
     name = metadata.text("tokenizer.ggml.pre", "default")
     if name == "default":  # files from before the key existed
-        is_qwen = metadata.text("general.architecture").startswith("qwen")
-        name = "llama-bpe" if "<|begin_of_text|>" in ids else "qwen2" if is_qwen else "gpt-2"
+        name = "llama-bpe" if "<|begin_of_text|>" in ids else fallback
         _log.warning("this file names no pre-tokenizer: using %s", name)
     if name not in _SPLITTINGS:
         raise ModelError(

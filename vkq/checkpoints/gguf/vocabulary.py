@@ -21,10 +21,21 @@ _ROLES = {
 }
 _SENTENCE_PIECE_IDS = {"unk_token": 0, "bos_token": 1, "eos_token": 2}  # where a file gives none
 # A file has room for one EOS, so a chat model's other endings are known only by their spelling.
-_ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
+_ENDINGS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+}
 
 
-def read_tokenizer(metadata: Config) -> Tokenizer | None:
+def read_tokenizer(
+    metadata: Config, pre_tokenizer: str = "gpt-2", rstrip_tokens: tuple[str, ...] = ()
+) -> Tokenizer | None:
+    """`pre_tokenizer` serves if the file names none."""
     kind = metadata.text("tokenizer.ggml.model", "none")
     if kind in ("none", "no_vocab"):
         return None
@@ -40,7 +51,7 @@ def read_tokenizer(metadata: Config) -> Tokenizer | None:
     types = _by_token(metadata, "tokenizer.ggml.token_type", ids, len(tokens), _NORMAL)
     named = _named_tokens(metadata, tokens, _SENTENCE_PIECE_IDS if kind == "llama" else {})
     if kind == "gpt2":
-        core, adds_bos = byte_level.build(metadata, ids)
+        core, adds_bos = byte_level.build(metadata, ids, pre_tokenizer)
     else:
         scores = _by_token(metadata, "tokenizer.ggml.scores", ids, len(tokens), 0)
         ordinary = {token: score for token, score in scores.items() if types[token] == _NORMAL}
@@ -50,7 +61,12 @@ def read_tokenizer(metadata: Config) -> Tokenizer | None:
     special = {token for token in ids if types[token] in (_UNKNOWN, _CONTROL)}
     special |= stops | ({named["bos_token"]} if "bos_token" in named else set())
     whole = special | {token for token in ids if types[token] == _USER_DEFINED}
-    core.add_tokens([AddedToken(t, special=t in special, normalized=False) for t in sorted(whole)])
+    core.add_tokens(
+        [
+            AddedToken(t, special=t in special, normalized=False, rstrip=t in rstrip_tokens)
+            for t in sorted(whole)
+        ]
+    )
 
     adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", adds_bos)
     source = metadata.text("tokenizer.chat_template", "")

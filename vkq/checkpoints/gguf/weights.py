@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.architectures import Architecture
 from vkq.checkpoints.gguf.matrices import read_matrix, read_vector
 from vkq.checkpoints.gguf.parts import Part
-from vkq.checkpoints.gguf.settings import ROPE_FACTORS
 from vkq.checkpoints.gguf.tensor_types import I2_S, BlockType
 from vkq.checkpoints.gguf.tensors import Tensor
 from vkq.checkpoints.reading import damaged
@@ -28,15 +27,14 @@ class GgufWeights:
     def __init__(
         self,
         parts: Sequence[Part],
-        tensors: Mapping[str, Tensor],
+        stored: Sequence[Tensor],
         architecture: Architecture,
         config: Config,
     ) -> None:
-        stored = [t for t in tensors.values() if t.name != ROPE_FACTORS]
         self._tensors = {architecture.rename(tensor.name): tensor for tensor in stored}
         if len(self._tensors) < len(stored):
             raise damaged(parts[0].path, "it holds a tensor under two names")
-        self._is_bitnet = architecture.model_type == "bitnet"
+        self._token_scale = architecture.token_scale
         self._paired_head = config.count("head_dim") if architecture.paired_rope else 0
         self.names = self._tensors.keys()
         self.fingerprint = _fingerprint(parts, stored)
@@ -51,8 +49,8 @@ class GgufWeights:
         matrix = read_matrix(tensor, self._pairing(tensor))
         if isinstance(matrix, DenseMatrix):
             return Projection(name, matrix)
-        # BitNet's layers were trained with one activation scale for a token. I2_S is made for them.
-        by_token = tensor.name.startswith("blk.") and (self._is_bitnet or tensor.type is I2_S)
+        # I2_S is made for layers that were trained with one activation scale for a token.
+        by_token = tensor.name.startswith("blk.") and (self._token_scale or tensor.type is I2_S)
         return Projection(name, matrix, InputTransform(token_scale=by_token))
 
     def _pairing(self, tensor: Tensor) -> int:

@@ -1,9 +1,8 @@
 """A model in Hugging Face's folder layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from vkq.checkpoints import gpt2_names
 from vkq.checkpoints.checkpoint import Checkpoint, Weights
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.reading import read_config
@@ -11,6 +10,7 @@ from vkq.checkpoints.safetensors.awq import read_awq
 from vkq.checkpoints.safetensors.bitnet import read_bitnet
 from vkq.checkpoints.safetensors.float_weights import FloatWeights
 from vkq.checkpoints.safetensors.gptq import read_gptq
+from vkq.checkpoints.safetensors.layout import Layout
 from vkq.checkpoints.safetensors.shards import Fetch, Shards, open_shards
 from vkq.checkpoints.safetensors.tokenizer_files import read_tokenizer
 from vkq.checkpoints.saved import is_saved, open_saved
@@ -26,19 +26,20 @@ _BY_METHOD: dict[str, Callable[[Config], Reader]] = {
 }
 
 
-def open_folder(folder: Path, fetch: Fetch | None = None) -> Checkpoint:
+def open_folder(
+    folder: Path, layouts: Mapping[str, Layout], fetch: Fetch | None = None
+) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json: give a model in Hugging Face's layout")
     config = read_config(folder / "config.json")
     if is_saved(config):
         return open_saved(folder, config, fetch)
     reader = _reader(config)
-    tokenizer = read_tokenizer(folder, config)
+    layout = layouts.get(config.text("model_type", ""), Layout())
+    tokenizer = read_tokenizer(folder, config, layout.stop_tokens)
 
     def open_weights() -> Weights:
-        shards = open_shards(folder, fetch)
-        is_gpt2 = config.text("model_type") == "gpt2"
-        return reader(gpt2_names.regularize(shards) if is_gpt2 else shards)
+        return reader(layout.regularize(open_shards(folder, fetch)))
 
     return Checkpoint(config, tokenizer, open_weights)
 

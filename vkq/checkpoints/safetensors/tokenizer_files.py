@@ -15,11 +15,14 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
 )
 
 
-def read_tokenizer(folder: Path, config: Config) -> Tokenizer | None:
+def read_tokenizer(
+    folder: Path, config: Config, stop_tokens: tuple[str, ...] = ()
+) -> Tokenizer | None:
     path = folder / "tokenizer.json"
     if not path.exists():
         return None
@@ -40,8 +43,9 @@ def read_tokenizer(folder: Path, config: Config) -> Tokenizer | None:
 
     generation = read_config(folder / "generation_config.json", optional=True)
     stop_ids = _eos_ids(config) | _eos_ids(generation)
-    if (eos := core.token_to_id(named.get("eos_token", ""))) is not None:
-        stop_ids.add(eos)
+    for token in named.get("eos_token", ""), *stop_tokens:
+        if (stop := core.token_to_id(token)) is not None:
+            stop_ids.add(stop)
     source = _template_source(folder, settings)
     template = ChatTemplate(source, named) if source else None
     return Tokenizer(core, _added_bos(core), frozenset(stop_ids), template)
@@ -89,6 +93,8 @@ def _eos_ids(config: Config) -> set[int]:
 def _template_source(folder: Path, settings: Config) -> str:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
+    if not settings.values.get("chat_template"):  # a multimodal model's processor may keep it
+        settings = read_config(folder / "chat_template.json", optional=True)
     stored = settings.values.get("chat_template")
     if not isinstance(stored, list):
         return settings.text("chat_template", "")
