@@ -12,11 +12,12 @@ class InputError(Error, ValueError):
 class ContextError(InputError):
     """A context longer than the model's own."""
 
-    def __init__(self, context: int, most: int) -> None:
+    def __init__(self, context: int, max_context: int) -> None:
         super().__init__(
-            f"a context of {context} is more than this model's {most}: use {most} or less"
+            f"a context of {context} is more than this model's {max_context}: "
+            f"use {max_context} or less"
         )
-        self.most = most
+        self.max_context = max_context
 
 
 class ModelError(Error):

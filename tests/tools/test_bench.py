@@ -26,14 +26,14 @@ from vkq.tools.benchmarks.comparison import Result
 from vkq.tools.benchmarks.overlap_model import Case
 from vkq.tools.profile import breakdown
 from vkq.tools.random_weights import Recipe, Shape, random_matrix, random_transform
-from vkq.tools.tune import search as tuning
-from vkq.tools.tune import vulkan as products
+from vkq.tools.tune import search
+from vkq.tools.tune.vulkan import MatmulBench
 from vkq.weights.layout import Format, format_of
 from vkq.weights.projection import Projection
 
 PROBLEM = MatmulProblem(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
 DESKTOP = Capabilities(frozenset({"integer_dot", "subgroups"}), 1024, 48 << 10, subgroup=32)
-WINNER = KernelConfig.of("decode_dot", PAIRS=4, SLICES=64, AHEAD=4)
+FASTEST = KernelConfig.of("decode_dot", PAIRS=4, SLICES=64, AHEAD=4)
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +41,7 @@ def _quick(monkeypatch, tmp_path):
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(speed, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(breakdown, "_SECONDS", 0)
-    monkeypatch.setattr(tuning, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(search, "_WARM_SECONDS", 0)
     monkeypatch.setitem(random_weights.SHAPES, "smollm2-135m", Shape(2, 128, 128, 4, 2, 256))
 
 
@@ -63,7 +63,7 @@ def test_breakdown_counts_every_wave_and_weight():
 
 
 def slices_of(trace):
-    """By process, the waves and the dispatches of a trace."""
+    """The waves and the dispatches of a trace, by process."""
     events = json.loads(trace.read_text())["traceEvents"]
     names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     return {
@@ -110,8 +110,8 @@ def test_overlap_of_layers_gives_depths_and_pairs(tmp_path):
     assert len(slices_of(trace)) == 2
 
 
-def test_overlap_of_a_model_saves_its_winners(tmp_path, monkeypatch):
-    monkeypatch.setattr(Case, "winner", lambda case, results: max(case.values.values()))
+def test_overlap_of_a_model_saves_its_best_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(Case, "best_value", lambda case, results: max(case.values.values()))
     folder = write_llama(tmp_path / "model", num_hidden_layers=1)
     assert "needs -r 7" in vkq("bench overlap --quick --save", folder).output
     result = result_of("bench overlap -p 40 -r 7 --quick --save", folder)
@@ -123,10 +123,10 @@ def test_overlap_of_a_model_saves_its_winners(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overlap", "spread", "wanted"), [(0.3, 0, 5), (0.3, 0.2, 0), (0.205, 0, 0)]
 )
-def test_an_arrangement_must_win_by_more_than_the_noise(overlap, spread, wanted):
+def test_a_schedule_must_win_by_more_than_the_noise(overlap, spread, wanted):
     case = Case(None, "decode_stagger", {"default": 0, "other": 5})
     results = [Result("default", 1, 1, 0.2, 1, 0), Result("other", 1, 1, overlap, 1, spread)]
-    assert case.winner(results) == wanted
+    assert case.best_value(results) == wanted
 
 
 def test_ablation_times_each_variant():
@@ -159,31 +159,31 @@ def test_a_real_model_is_timed_on_any_backend(tmp_path):
     assert result["decode_tokens_per_s"] > 0
 
 
-def test_products_are_timed_and_drawn(tmp_path):
+def test_matmuls_are_timed_and_drawn(tmp_path):
     plot = tmp_path / "times.png"
     result = result_of("bench matmul --size 70x100 --mode mixed --batch 3 --plot", plot)
-    (problem,) = result["products"]
-    assert problem["tops"] == pytest.approx(2 * 3 * 70 * 100 / problem["microseconds"] / 1e6)
+    (matmul,) = result["products"]
+    assert matmul["tops"] == pytest.approx(2 * 3 * 70 * 100 / matmul["microseconds"] / 1e6)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_suites_set_each_time_against_the_right_ones(monkeypatch):
-    def by_bytes(backend, rows, columns, batch, case):
+    def by_bytes(timers, rows, columns, batch, case):
         matrix = random_matrix(np.random.default_rng(0), rows, columns, Recipe.named(case.mode))
         return {"mode": case.name, "microseconds": matrix.bits_per_weight}
 
     with monkeypatch.context() as patch:
-        patch.setattr("vkq.cli.bench_matmul._measure", by_bytes)
+        patch.setattr("vkq.tools.benchmarks.matmul._measure", by_bytes)
         sq, mixed = (
             result_of("bench matmul --size 2048x2048 --batch 1 --suite", suite)["products"]
             for suite in ("sq", "mixed")
         )
-    ratios = {problem["mode"]: problem["time_over"] for problem in sq + mixed}
+    ratios = {matmul["mode"]: matmul["time_over"] for matmul in sq + mixed}
     assert ratios["sq:0.75"] == {"W8A8": 6.1875 / 8.125, "W4A8": 6.1875 / 4.125}
     for name in "mixed", "calibrated:2", "calibrated:4":
         assert ratios[name]["uniform"] == pytest.approx(1, abs=0.03)
-    (problem,) = result_of("bench matmul --size 300x100 --mode sq:0.9375 --batch 1")["products"]
-    assert problem["microseconds"] > 0
+    (matmul,) = result_of("bench matmul --size 300x100 --mode sq:0.9375 --batch 1")["products"]
+    assert matmul["microseconds"] > 0
 
 
 @pytest.mark.parametrize(
@@ -208,12 +208,12 @@ def test_mistakes_are_named(arguments, complaint):
 
 
 def test_tune_saves_what_later_runs_use(monkeypatch):
-    monkeypatch.setattr(tuning, "_MAX_MOVES", 0)
+    monkeypatch.setattr(search, "_MAX_MOVES", 0)
 
     def popcount_wins(self, configs, warm=0):
         return [1e-6 if "popcount" in config.pipeline else 1.0 for config in configs]
 
-    monkeypatch.setattr(products.MatmulBench, "seconds", popcount_wins)
+    monkeypatch.setattr(MatmulBench, "seconds", popcount_wins)
     tuned = result_of("tune --shape smollm2-135m --mode binary --batch 1")["products"]
     assert [p["kernel"].split()[0] for p in tuned] == ["decode_popcount"] * 3
     (used,) = result_of("bench matmul --size 300x128 --mode binary --batch 1")["products"]
@@ -235,7 +235,7 @@ def test_the_search_climbs_and_never_times_a_wrong_kernel():
             assert all(map(self.is_right, configs))
             return [1 / dict(c.settings)["AHEAD"] + dict(c.settings)["PAIRS"] for c in configs]
 
-    outcome = tuning.search(Pretend(), DESKTOP)
+    outcome = search.search(Pretend(), DESKTOP)
     assert {("AHEAD", 2), ("PAIRS", 4)} <= set(outcome.best.settings)
     assert outcome.wrong and outcome.best_seconds < outcome.default_seconds
 
@@ -247,16 +247,16 @@ def test_the_search_also_climbs_from_a_close_second_kernel():
     )
     near = {first: [], second: [step], step: [hidden], hidden: []}.__getitem__
 
-    def winner(second_seconds):
+    def best(second_seconds):
         times = {first: 1.0, second: second_seconds, step: 1.0, hidden: 0.5}
         bench = SimpleNamespace(
             compile=lambda configs: None,
             is_right=lambda config: True,
             seconds=lambda configs, warm: [times[config] for config in configs],
         )
-        return tuning.climb(bench, [first, second], near).best
+        return search.climb(bench, [first, second], near).best
 
-    assert (winner(1.1), winner(2.0)) == (hidden, first)
+    assert (best(1.1), best(2.0)) == (hidden, first)
 
 
 def test_the_search_skips_a_kernel_that_does_not_compile():
@@ -272,7 +272,7 @@ def test_the_search_skips_a_kernel_that_does_not_compile():
         is_right=lambda config: build([config]),
         seconds=lambda configs, warm: [1 / dict(config.settings)["N"] for config in configs],
     )
-    outcome = tuning.climb(bench, [default], lambda config: [refused, fast])
+    outcome = search.climb(bench, [default], lambda config: [refused, fast])
     assert (outcome.best, outcome.wrong) == (fast, [refused])
 
 
@@ -292,9 +292,7 @@ def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
     backend, rng = open_vulkan("matrix"), np.random.default_rng(tokens)
     matrix = random_matrix(rng, 150, 640, Recipe.named("quaternary"))
     with backend.workspace() as space:
-        bench = products.MatmulBench(
-            space, Projection("w", matrix, random_transform(rng, 640)), 640, tokens
-        )
+        bench = MatmulBench(space, Projection("w", matrix, random_transform(rng, 640)), 640, tokens)
         sizes = lambda c: [n for key, n in c.settings if key.endswith("UNITS")] + [1]  # noqa: E731
         small = [
             c for c in candidates(bench.problem, backend.capabilities) if np.prod(sizes(c)) <= 2
@@ -309,17 +307,17 @@ def test_a_sample_of_tile_settings_is_right(open_vulkan, tokens):
 
 def test_an_unseen_shape_takes_the_nearest_entry():
     tuned, other = TunedConfigs("card"), KernelConfig.of("decode_dot", PAIRS=8, SLICES=8, AHEAD=4)
-    tuned.remember(PROBLEM, WINNER)
+    tuned.remember(PROBLEM, FASTEST)
     tuned.remember(replace(PROBLEM, rows=16384), other)
     choose = TunedConfigs("card").choose
     assert [choose(replace(PROBLEM, rows=n), DESKTOP) for n in (3000, 7000, 9000)] == [
-        WINNER,
-        WINNER,
+        FASTEST,
+        FASTEST,
         other,
     ]
     for problem, device in (replace(PROBLEM, rows=64), DESKTOP), (PROBLEM, Capabilities()):
         assert choose(problem, device) == default_config(problem, device)
-    assert TunedConfigs("another card").choose(PROBLEM, DESKTOP) != WINNER
+    assert TunedConfigs("another card").choose(PROBLEM, DESKTOP) != FASTEST
 
 
 def test_an_entry_for_another_batch_does_not_change_the_kernel():
@@ -343,8 +341,8 @@ def test_an_entry_for_another_batch_does_not_change_the_kernel():
 )
 def test_a_stale_or_damaged_tuning_cache_is_rebuilt(old, new):
     tuned = TunedConfigs("card")
-    tuned.remember(PROBLEM, WINNER)
+    tuned.remember(PROBLEM, FASTEST)
     tuned.path.write_text(tuned.path.read_text().replace(old, new))
     assert TunedConfigs("card").choose(PROBLEM, DESKTOP) == default_config(PROBLEM, DESKTOP)
-    TunedConfigs("card").remember(PROBLEM, WINNER)
-    assert TunedConfigs("card").choose(PROBLEM, DESKTOP) == WINNER
+    TunedConfigs("card").remember(PROBLEM, FASTEST)
+    assert TunedConfigs("card").choose(PROBLEM, DESKTOP) == FASTEST

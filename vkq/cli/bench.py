@@ -1,4 +1,4 @@
-"""`vkq bench`: the speed of a model, or of single products."""
+"""`vkq bench`: the speed of a model, or of single matmuls."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -16,13 +16,13 @@ from vkq.cli.loading import open_loader, start
 from vkq.cli.options import device_options, json_option, precision_options, step_options
 from vkq.cli.tables import print_table
 from vkq.cli.terminal import note, print_json
-from vkq.cli.tracing import check_tracing, time_steps, trace_option, write_steps
+from vkq.cli.tracing import check_tracing, require_timestamps, trace_option
 from vkq.errors import ContextError, InputError
 
 if TYPE_CHECKING:
     from vkq.backends.base import Backend
     from vkq.engine import Engine
-    from vkq.tools.profile.breakdown import Part, Timed
+    from vkq.tools.profile.breakdown import Part
     from vkq.tools.profile.ceilings import Ceilings
 
 
@@ -89,35 +89,30 @@ def bench_model(
     **settings: Any,
 ) -> None:
     """Tokens a second in prefill and in decode, with sampling, by the wall clock."""
-    from vkq.tools.speed import decode_speed, prefill_speed
+    from vkq.tools.benchmarks.model import Workload
 
     if (model is None) == (shape is None):
         raise InputError("give either a MODEL or --shape")
     if prompt == tokens == 0:
         raise InputError("-p and -n are both 0, so there is nothing to measure")
-    settings["context"] = max(prompt, depth + tokens) + 1
+    workload = Workload(prompt, tokens, depth)
+    settings["context"] = workload.context
     opened = _real_model(model, settings) if model else _random_model(str(shape), settings)
     with opened as (backend, engine, result):
-        if breakdown and backend.name != "vulkan":
-            raise InputError("--breakdown needs device timestamps: add --backend vulkan")
+        if breakdown:
+            require_timestamps("--breakdown", backend)
         check_tracing(trace, backend)
         result |= {"backend": backend.name, "device": backend.device}
-        result["prefill_tokens_per_s"] = prefill_speed(engine, prompt, repeats) if prompt else None
-        result["decode_tokens_per_s"] = (
-            decode_speed(engine, tokens, depth, repeats) if tokens else None
-        )
-        if backend.name == "vulkan":
-            result["device_bytes"] = engine.runner.device.space.heap.allocated  # type: ignore[attr-defined]
+        result |= workload.measure(backend, engine, repeats)
         if not as_json:
             _print_speeds(result, prompt, tokens, depth)
-        if breakdown or trace:
-            timed = time_steps(engine, prompt, depth + tokens // 2 if tokens else None)
+        timed = workload.time_steps(engine) if breakdown or trace else {}
         if trace:
-            write_steps(trace, backend, timed)
+            from vkq.tools.profile.breakdown import write_steps
+
+            write_steps(trace, backend.device, timed)
         if breakdown:
-            counts = {"prefill": prompt, "decode": 1}
-            walls = {phase: counts[phase] / result[f"{phase}_tokens_per_s"] for phase in timed}
-            ceilings, parts = _profile(backend, timed, walls)
+            ceilings, parts = workload.breakdown(backend, timed, result)
             result["ceilings"] = asdict(ceilings)
             result["breakdown"] = {phase: list(map(asdict, rows)) for phase, rows in parts.items()}
             if not as_json:
@@ -136,7 +131,7 @@ def _real_model(model: str, settings: dict[str, Any]) -> _Opened:
             loader = stack.enter_context(open_loader(model, **settings))
         except ContextError as error:
             raise InputError(
-                f"this model holds {error.most} tokens: keep -p, and -d plus -n, below that"
+                f"this model holds {error.max_context} tokens: keep -p, and -d plus -n, below that"
             ) from None
         engine = start(loader)
         yield loader.backend, engine, {"bits_per_weight": loader.bits_per_weight}
@@ -148,6 +143,7 @@ def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
     from vkq.backends import open_backend
     from vkq.quantize import describe
     from vkq.quantize.options import QuantizeOptions
+    from vkq.tools.random_weights import head_bits_per_weight
 
     # A random model takes modes that a real one does not, so `random_graph` checks those options.
     quantizing = {field.name for field in fields(QuantizeOptions)}
@@ -155,23 +151,12 @@ def _random_model(shape: str, settings: dict[str, Any]) -> _Opened:
     with closing(open_backend(options.backend, options.device, options.profile)) as backend:
         graph = random_graph(shape, settings, settings["context"])
         bits, modes = describe(graph)
-        head = graph.vocabulary_projections()[-1]
-        head_bits = 8 * head.matrix.nbytes / (head.rows * graph.hidden.width)
+        head_bits = head_bits_per_weight(graph)
         note(f"Backend: {backend.name} on {backend.device}")
         note(f"Random weights: {bits:.3f} bits each ({', '.join(modes)}), head {head_bits:.3f}")
         engine = options.open_engine(backend, graph, settings["context"])
         with closing(engine):
             yield backend, engine, {"bits_per_weight": bits, "head_bits_per_weight": head_bits}
-
-
-def _profile(
-    backend: Any, timed: "dict[str, list[Timed]]", walls: dict[str, float]
-) -> "tuple[Ceilings, dict[str, list[Part]]]":
-    from vkq.tools.profile.breakdown import summarize
-    from vkq.tools.profile.ceilings import measure_ceilings
-
-    ceilings = measure_ceilings(backend)
-    return ceilings, {phase: summarize(timed[phase], walls[phase], ceilings) for phase in timed}
 
 
 def _print_speeds(result: dict[str, Any], prompt: int, tokens: int, depth: int) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 import click
 
 from vkq.cli import options
-from vkq.cli.bench_matmul import FOUR_PIPELINES, open_vulkan
+from vkq.cli.bench_backends import open_vulkan
 from vkq.cli.tables import print_table
 from vkq.cli.terminal import note, print_json
+from vkq.tools.benchmarks import FOUR_PIPELINES
 
 
 @click.command()
@@ -69,7 +70,7 @@ def ablation(
             click.echo()
     if plot:
         bars = {(f"{study}: {case}", variant): t for (study, case, variant), t in times.items()}
-        plot_bars(plot, bars, opened.device, "µs for one product")
+        plot_bars(plot, bars, opened.device, "µs for one matmul")
 
 
 def _cells(seconds: list[float]) -> list[str]:

@@ -32,15 +32,7 @@ def random_graph(
     shape: str, settings: dict[str, Any], context: int, layers: int | None = None
 ) -> "Graph":
     """The graph that --shape and the precision options describe."""
-    from dataclasses import replace
+    from vkq.tools.random_weights import random_llama
 
-    from vkq.quantize.options import with_act_bits
-    from vkq.tools.random_weights import SHAPES, head_recipe, random_model, recipe_for
-    from vkq.weights.transform import check_act_bits
-
-    act_bits = 8 if settings["act_bits"] is None else settings["act_bits"]
-    check_act_bits(act_bits)
-    recipe = recipe_for(SHAPES[shape], settings["mode"], settings["bits"])
-    head = head_recipe(8 if settings["head_bits"] is None else settings["head_bits"])
-    sized = replace(SHAPES[shape], layers=layers or SHAPES[shape].layers)
-    return with_act_bits(random_model(sized, recipe, head, context), act_bits)
+    formats = {name: settings[name] for name in ("mode", "bits", "head_bits", "act_bits")}
+    return random_llama(shape, context, layers=layers, **formats)

@@ -11,7 +11,7 @@ from vkq.cli import options
 from vkq.cli.answers import note_statistics, opening, stream
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_text, note, print_json
-from vkq.cli.tracing import check_tracing, time_steps, trace_option, write_steps
+from vkq.cli.tracing import check_tracing, trace_option
 from vkq.errors import InputError
 
 
@@ -71,7 +71,9 @@ def run(
             stream(pieces, [])
         note_statistics(loaded)
         if trace:
-            write_steps(trace, loader.backend, time_steps(engine, length, length))
+            from vkq.tools.profile.breakdown import time_steps, write_steps
+
+            write_steps(trace, loader.backend.device, time_steps(engine, length, length))
 
 
 def _read_prompt() -> str:

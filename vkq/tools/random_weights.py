@@ -8,6 +8,7 @@ from vkq.errors import InputError
 from vkq.graph.builder import Builder, Tensor
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Rotary
+from vkq.quantize.options import with_act_bits
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.plan import head_group, plan_for_budget, uniform_mode
 from vkq.weights.dense import DenseMatrix
@@ -31,7 +32,7 @@ from vkq.weights.packed import (
 )
 from vkq.weights.projection import Projection
 from vkq.weights.sq import SqFormat, pack_sq
-from vkq.weights.transform import InputTransform
+from vkq.weights.transform import InputTransform, check_act_bits
 
 MIXED = "mixed"  # each block takes one of these at random: 2.25 planes on average
 _MIXED_MODES = (BINARY, TERNARY, QUATERNARY, bipolar(4))
@@ -200,3 +201,26 @@ def head_recipe(bits: int) -> Recipe | None:
     if bits not in (*range(1, 9), 16):
         raise InputError(f"a random head takes 1 to 8 bits, or 16, not {bits}")
     return None if bits == 16 else Recipe((uniform_mode(bits),), head_group(bits))
+
+
+def random_llama(
+    name: str,
+    context: int,
+    *,
+    mode: str | None,
+    bits: float | None,
+    head_bits: int | None,
+    act_bits: int | None,
+    layers: int | None = None,
+) -> Graph:
+    """A random model of a shape in `SHAPES`, in the formats that these options give a real one."""
+    shape, act_bits = SHAPES[name], 8 if act_bits is None else act_bits
+    check_act_bits(act_bits)
+    recipe, head = recipe_for(shape, mode, bits), head_recipe(8 if head_bits is None else head_bits)
+    sized = replace(shape, layers=layers or shape.layers)
+    return with_act_bits(random_model(sized, recipe, head, context), act_bits)
+
+
+def head_bits_per_weight(graph: Graph) -> float:
+    head = graph.vocabulary_projections()[-1]
+    return 8 * head.matrix.nbytes / (head.rows * graph.hidden.width)

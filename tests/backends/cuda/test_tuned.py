@@ -1,4 +1,4 @@
-"""Which CUDA kernel a product gets, and the commands that time and tune them."""
+"""Which CUDA kernel a matmul gets, and the commands that time and tune them."""
 
 from dataclasses import replace
 
@@ -17,8 +17,7 @@ from vkq.backends.cuda.tuned import TunedPlans, default_configs, neighbours, pla
 from vkq.tools import random_weights
 from vkq.tools.benchmarks import cuda_suite
 from vkq.tools.random_weights import Recipe, Shape, random_matrix
-from vkq.tools.tune import cuda as cuda_products
-from vkq.tools.tune import search as tuning
+from vkq.tools.tune import cuda, search
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
@@ -26,10 +25,10 @@ from vkq.weights.transform import InputTransform
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, tmp_path):
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuning, "_WARM_SECONDS", 0)
+    monkeypatch.setattr(search, "_WARM_SECONDS", 0)
     monkeypatch.setattr(cuda_suite, "_WARM_SECONDS", 0)
-    for name, value in {"_MAX_COPIES": 2, "_MIN_PRODUCTS": 2, "_ROUNDS": 1}.items():
-        monkeypatch.setattr(cuda_products, name, value)
+    for name, value in {"_MAX_COPIES": 2, "_MIN_MATMULS": 2, "_ROUNDS": 1}.items():
+        monkeypatch.setattr(cuda, name, value)
 
 
 class Idle(EmulatedDevice):
@@ -91,12 +90,12 @@ def test_gpus_after_hopper_get_the_1_bit_kernels_only_from_tuning():
     assert first == "prefill" and "bits_many" in others
 
 
-def test_a_winner_serves_only_its_own_batch():
+def test_a_tuned_kernel_serves_only_its_own_batch():
     device = Idle()
     one, two = problem_of(device, 1), problem_of(device, 2)
-    TunedPlans(device).remember(one, winner := default_configs(one, device)[-1])
-    assert TunedPlans(device).config(replace(one, rows=5000), device) == winner
-    assert TunedPlans(device).config(two, device) == default_configs(two, device)[0] != winner
+    TunedPlans(device).remember(one, tuned := default_configs(one, device)[-1])
+    assert TunedPlans(device).config(replace(one, rows=5000), device) == tuned
+    assert TunedPlans(device).config(two, device) == default_configs(two, device)[0] != tuned
 
 
 def test_any_default_or_neighbour_can_be_remembered():
@@ -112,7 +111,7 @@ def test_any_default_or_neighbour_can_be_remembered():
 @pytest.mark.parametrize(
     ("old", "new"), [("{", ""), ('"shaders": "', '"shaders": "0'), ('"tiles": ', '"tiles": 9')]
 )
-def test_a_damaged_or_stale_file_of_winners_is_rebuilt(old, new):
+def test_a_damaged_or_stale_tuning_cache_is_rebuilt(old, new):
     problem = problem_of(device := Idle(), 64)
     default, other, *_ = default_configs(problem, device)
     (tuned := TunedPlans(device)).remember(problem, other)
@@ -126,7 +125,7 @@ def test_a_damaged_or_stale_file_of_winners_is_rebuilt(old, new):
 
 def test_tune_saves_what_later_runs_use(cuda_by_name, monkeypatch):
     monkeypatch.setitem(random_weights.SHAPES, "smollm2-135m", Shape(1, 128, 128, 4, 2, 256))
-    monkeypatch.setattr(tuning, "_MAX_MOVES", 0)
+    monkeypatch.setattr(search, "_MAX_MOVES", 0)
     timing = "bench matmul --backend cuda --size 256x128 --mode binary --batch 1"
     assert result_of(timing)["products"][0]["kernel"].startswith("decode")
 
@@ -134,14 +133,14 @@ def test_tune_saves_what_later_runs_use(cuda_by_name, monkeypatch):
         return [1e-6 if "bits" in config.pipeline else 1.0 for config in configs]
 
     with monkeypatch.context() as patch:
-        patch.setattr(cuda_products.CudaBench, "seconds", bits_win)
+        patch.setattr(cuda.CudaBench, "seconds", bits_win)
         tuned = result_of("tune --backend cuda --shape smollm2-135m --mode binary --batch 1")
-    assert {problem["kernel"].split()[0] for problem in tuned["products"]} == {"bits_few"}
+    assert {matmul["kernel"].split()[0] for matmul in tuned["products"]} == {"bits_few"}
     assert result_of(timing)["products"][0]["kernel"].startswith("bits_few")
 
 
 def test_auto_times_cuda_where_a_model_would_run_on_it(cuda_by_name, monkeypatch):
-    monkeypatch.setattr("vkq.cli.bench_matmul.choose_backend", lambda device: "cuda")
+    monkeypatch.setattr("vkq.cli.bench_backends.choose_backend", lambda device: "cuda")
     assert "Backend: cuda" in vkq("bench matmul --size 256x128 --mode binary --batch 1").stderr
 
 
@@ -151,10 +150,10 @@ def test_tune_says_when_there_is_nothing_to_tune(cuda_by_name):
 
 
 def test_the_apt_suite_times_only_what_is_right(cuda_by_name, monkeypatch):
-    monkeypatch.setattr(cuda_suite, "_APT_PRODUCTS", {(20, 64, 256): [(1, 2)]})
-    products = result_of("bench matmul --suite apt")["products"]
-    assert [(p["mode"], p["scales"]) for p in products] == [("W1A2", "row"), ("W1A2", "group")]
-    assert all(p[time] > 0 for p in products for time in ("packed", "cublas_fp16", "cublas_int8"))
+    monkeypatch.setattr(cuda_suite, "_APT_MATMULS", {(20, 64, 256): [(1, 2)]})
+    matmuls = result_of("bench matmul --suite apt")["products"]
+    assert [(p["mode"], p["scales"]) for p in matmuls] == [("W1A2", "row"), ("W1A2", "group")]
+    assert all(p[time] > 0 for p in matmuls for time in ("packed", "cublas_fp16", "cublas_int8"))
     assert "20x64x256 W1A2" in vkq("bench matmul --suite apt").stdout
     monkeypatch.setattr(InputTransform, "apply", lambda self, x, columns, width: x)
     assert "wrong results" in vkq("bench matmul --suite apt").stderr

@@ -50,7 +50,7 @@ def bench(open_vulkan, graph):
 
 
 @given(st.lists(st.lists(st.tuples(SPAN, SPAN))), st.integers(0, 4), st.randoms())
-def test_woven_microbatches_hold_no_hazard_and_give_the_serial_result(spans, stagger, random):
+def test_interleaved_microbatches_hold_no_hazard_and_give_the_serial_result(spans, stagger, random):
     buffers = [Buffer(10, place=index) for index in range(3)]
 
     def copy(source, result):
@@ -77,11 +77,11 @@ def test_woven_microbatches_hold_no_hazard_and_give_the_serial_result(spans, sta
     assert run(shuffled) == run(itertools.chain(*microbatches))
 
 
-def test_every_arrangement_is_bit_identical_to_the_serial_order(bench):
-    """On a GPU, 1,000 passes of each. Each pass follows one on other tokens."""
+def test_every_schedule_is_bit_identical_to_the_serial_order(bench):
+    """Each schedule runs 1,000 times on a GPU, and every pass follows one on other tokens."""
     for case in bench.prefill(100, 32), bench.decode(9), bench.sequences(2):
         comparison, results = case.comparison, []
-        for waves in comparison.arrangements.values():
+        for waves in comparison.schedules.values():
             with closing(comparison.space.program(waves)) as program:
                 passes = 1000 if ON_GPU and results else 1
                 results.append({comparison.outputs(program.run).tobytes() for _ in range(passes)})
@@ -91,12 +91,12 @@ def test_every_arrangement_is_bit_identical_to_the_serial_order(bench):
 
 
 def test_a_wavefront_puts_different_layers_in_one_wave(bench):
-    arrangements = bench.prefill(100, 32).comparison.arrangements
-    assert all(len(wave) == 1 for wave in arrangements[SERIAL])
-    assert len(arrangements["wavefront, stagger 0"]) < len(arrangements["no wavefront"]) / 3
+    schedules = bench.prefill(100, 32).comparison.schedules
+    assert all(len(wave) == 1 for wave in schedules[SERIAL])
+    assert len(schedules["wavefront, stagger 0"]) < len(schedules["no wavefront"]) / 3
     caches = [
         {task.arguments["cache"] for task in wave if "cache" in task.arguments}
-        for wave in arrangements["wavefront, stagger 9"]
+        for wave in schedules["wavefront, stagger 9"]
     ]
     assert max(map(len, caches)) == 4  # each of four chunks is in a layer of its own
 
@@ -117,10 +117,10 @@ def test_prefetch_keeps_to_its_budget_and_adds_no_wave(bench):
         assert fetches[0].reads[0] == next(filter(None, following))
 
 
-def test_an_arrangement_with_other_results_is_not_timed(bench):
+def test_a_schedule_with_other_results_is_not_timed(bench):
     comparison = bench.decode(9).comparison
-    serial = comparison.arrangements[SERIAL]
-    broken = replace(comparison, arrangements={SERIAL: serial, "no embedding": serial[1:]})
+    serial = comparison.schedules[SERIAL]
+    broken = replace(comparison, schedules={SERIAL: serial, "no embedding": serial[1:]})
     with pytest.raises(DeviceError, match="'no embedding' differ"):
         broken.measure(1)
 
@@ -148,7 +148,7 @@ def test_many_sequences_decode_as_they_do_alone(open_vulkan, graph, tier):
 
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b'{"prefill_stagger": 3}', b"\xff"])
-def test_a_saved_arrangement_is_used_unless_it_is_damaged(
+def test_a_saved_config_is_used_unless_it_is_damaged(
     open_vulkan, graph, tmp_path, monkeypatch, damage
 ):
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path))

@@ -1,4 +1,4 @@
-"""Times several arrangements of the same work against its serial order."""
+"""Times several schedules of the same work against its serial order."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ class Result:
 @dataclass(frozen=True)
 class Comparison:
     space: Workspace
-    arrangements: Mapping[str, list[Wave]]  # `SERIAL` is one of them
+    schedules: Mapping[str, list[Wave]]  # `SERIAL` is one of them
     # Spoils what earlier runs left, makes the run that it is given, and reads the float results.
     outputs: Callable[[Callable[[], None]], np.ndarray]
     reset: Callable[[], None] = lambda: None  # comes before every run
@@ -38,7 +38,7 @@ class Comparison:
         with ExitStack() as stack:
             programs = {
                 name: stack.enter_context(closing(self.space.program(waves, len(waves))))
-                for name, waves in self.arrangements.items()
+                for name, waves in self.schedules.items()
             }
             self._check(programs)
             self._warm_up(programs[SERIAL])
@@ -51,7 +51,7 @@ class Comparison:
         for name, own in times.items():
             share = float(np.median(own) / np.median(serial))
             spread = float(np.subtract(*np.percentile(own / serial, [75, 25])))
-            waves, microseconds = len(self.arrangements[name]), float(np.median(own)) * 1e6
+            waves, microseconds = len(self.schedules[name]), float(np.median(own)) * 1e6
             results.append(Result(name, waves, microseconds, 1 - share, 1 / share, spread))
         return results
 

@@ -22,7 +22,7 @@ from vkq.weights.transform import InputTransform
 
 _WARM_SECONDS = 0.2
 # Tokens, rows and columns; then the bits of weights and of activations.
-_APT_PRODUCTS = {
+_APT_MATMULS = {
     (1, 14336, 4096): [(2, 8), (3, 4)],
     (64, 4096, 4096): [(1, 2), (2, 2), (3, 4)],
     (1024, 4096, 4096): [(1, 2), (2, 2), (3, 4)],
@@ -56,7 +56,7 @@ def apt_suite(device: Gpu) -> list[dict[str, Any]]:
     """APT-LLM's products, with row scales and with group scales, in microseconds."""
     return [
         result
-        for size, widths in _APT_PRODUCTS.items()
+        for size, widths in _APT_MATMULS.items()
         for result in _beside_cublas(device, *size, widths)
     ]
 

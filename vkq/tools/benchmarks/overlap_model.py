@@ -1,4 +1,4 @@
-"""The arrangements of a model's prefill and decode."""
+"""The schedules of a model's prefill and decode."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class Case:
     values: Mapping[str, int]
     default: int = 0
 
-    def winner(self, results: Sequence[Result]) -> int:
+    def best_value(self, results: Sequence[Result]) -> int:
         """The default, unless another value is ahead of it by more than the noise."""
         by_value = {self.values[r.arrangement]: r for r in results if r.arrangement != SERIAL}
         default = self.default
@@ -75,9 +75,9 @@ class ModelBench:
     def beside(self, other: "ModelBench", position: int) -> Comparison:
         """One token of each of two models, which share nothing but the device."""
         alone = [bench.decode(position).comparison for bench in (self, other)]
-        microbatches = [[task for (task,) in one.arrangements[SERIAL]] for one in alone]
-        arrangements = {SERIAL: schedule([*microbatches[0], *microbatches[1]], serial=True)}
-        arrangements |= {
+        microbatches = [[task for (task,) in one.schedules[SERIAL]] for one in alone]
+        schedules = {SERIAL: schedule([*microbatches[0], *microbatches[1]], serial=True)}
+        schedules |= {
             f"shared waves, stagger {n}": interleave(microbatches, n) for n in (0, 1, 2, 3)
         }
 
@@ -92,7 +92,7 @@ class ModelBench:
 
             return np.concatenate([one.outputs(run_from_the_start) for one in alone])
 
-        return Comparison(self.runner.device.space, arrangements, outputs, reset)
+        return Comparison(self.runner.device.space, schedules, outputs, reset)
 
     def _case(
         self,
@@ -106,14 +106,14 @@ class ModelBench:
         runner, rows = self.runner, len(positions)
         model, transfers = runner.model, runner.device.space.transfers
 
-        def waves(arrangement: OverlapConfig) -> list[Wave]:
-            runner.overlap = arrangement
+        def waves(config: OverlapConfig) -> list[Wave]:
+            runner.overlap = config
             return runner.waves(kind, rows, max(positions) + 1, kind == "body")
 
-        arrangements = {SERIAL: waves(replace(base, serial=True))}
+        schedules = {SERIAL: waves(replace(base, serial=True))}
         for name, value in values.items():
             change: dict[str, Any] = {setting: value}
-            arrangements[name] = waves(replace(base, **change))
+            schedules[name] = waves(replace(base, **change))
         self._forward(sequences, positions)
         state = transfers.read(model.step)
         if kind == "decode":  # puts the sampler's settings on the device
@@ -136,7 +136,7 @@ class ModelBench:
 
         default = getattr(default_overlap(runner.device.lowering.caps), setting)
         return Case(
-            Comparison(runner.device.space, arrangements, outputs, reset), setting, values, default
+            Comparison(runner.device.space, schedules, outputs, reset), setting, values, default
         )
 
     def _fill(self, sequences: int, length: int) -> None:

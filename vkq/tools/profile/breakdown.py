@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.waves import Wave
 from vkq.engine import Engine
 from vkq.tools.profile.ceilings import Ceilings
+from vkq.tools.profile.trace import write_trace
 from vkq.tools.speed import SAMPLING, random_prompt
 
 _SECONDS = 0.6  # of runs, for each measurement
@@ -35,6 +37,23 @@ class Timed:
     seconds: float
     live: float  # the share of the recorded rows that hold a token
     seen: float  # positions that a row attends to, on average
+
+
+def allocated_bytes(engine: Engine) -> int:
+    """The device memory that the engine's weights, KV cache and activations take."""
+    return _vulkan_runner(engine).device.space.heap.allocated
+
+
+def time_steps(engine: Engine, prompt: int, position: int | None) -> dict[str, list[Timed]]:
+    """The timed waves of a prefill of `prompt` tokens, and of a decode at `position`, if any."""
+    timed = {"prefill": time_prefill(engine, prompt)} if prompt else {}
+    return timed if position is None else timed | {"decode": time_decode(engine, position)}
+
+
+def write_steps(path: Path, device: str, timed: Mapping[str, list[Timed]]) -> None:
+    """Writes the result of `time_steps` as a trace."""
+    runs = {phase: [(one.wave, one.seconds) for one in waves] for phase, waves in timed.items()}
+    write_trace(path, device, runs)
 
 
 def time_decode(engine: Engine, position: int) -> list[Timed]:

@@ -29,7 +29,7 @@ from vkq.weights.projection import Projection
 
 _TIMES_THE_CACHE = 4  # the copies of a matrix are this much larger than L2
 _MAX_COPIES = 256
-_MIN_PRODUCTS = 24  # in a graph, whose own launch then hardly counts
+_MIN_MATMULS = 24  # in a graph, whose own launch then hardly counts
 _ROUNDS = 7
 _CHECKED_TOKENS = 32
 
@@ -52,7 +52,7 @@ class CudaBench:
         matrix = self.problem.matrix
         assert matrix.planes is not None
         self._copies = [
-            replace(self.problem, matrix=matrix._make(_moved(part, copy) for part in matrix))
+            replace(self.problem, matrix=type(matrix)(*(_moved(part, copy) for part in matrix)))
             for copy in _copies(heap, matrix.planes.buffer.whole())
         ]
         self._scratch = heap.allocate(1)
@@ -100,7 +100,7 @@ class CudaBench:
 
 class CudaTuner:
     def __init__(self, device: Gpu) -> None:
-        self._device, self.winners = device, TunedPlans(device)
+        self._device, self.cache = device, TunedPlans(device)
         self._done: set[Key] = set()
 
     def search(
@@ -147,7 +147,7 @@ def blas_chain(
 
 def median_seconds(device: Gpu, chains: Sequence[list[list[Work]]], warm: float) -> list[float]:
     """Of one product of each chain. They take turns, to share any drift."""
-    chains = [chain * ceil_div(_MIN_PRODUCTS, len(chain)) for chain in chains]
+    chains = [chain * ceil_div(_MIN_MATMULS, len(chain)) for chain in chains]
     with closing(Heap(device)) as heap:
         graphs = [heap.keep(device.record([w for works in c for w in works])) for c in chains]
         deadline = time.perf_counter() + warm

@@ -44,6 +44,16 @@ class Outcome:
     wrong: list[KernelConfig]
 
 
+class Tuner(Protocol):
+    """Searches the kernels of one kind of device."""
+
+    cache: Any  # the device's `TuningCache`
+
+    def search(
+        self, op: FusedMatmul, projection: Projection, tokens: int
+    ) -> tuple[Any, Outcome] | None: ...
+
+
 def distinct_matmuls(graph: Graph) -> Iterator[tuple[FusedMatmul, Projection]]:
     """One fused operation of each shape and format, with its matrices stacked into one."""
     seen = set()

@@ -28,7 +28,7 @@ from vkq.weights.projection import Projection
 
 PAST_CACHE_BYTES = 200 << 20  # several times any GPU's L2
 _MAX_COPIES = 256
-_MIN_PRODUCTS = 32  # between two timestamps, which take a few microseconds themselves
+_MIN_MATMULS = 32  # between two timestamps, which take a few microseconds themselves
 _ROUNDS = 7
 
 
@@ -83,7 +83,7 @@ class MatmulBench:
         self, configs: Sequence[KernelConfig], warm: float = WARM_UP_SECONDS
     ) -> list[float]:
         """The median time of one product by each choice. They take turns, to share any drift."""
-        laps = ceil_div(_MIN_PRODUCTS, len(self._copies)) if len(self._copies) > 1 else 1
+        laps = ceil_div(_MIN_MATMULS, len(self._copies)) if len(self._copies) > 1 else 1
         copies = self._copies * laps
         with ExitStack() as stack:
             programs = []
@@ -103,7 +103,7 @@ class MatmulBench:
 
 class VulkanTuner:
     def __init__(self, backend: VulkanBackend) -> None:
-        self._backend, self.winners = backend, TunedConfigs(backend.physical.identity)
+        self._backend, self.cache = backend, TunedConfigs(backend.physical.identity)
         self._done: set[MatmulProblem] = set()
 
     def search(
