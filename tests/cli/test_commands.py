@@ -1,5 +1,6 @@
 """run, chat, devices and perplexity, on the NumPy backend."""
 
+import io
 import json
 import re
 import subprocess
@@ -13,6 +14,7 @@ from tiny_models import write_llama, write_tokenizer
 from vkq import backends
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.cli import main
+from vkq.cli.terminal import decode_lines, decode_text
 from vkq.engine import Engine
 
 TEXT = "the sky is blue\nbecause the air scatters light, café\n" * 8
@@ -121,13 +123,28 @@ def test_a_closed_pipe_is_quiet(folder):
     assert [row.split(":")[0] for row in said.splitlines()] == ["Backend", "Weights"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_chat_keeps_its_cache_until_cleared(folder, encoding):
     lines = "sky\r\n\r\nair\r\n/clear\r\nsky\r\n/exit\r\nunread\r\n".encode(encoding)
     result = command("chat", folder, *SHORT, stdin=lines)
     first, second, third = prompt_sizes(result)
     assert first == third < second
     assert int(re.findall(r"\((\d+) cached", result.stderr)[0]) >= first
+
+
+@pytest.mark.parametrize("text", ["", "a", "é", "ab", "a\n", "ab\0c", "\u0a0a\n上\n\ncafé"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_short_and_odd_texts_are_decoded_whole_or_by_line(text, encoding):
+    for mark in ["", "\ufeff"] if encoding == "utf-8" else ["\ufeff"]:
+        data = (mark + text.replace("\n", "\r\n")).encode(encoding)
+        assert decode_text(data, "a file") == text
+        assert list(decode_lines(io.BytesIO(data), "a pipe")) == text.splitlines()
+
+
+def test_chat_skips_a_line_that_is_not_text(folder):
+    result = command("chat", folder, *SHORT, stdin=b"sky\ncaf\xe9\nair\n")
+    assert len(prompt_sizes(result)) == 2
+    assert "standard input is not UTF-8 or UTF-16 text (at byte 3)" in result.stderr
 
 
 def test_chat_survives_a_full_context(folder):

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +10,7 @@ import click
 from vkq.cli import options
 from vkq.cli.answers import note_statistics, opening, stream
 from vkq.cli.loading import open_loader, start
-from vkq.cli.terminal import decode_text, note, write
+from vkq.cli.terminal import decode_lines, note, write
 from vkq.errors import InputError
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ def _lines() -> Iterator[str]:
     if sys.stdin is None:
         return
     if not sys.stdin.isatty():
-        yield from _piped_lines()
+        yield from decode_lines(sys.stdin.buffer, "standard input")
         return
     with suppress(ImportError):  # gives `input` editing and history, where there is one
         import readline  # noqa: F401
@@ -106,16 +105,3 @@ def _lines() -> Iterator[str]:
         except EOFError:
             note("")
             return
-
-
-def _piped_lines() -> Iterator[str]:
-    """One line at a time, so that a program at the other end can wait for each answer."""
-    first = sys.stdin.buffer.readline()
-    if b"\0" in first or first.startswith((b"\xff\xfe", b"\xfe\xff")):  # UTF-16 has no byte lines
-        yield from decode_text(first + sys.stdin.buffer.read(), "standard input").split("\n")
-        return
-    for line in chain([first], sys.stdin.buffer):
-        try:
-            yield decode_text(line, "standard input").removesuffix("\n")
-        except InputError as error:  # one bad line need not end the conversation
-            note(f"Error: {error}")

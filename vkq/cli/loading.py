@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING, Any
 
+from vkq.backends.spirv.capabilities import Capabilities
 from vkq.cli.terminal import format_modes, note, progress_bar
 
 if TYPE_CHECKING:
@@ -24,7 +25,8 @@ def start(loader: "Loader") -> "Engine":
         engine = loader.start(report)
     note(f"Backend: {loader.backend.name} on {loader.backend.device}")
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")
-    if "llvmpipe" in loader.backend.device:
+    capabilities = getattr(loader.backend, "capabilities", None)
+    if isinstance(capabilities, Capabilities) and not capabilities.is_gpu:
         note("This driver runs on the CPU, and may compile kernels for minutes before it answers")
     if loader.options.act_bits not in (None, 16) and loader.bits_per_weight >= 16:
         note("--act-bits changes nothing in float layers: add --bits or --mode")

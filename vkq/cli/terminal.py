@@ -6,15 +6,12 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import BinaryIO
 
 import click
 
 from vkq.errors import InputError
-
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def note(message: str) -> None:
@@ -51,14 +48,34 @@ def print_json(result: object) -> None:
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or what a byte-order mark says, with line ends made plain."""
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
+    """The text of a file or a pipe: UTF-8, or what a byte-order mark says. CRLF becomes LF."""
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{source} is not UTF-8 or UTF-16 text (at byte {error.start}): save it as UTF-8"
-        ) from None
+        raise _not_text(source, error) from None
+
+
+def decode_lines(stream: BinaryIO, source: str) -> Iterator[str]:
+    """The lines of a pipe as they arrive, so that the other end can wait for each answer.
+
+    A line that cannot be decoded is reported and skipped.
+    """
+    first, rest = stream.readline(), ""
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(first))()
+    for data in chain([first], stream, [b""]):
+        try:
+            *lines, rest = (rest + decoder.decode(data, final=not data)).split("\n")
+        except UnicodeError as error:
+            note(f"Error: {_not_text(source, error)}")
+        else:
+            yield from (line.removesuffix("\r") for line in lines)
+    if rest:
+        yield rest
+
+
+def _not_text(source: str, error: UnicodeError) -> InputError:
+    where = f" (at byte {error.start})" if isinstance(error, UnicodeDecodeError) else ""
+    return InputError(f"{source} is not UTF-8 or UTF-16 text{where}: save it as UTF-8")
 
 
 @contextmanager

@@ -28,10 +28,11 @@ from vkq.quantize.comparison import Divergence, divergence, scored_logits
 from vkq.quantize.options import Progress, QuantizeOptions, with_act_bits
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.summary import describe_formats
+from vkq.weights.pack import pack
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Projection, stack
 from vkq.weights.sq import SqFormat
-from vkq.weights.transform import NO_DYNAMIC_MASKS
+from vkq.weights.transform import InputTransform
 
 _METHOD_VERSION = 2  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
@@ -131,8 +132,16 @@ def _check_formats(
         )
     if outliers and (options.act_bits or 0) >= 8:
         raise InputError("--act-sparsity mixes 8 bits with fewer: give --act-bits from 1 to 7")
-    if outliers and outliers.dynamic and backend.name != "numpy":
-        raise DeviceError(NO_DYNAMIC_MASKS)
+    if outliers and outliers.dynamic:
+        _require_dynamic_masks(backend)
+
+
+def _require_dynamic_masks(backend: Backend) -> None:
+    """Tries one small matmul, so that a backend without them refuses before the work begins."""
+    ones = np.ones((BLOCK_ROWS, 128), np.int8)
+    matrix = pack(ones, "binary", scales=np.ones((BLOCK_ROWS, 1)))
+    transform = InputTransform(_NARROW_BITS, wide_in_block=1)
+    backend.project(ones[:1].astype(np.float32), Projection("masks", matrix, transform))
 
 
 def _require_storable(graph: Graph) -> None:
