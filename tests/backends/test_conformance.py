@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import vkq
+from abacus import Abacus
 from environment import DATA
 from every_format import CONTEXT, FORMATS, VOCABULARY, gated_model, irregular_model
 from matrices import VALUES, mean_kl, random_values, relative_error
@@ -39,7 +40,7 @@ def name(request):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 347, 45), (32, 347, 45)])
-def test_integer_products_are_exact(name, shape):
+def test_integer_matmuls_are_exact(name, shape):
     (tokens, rows, columns), rng = shape, np.random.default_rng(0)
     values = np.vstack([random_values(rng, mode, (32, columns)) for mode in VALUES])[:rows]
     x = rng.integers(-128, 128, (tokens, columns))
@@ -49,7 +50,7 @@ def test_integer_products_are_exact(name, shape):
 
 
 @pytest.mark.parametrize(("act_bits", "tolerance"), [(16, 1e-5), (8, 2e-2), (4, 0.2)])
-def test_scaled_products_of_floats(name, act_bits, tolerance):
+def test_scaled_matmuls_of_floats(name, act_bits, tolerance):
     rng = np.random.default_rng(1)
     values, scales = random_values(rng, "ternary", (40, 128)), rng.uniform(0.5, 2, (40, 2))
     x = rng.normal(size=(2, 128))
@@ -71,7 +72,7 @@ def test_a_saved_model_gives_its_logits_and_its_text(name):
 
 
 def two_sequences(backend, order):
-    """Interleaved, over pages that are out of order, and with a way of sampling each."""
+    """Runs two interleaved sequences over pages that are out of order: one greedy, one sampled."""
     sequences = np.array([0, 1] * 10 + [0] * 53, np.int32)
     positions = np.array([(sequences[:i] == s).sum() for i, s in enumerate(sequences)], np.int32)
     table, tokens = np.array([[3, 0], [2, 1]], np.int32), np.arange(73, dtype=np.int32) * 4
@@ -86,13 +87,17 @@ def test_sequences_share_a_step_in_either_order_of_dispatch(name):
         overlapped, serial = (two_sequences(backend, order) for order in ("overlap", "serial"))
     logits, tokens = two_sequences(NUMPY, "overlap")
     assert mean_kl(logits, overlapped[0]) < 1e-4
+    # The plugin shares no op, cache or sampler with vkq, so it checks NumPy too.
+    independent, drawn = two_sequences(Abacus(), "overlap")
+    assert mean_kl(independent, overlapped[0]) < 1e-4
+    assert [greedy for greedy, _ in drawn] == [greedy for greedy, _ in overlapped[1]]
     np.testing.assert_array_equal(overlapped[0], serial[0])
     assert overlapped[1] == serial[1] == tokens
 
 
 @beside_numpy
 @pytest.mark.parametrize("form", FORMATS)
-def test_every_format_gives_numpys_products(name, form):
+def test_every_format_gives_numpys_matmuls(name, form):
     rng, make = np.random.default_rng(2), FORMATS[form]
     projection = make(rng, 75)
     x = rng.normal(size=(37, make.keywords["inputs"])).astype(np.float32)
@@ -105,7 +110,7 @@ def test_every_format_gives_numpys_products(name, form):
 
 
 def logits_in_steps(backend, graph, sizes, kv_bits):
-    """Of each step's last row."""
+    """The logits of each step's last row."""
     table, tokens = np.arange(6, dtype=np.int32)[None, ::-1], np.arange(CONTEXT) * 7 % VOCABULARY
     with closing(backend.load(graph, CacheShape(1, CONTEXT, 6, kv_bits))) as runner:
         for stop, size in zip(np.cumsum(sizes), sizes, strict=True):
