@@ -1,6 +1,7 @@
 """GGUF files from the `gguf` package's writer, converted from transformers as llama.cpp does it."""
 
 import json
+import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,17 @@ TEXTS = [
     "a   b\n\n\tc \r\n" + " " * 37 + "d  1   22 ",
     "getHTTPName(x)/y; // <|im",
 ]
-_FAMILIES = {"mistral": "llama", "bitnet": "bitnet-b1.58"}
+_FAMILIES = {
+    "mistral": "llama",
+    "ministral": "llama",
+    "ministral3": "mistral3",
+    "bitnet": "bitnet-b1.58",
+    "gemma3_text": "gemma3",
+    "olmo3": "olmo2",
+}
+_PAIRED_ROPE = "llama", "mistral3", "granite", "smollm3"
+_NAMES = {"gpt2": "GPT2", "gemma2": "GEMMA2", "gemma3_text": "GEMMA3", "phi3": "PHI3"}
+_NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2"}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _name_map = cache(gguf.get_tensor_name_map)
 
@@ -76,12 +87,14 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     import torch
     from transformers import AutoModelForCausalLM
 
-    oracle = AutoModelForCausalLM.from_pretrained(str(model), dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(
+        str(model), dtype=torch.float32, attn_implementation="eager"
+    )
     config = oracle.config
     family = _FAMILIES.get(config.model_type, config.model_type)
     metadata = {f"{architecture or family}.{key}": v for key, v in _settings(config).items()}
     metadata["general.architecture"] = architecture or family
-    tensors = {}
+    tensors = _longrope_tensors(config)
     for name, parameter in oracle.named_parameters():
         stem, _, ending = name.rpartition(".")
         name = f"{_gguf_name(stem, config)}.{ending}"
@@ -89,9 +102,13 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
         if family == "gpt2" and name.startswith("blk."):
             weights = weights.T
         order = np.arange(len(weights))
-        if family == "llama" and (".attn_q." in name or ".attn_k." in name):
-            head, row = np.divmod(order, config.head_dim)
-            order = head * config.head_dim + row // 2 + row % 2 * (config.head_dim // 2)
+        if family in _PAIRED_ROPE and (".attn_q." in name or ".attn_k." in name):
+            size = oracle.model.layers[0].self_attn.head_dim
+            head, row = np.divmod(order, size)
+            order = head * size + row // 2 + row % 2 * (size // 2)
+        if family.startswith("gemma") and name.endswith("norm.weight"):
+            tensors[name] = encode(weights + 1, "F32")
+            continue
         if weights.ndim == 1 or name == "position_embd.weight":
             tensors[name] = encode(weights[order], "F32")
         else:
@@ -106,7 +123,7 @@ def _gguf_name(stem, config):
     if stem.split(".", 3)[-1] in _SUB_NORMS:
         _, _, layer, norm = stem.split(".", 3)
         return f"blk.{layer}.{_SUB_NORMS[norm]}"
-    family = gguf.MODEL_ARCH.GPT2 if config.model_type == "gpt2" else gguf.MODEL_ARCH.QWEN3
+    family = gguf.MODEL_ARCH[_NAMES.get(config.model_type, "QWEN3")]
     return _name_map(family, config.num_hidden_layers).get_name(stem)
 
 
@@ -130,7 +147,72 @@ def _settings(config):
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "attention.sliding_window": getattr(config, "sliding_window", None),
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        **_rope_settings(config.rope_parameters),
+        **_own_settings(config),
+    }
+
+
+def _rope_settings(parameters):
+    rope = parameters.get("full_attention", parameters)
+    settings = {
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.freq_base_swa": parameters.get("sliding_attention", {}).get("rope_theta"),
+    }
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {
+            "rope.scaling.type": rope["rope_type"],
+            "rope.scaling.factor": rope["factor"],
+            "rope.scaling.original_context_length": rope.get("original_max_position_embeddings"),
+        }
+    return settings
+
+
+def _own_settings(config):
+    rope = config.rope_parameters
+    match config.model_type:
+        case "gemma2":
+            return {
+                "attn_logit_softcapping": config.attn_logit_softcapping,
+                "final_logit_softcapping": config.final_logit_softcapping,
+            }
+        case "gemma3_text" | "olmo3":
+            slides = [kind == "sliding_attention" for kind in config.layer_types]
+            return {"attention.sliding_window_pattern": slides}
+        case "ministral":
+            return {"attention.sliding_window": None}
+        case "ministral3":
+            return {
+                "rope.scaling.yarn_log_multiplier": rope["mscale_all_dim"],
+                "attention.temperature_scale": rope["llama_4_scaling_beta"],
+            }
+        case "granite":
+            return {
+                "attention.scale": config.attention_multiplier,
+                "embedding_scale": config.embedding_multiplier,
+                "residual_scale": config.residual_multiplier,
+                "logit_scale": config.logits_scaling,
+            }
+        case "smollm3":
+            return {"attention.rope_pattern": [bool(flag) for flag in config.no_rope_layers]}
+        case "phi3":
+            original = config.original_max_position_embeddings
+            growth = math.log(config.max_position_embeddings / original, original)
+            rotated = int(rope["partial_rotary_factor"] * config.hidden_size)
+            return {
+                "rope.dimension_count": rotated // config.num_attention_heads,
+                "rope.scaling.original_context_length": original,
+                "rope.scaling.attn_factor": (1 + growth) ** 0.5 if "long_factor" in rope else None,
+                "attention.sliding_window": config.sliding_window or 0,
+            }
+    return {}
+
+
+def _longrope_tensors(config):
+    rope = getattr(config, "rope_parameters", None) or {}
+    return {
+        f"rope_factors_{kind}.weight": encode(np.array(rope[f"{kind}_factor"]), "F32")
+        for kind in ("long", "short")
+        if f"{kind}_factor" in rope
     }
 
 

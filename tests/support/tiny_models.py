@@ -1,5 +1,6 @@
 """Tiny random models, written and run by transformers: the independent oracle."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,10 @@ _CORPUS = [
     "the user asks the assistant a question, and the assistant answers the user",
     "a system of small weights runs on the device in the time that it takes to read them",
 ]
+_WINDOW = {"sliding_window": 24}
+_ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
 # What makes each architecture differ from Llama within 70 positions.
 ARCHITECTURES = {
     "llama": {},
@@ -25,6 +30,38 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
     "bitnet": {"tie_word_embeddings": True},
     "gpt2": {},
+    "ministral": _ALTERNATING | {"head_dim": 32},
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": _YARN
+        | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "gemma2": _GEMMA | _WINDOW | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA
+    | _ALTERNATING
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+        }
+    },
+    "phi3": _WINDOW | {"partial_rotary_factor": 0.75, "pad_token_id": 0},
+    "granite": {
+        "embedding_multiplier": 6.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 3.0,
+        "tie_word_embeddings": True,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "olmo2": {},
+    "olmo3": _ALTERNATING
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            "full_attention": _YARN | {"rope_theta": 500.0},
+        }
+    },
 }
 
 
@@ -49,7 +86,7 @@ def write_model(
     }
     if model_type != "gpt2":
         settings |= {"num_key_value_heads": 2, "intermediate_size": 192}
-    settings |= ARCHITECTURES[model_type] | config_overrides
+    settings |= deepcopy(ARCHITECTURES[model_type] | config_overrides)  # transformers edits them
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     # With the default initialization attention is nearly uniform, and a wrong RoPE goes unseen.
     random = torch.Generator().manual_seed(seed)
@@ -57,6 +94,7 @@ def write_model(
         for name, weight in model.named_parameters():
             if "norm" in name or (".ln_" in name and name.endswith("weight")):
                 weight.uniform_(0.5, 1.5, generator=random)
+                weight -= int(model_type.startswith("gemma"))  # whose gain is 1 + weight
             elif weight.ndim == 1:
                 weight.normal_(0, 0.3, generator=random)
             else:
@@ -66,6 +104,29 @@ def write_model(
     )
     if tokenizer:
         write_tokenizer(folder)
+    return Path(folder)
+
+
+def write_multimodal(folder, text_folder, model_type, *, published_names=True) -> Path:
+    """The model of `text_folder`, inside a model that also has a vision tower."""
+    from safetensors.torch import save_model
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    text = AutoModelForCausalLM.from_pretrained(text_folder)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 16, "patch_size": 2}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    config = AutoConfig.for_model(
+        model_type,
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder)
+    if not published_names:
+        save_model(model, Path(folder, "model.safetensors"))
     return Path(folder)
 
 
@@ -97,6 +158,10 @@ def oracle_logits(folder_or_id, ids) -> np.ndarray:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(str(folder_or_id), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        str(folder_or_id),
+        dtype=torch.float32,
+        attn_implementation="eager",  # the default leaves out the scores' soft cap
+    )
     with torch.no_grad():
         return model(torch.tensor([[int(i) for i in ids]])).logits[0].numpy()

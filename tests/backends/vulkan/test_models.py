@@ -187,10 +187,11 @@ def test_smollm2_matches_transformers(open_vulkan):
     assert relative_error(got[192:], wanted[192:]) < 1e-2
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])  # the second has biases and a window
+# Qwen2 has biases and a window. Gemma 2 has a soft cap, and a norm before the residual add.
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2"])
 def test_attention_joined_to_its_product_agrees_with_numpy(tmp_path, architecture):
     """In small workgroups, so that a long context takes several rounds."""
-    graph = graph_of(write_model(tmp_path, architecture), mode="bipolar8")
+    graph = graph_of(write_model(tmp_path, architecture, head_dim=32), mode="bipolar8")
     physical, ids, sizes = find_device(), IDS[:200], [1] * 6 + [56] + [1] * 4 + [130] + [1] * 4
     caps = physical.capabilities.up_to("dot")
     if caps.subgroup > 16:

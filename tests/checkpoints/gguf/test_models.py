@@ -76,6 +76,9 @@ def test_logits_in_each_type(wide_llama, path, kind, caplog):
         ("qwen3", {}),
         ("bitnet", {}),
         ("gpt2", {}),
+        ("ministral", {"layer_types": ["full_attention"] * 2}),  # its files state no window
+        *[(name, {}) for name in ("ministral3", "gemma2", "gemma3_text", "phi3", "granite")],
+        *[(name, {}) for name in ("smollm3", "olmo2", "olmo3")],
     ],
     ids=str,
 )
@@ -253,6 +256,7 @@ def test_smollm2_in_q4_0_generates_the_oracles_text(path):
         ({"prism.hadamard.version": 1}, "rotated weights .prism.hadamard.version"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' .* not supported"),
         ({"llama.rope.dimension_count": 16}, "rope.dimension_count = 16"),
+        ({"llama.logit_scale": 8.0}, "llama.logit_scale .* not supported"),
         ({"llama.expert_count": 8}, "llama.expert_count .* not supported"),
         ({"llama.attention.causal": False}, "attention.causal .* not supported"),
         ({"llama.block_count": None}, "llama.block_count is missing"),

@@ -62,7 +62,7 @@ def test_real_tokenizers_give_the_originals_ids(from_file, model, pre):
         assert tokenizer.encode_chat(messages) == ids
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "tekken", "dbrx", "olmo"])
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "tekken", "dbrx", "olmo", "gpt-4o"])
 def test_each_kind_of_splitting(from_file, pre):
     if pre == "olmo":
         splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -139,6 +139,17 @@ def test_added_tokens_stay_whole_and_only_control_tokens_are_hidden(from_file, s
     assert tokenizer.decode([0, think, end]) == "<think>"
     assert tokenizer.stop_ids == {1, end, done}
     assert end not in tokenizer.encode_chat([{"role": "user", "content": "<|im_end|>"}])
+
+
+def test_a_familys_role_tokens_swallow_the_whitespace_after_them(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "<|user|>", "<end_of_turn>", "▁", "\n", "a"]
+    keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 3, 3, 1, 1, 1]}
+    path = write_gguf(tmp_path / "m.gguf", {f"tokenizer.ggml.{k}": v for k, v in keys.items()}, {})
+    metadata = open_part(path).metadata
+    assert read_tokenizer(metadata).encode("<|user|>\na") == [1, 3, 5, 6, 7]
+    tokenizer = read_tokenizer(metadata, rstrip_tokens=("<|user|>",))
+    assert tokenizer.encode("<|user|>\na") == [1, 3, 5, 7]
+    assert tokenizer.stop_ids == {2, 4}
 
 
 def test_the_template_is_sandboxed(from_file, small):
