@@ -17,7 +17,7 @@ def cache_dir() -> Path:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """InputGroup see the old file or the whole new one, never a part. Missing folders are made."""
+    """Opens a file that replaces `path` whole or not at all. Missing folders are made."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

@@ -107,9 +107,9 @@ def test_threads_share_a_model_and_open_their_own(right_text):
 
     with load() as shared, ThreadPoolExecutor(6) as pool:
         texts = [pool.submit(text_of, shared) for _ in range(4)] + [pool.submit(alone)]
-        products = [pool.submit(vkq.matmul, x, w, backend="vulkan") for _ in range(4)]
+        matmuls = [pool.submit(vkq.matmul, x, w, backend="vulkan") for _ in range(4)]
         assert [text.result() for text in texts] == [right_text] * 5
-        assert all(product.result().tolist() == [[64] * 3] for product in products)
+        assert all(matmul.result().tolist() == [[64] * 3] for matmul in matmuls)
 
 
 def test_exit_is_clean_with_live_objects_and_a_busy_thread(right_text):

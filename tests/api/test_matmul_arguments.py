@@ -8,7 +8,7 @@ import pytest
 import vkq
 from vkq.api import matmul as matmul_module
 from vkq.errors import DeviceError
-from vkq.weights import float_cache as weights
+from vkq.weights import float_cache
 
 matmul = partial(vkq.matmul, backend="numpy")
 VALUES = np.random.default_rng(0).integers(-1, 2, (70, 150))
@@ -17,7 +17,7 @@ X = np.random.default_rng(1).integers(-128, 128, (5, 150))
 
 
 def test_integers_give_exact_int32_in_any_shape(monkeypatch):
-    monkeypatch.setattr(weights, "SLICE_ELEMENTS", 1)
+    monkeypatch.setattr(float_cache, "SLICE_ELEMENTS", 1)
     for x in (X, X.astype(np.int8), X.tolist(), np.asfortranarray(X), X[0], X[:0]):
         y = matmul(x, W)
         assert y.dtype == np.int32

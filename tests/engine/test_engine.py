@@ -15,7 +15,7 @@ from vkq.errors import InputError
 from vkq.graph.functions import UNARY
 from vkq.graph.ops import Activation
 from vkq.models import build_graph, open_checkpoint
-from vkq.weights import float_cache as weights
+from vkq.weights import float_cache
 
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, 150).tolist()
 WARM = Sampling(temperature=1.0, repeat_penalty=1.5, seed=5)
@@ -54,7 +54,7 @@ def test_logits_match_transformers_however_the_prompt_is_cut(engine, wanted, max
 
 def test_weights_beyond_the_cap_are_decoded_in_slices(graph, wanted, monkeypatch):
     monkeypatch.setenv("VKQ_NUMPY_CACHE_MB", "1")
-    monkeypatch.setattr(weights, "SLICE_ELEMENTS", 1)
+    monkeypatch.setattr(float_cache, "SLICE_ELEMENTS", 1)
     engine = Engine(open_backend("numpy"), graph, context=200)
     assert relative_l2(engine.logits(IDS), wanted) < 3e-3
     assert 0 < sum(floats.nbytes for floats in engine.runner._weights._floats.values()) <= 1 << 20

@@ -16,7 +16,7 @@ from vkq.engine.speculation import DraftPolicy, Lookup
 from vkq.models import build_graph, open_checkpoint
 
 PROMPT = np.random.default_rng(0).integers(3, VOCABULARY, 200).tolist()
-COSTS = {  # of a step of so many rows, in steps of one
+COSTS = {  # the time of a step of so many rows, in steps of one row
     "bound by memory": lambda rows: 1 + (rows - 1) / 8,
     "bound by arithmetic": lambda rows: rows,
     "worse than plain steps": lambda rows: 1 if rows == 1 else 4 + rows,
@@ -76,7 +76,7 @@ def test_time_spent_compiling_is_not_a_cost(monkeypatch):
     assert 16 in seen and engine.scheduler.clock() - start < 150
 
 
-def test_checks_are_tried_again_after_a_slow_spell():
+def test_drafts_are_tried_again_after_a_slow_spell():
     gain, engine = speed_up(copies(40), lambda rows: 1 if rows == 1 else 8, 300)
     assert gain < 1
     engine.runner.cost = lambda rows: min(rows, 2)
@@ -107,7 +107,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["numpy", "vulkan"])
-def test_a_devices_own_sampler_checks_drafts(name, folder, open_vulkan, monkeypatch):
+def test_a_devices_own_sampler_verifies_drafts(name, folder, open_vulkan, monkeypatch):
     """The drafts are the known answer with mistakes in it, and they cross into a second page."""
     backend = open_vulkan("dot") if name == "vulkan" else open_backend(name)
     with closing(Engine(backend, build_graph(open_checkpoint(folder)), 128)) as engine:

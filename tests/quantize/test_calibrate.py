@@ -114,7 +114,7 @@ def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, model_type)
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
     expected = logits_of(source)
     assert np.linalg.norm(logits_of(out) - expected) < 0.06 * np.linalg.norm(expected)
-    assert len(fuse(graph_of(out)).body.ops) == 1 + 2 * 5
+    assert len(fuse(graph_of(out)).body.ops) == len(fuse(graph_of(source)).body.ops)
 
 
 @pytest.mark.parametrize("bits", [1.2, 2.06, 5.5])
@@ -138,7 +138,7 @@ def test_widths_that_fill_no_block(tmp_path, out):
     assert min(tensor["cosine"] for tensor in facts("compare", source, out)["tensors"]) > 0.99
 
 
-def test_selection_beats_one_mode_which_beats_the_quick_method(llama, tmp_path, prose):
+def test_selection_beats_one_mode_which_beats_round_to_nearest(llama, tmp_path, prose):
     def divergence(model, **settings):
         with vkq.load(llama) as original, vkq.load(model, **settings) as quantized:
             ids = original.encode(prose.read_text())[-256:]  # not calibrated on
@@ -220,7 +220,7 @@ def test_the_saved_model_chats_as_its_original_would(llama, saved):
     assert AutoTokenizer.from_pretrained(saved).chat_template
 
 
-def test_the_quick_method_can_round_a_saved_model_again(saved):
+def test_round_to_nearest_can_round_a_saved_model_again(saved):
     assert mean_kl(logits_of(saved), logits_of(saved, mode="bipolar8")) < 0.005
 
 
@@ -240,17 +240,17 @@ def test_sampled_text_is_the_models_own(llama):
     assert (logits[np.arange(62), chunks[-1, 2:]] - logits.mean(1)).mean() > 1
 
 
-@pytest.mark.parametrize("damage", [None, "streams", "stage-0"])
+@pytest.mark.parametrize("damage", [None, "streams", "layer-0"])
 def test_an_interrupted_run_resumes(llama, saved, out, monkeypatch, damage):
-    calls, fit_stage = [], layers.fit_stage
+    calls, fit_layer = [], layers.fit_layer
 
     def interrupted_once(*arguments):
         calls.append(1)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return fit_stage(*arguments)
+        return fit_layer(*arguments)
 
-    monkeypatch.setattr(layers, "fit_stage", interrupted_once)
+    monkeypatch.setattr(layers, "fit_layer", interrupted_once)
     command("quantize", llama, "-o", out, "--bits", 4, status=130)
     assert not out.exists()
     if damage:

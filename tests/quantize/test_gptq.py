@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from vkq.quantize.allocation import allocate, least_bits
+from vkq.quantize.allocation import allocate, min_bits
 from vkq.quantize.basis import in_basis, out_of_basis
 from vkq.quantize.calibrate.fitting import _agreed
 from vkq.quantize.error_estimate import estimate_error
@@ -38,7 +38,7 @@ def rounded(weights, hessian, mode, group=64, drift=None):
 
 
 @pytest.mark.parametrize("group", [64, WHOLE_ROW])
-def test_feedback_lowers_the_error_of_the_output(random, group):
+def test_gptq_lowers_the_error_of_the_output(random, group):
     weights, x = normal(random, 40, 192), correlated(random, 192)
     fed = rounded(weights, x.T @ x, bipolar(3), group)
     nearest = rounded(weights, np.eye(192, dtype="f4"), bipolar(3), group)
@@ -70,7 +70,7 @@ def test_only_a_correction_that_both_halves_show_is_kept(random):
     assert np.square(_agreed(first, second)).sum() < 0.05 * np.square(first + second).sum()
 
 
-def test_a_basis_keeps_the_product_and_can_be_undone(random):
+def test_a_basis_keeps_the_output_and_can_be_undone(random):
     weights, x = normal(random, 8, 100), normal(random, 5, 100)
     smoothing, order = random.uniform(0.5, 2, 100).astype(np.float16), random.permutation(100)
     transform = InputTransform(16, True, smoothing=smoothing, permutation=order)
@@ -90,5 +90,5 @@ def test_bits_go_to_the_rows_and_layers_that_matter(random):
     planes = PLANES_BY_ID[first.modes]
     assert planes[:3].max() < PLANES_BY_ID[second.modes].min()
     assert PLANES_BY_ID[second.modes].max() < planes[3].min()
-    for (layout,) in allocate(estimates, 2 * least_bits([128], 256)):
+    for (layout,) in allocate(estimates, 2 * min_bits([128], 256)):
         assert (layout.group, layout.modes.max()) == (WHOLE_ROW, 0)

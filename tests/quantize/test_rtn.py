@@ -129,13 +129,13 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_works(ragged):
     assert smallest - 0.001 < describe(quantize(ragged, bits=smallest))[0] <= smallest
 
 
-def test_ragged_matrices_keep_their_product(ragged):
+def test_ragged_matrices_keep_their_output(ragged):
     result = quantize(ragged, mode="bipolar8")
     for pair in zip(blocks(ragged), blocks(result), strict=True):
         assert squared_error(*pair) < 1e-4
 
 
-def test_readers_of_one_input_share_a_transform_and_keep_their_bias(graph):
+def test_matmuls_of_one_input_share_a_transform_and_keep_their_bias(graph):
     result = quantize(graph, bits=4.5)
     transforms = {}
     for op in result.body.find(Matmul):

@@ -60,7 +60,7 @@ def quantized(weights, hessian, sq):
 
 
 def high_places(matrix):
-    """Those whose weights change with the table of high weights."""
+    """A mask of the weights that change with the table of high weights."""
     return replace(matrix, highs=~matrix.highs).values() != matrix.values()
 
 
@@ -130,7 +130,7 @@ def _short_text():
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """Its norms make an eighth of their channels loud."""
+    """A model whose norms make an eighth of their channels large."""
     folder = tmp_path_factory.mktemp("llama")
     sizes = {"hidden_size": 192, "intermediate_size": 300, "head_dim": 48}
     write_llama(folder, tokenizer=False, num_hidden_layers=1, **sizes)

@@ -16,7 +16,7 @@ from tiny_models import oracle_logits, write_llama
 from toy_backend import toy_engine
 from vkq.checkpoints import Tokenizer
 from vkq.models import open_checkpoint
-from vkq.server.spelling import TokenBytes
+from vkq.server.token_bytes import TokenBytes
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "the sky"}]

@@ -27,14 +27,14 @@ def test_loss_and_gradients_are_those_of_transformers(training, tmp_path, first_
     (wanted * training.LOSS_SCALE).backward()
     asked = []
 
-    def product(a, b, precision):
+    def matmul(a, b, precision):
         assert all(side.is_contiguous() or side.T.is_contiguous() for side in (a, b))
         assert a.dtype == b.dtype == (torch.float16 if precision == "fp16" else torch.float32)
         asked.append(precision)
         return a.float() @ b.float()
 
     weights = {name: weight.requires_grad_() for name, weight in weights.items()}
-    multiply = training.multiplier(product, ("tf32", first_mlp))
+    multiply = training.multiplier(matmul, ("tf32", first_mlp))
     loss = training.gpt2.loss(shape, weights, tokens, multiply)
     (loss * training.LOSS_SCALE).backward()
     assert loss.item() == pytest.approx(wanted.item(), rel=tolerance)

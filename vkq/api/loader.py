@@ -1,4 +1,4 @@
-"""From a model's name to an engine that runs it."""
+"""Loads a model, by its name, into an engine that runs it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ Messages = Sequence[Mapping[str, str]]
 
 
 class Loader:
-    """Loading in two halves, so that a prompt can be checked before the slow one, `start`."""
+    """Loads in two halves, so that a prompt can be checked before the slow one, `start`."""
 
     engine: Engine  # these three come from `start`
     bits_per_weight: float
@@ -28,7 +28,7 @@ class Loader:
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
         self.options, self._closed = options, False
-        # First, as a download takes longer to fail.
+        # The backend opens first, as a download takes longer to fail.
         self.backend = open_backend(options.backend, options.device, options.profile)
         try:
             checkpoint = open_checkpoint(model)
@@ -79,7 +79,7 @@ class Loader:
                     self.engine.close()
 
 
-def _fit_context(context: int | None, most: int) -> int:
-    if context is not None and context > most:
-        raise ContextError(context, most)
-    return int(context or 0) or min(most, DEFAULT_CONTEXT)
+def _fit_context(context: int | None, max_context: int) -> int:
+    if context is not None and context > max_context:
+        raise ContextError(context, max_context)
+    return int(context or 0) or min(max_context, DEFAULT_CONTEXT)

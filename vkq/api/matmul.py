@@ -1,4 +1,4 @@
-"""`vkq.matmul`: one product with a packed matrix. (A module named so would hide the function.)"""
+"""`vkq.matmul`: multiplies by a packed matrix, on any backend."""
 
 import atexit
 import threading
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _INT32_MAX = 2**31 - 1
 
-# Opening a device costs far more than most products, so each stays open until exit.
+# Opening a device costs far more than most matmuls, so each stays open until exit.
 _opened: dict[tuple[str, int | str | None, str | None], Backend] = {}
 _lock = threading.Lock()
 
@@ -96,7 +96,7 @@ def _check_shape(shape: tuple[int, ...], w: PackedMatrix) -> None:
 
 
 def _activations(x: ArrayLike | PackedMatrix) -> tuple[np.ndarray, Mode | None]:
-    """Integers with the grid that they lie on, or float32 with None."""
+    """The input as integers with the grid that they lie on, or as float32 with None."""
     if isinstance(x, PackedMatrix):
         if x.scales is not None:
             raise InputError("a packed x cannot have scales: pack it without them, or pass floats")

@@ -66,13 +66,13 @@ def load(
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of one generation, by the clock on the wall."""
+    """The token counts of one generation, and its speeds by the wall clock."""
 
     prompt_tokens: int
-    cached_tokens: int  # of the prompt's, those that were already in the KV cache
+    cached_tokens: int  # prompt tokens that were already in the KV cache
     generated_tokens: int  # with the end-of-text token, if there was one
     prefill_tokens_per_s: float  # up to the first new token
-    decode_tokens_per_s: float  # after it; 0 if there were no more
+    decode_tokens_per_s: float  # after the first new token; 0 if there were no more
     finish_reason: str  # "stop", "length", "context" or "cancelled"
 
 
@@ -138,7 +138,7 @@ class Model:
         return self._loader.tokenizer.decode(checks.token_ids(ids, self._engine.vocabulary))
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
-        """float32 [len(ids), vocabulary]."""
+        """The logits at every position, as float32 [len(ids), vocabulary]."""
         return self._engine.logits(ids)
 
     def close(self) -> None:

@@ -39,7 +39,7 @@ class Options(QuantizeOptions):
         if self.precision is not None:
             precision_rules(self.precision)
             if self.backend != "cuda":
-                raise InputError("precision chooses among cuBLAS's products: use the cuda backend")
+                raise InputError("precision chooses among cuBLAS's matmuls: use the cuda backend")
 
     def paired_layers(self, graph: Graph) -> range:
         """The layers that run side by side."""

@@ -23,7 +23,7 @@ _INTERRUPTED = 130  # what a shell reports for SIGINT
 
 
 class _Commands(click.Group):
-    """FairLock a user's mistake into a line or two. Click itself keeps a closed pipe quiet."""
+    """Reports a user's mistake in a line or two. Click itself keeps a closed pipe quiet."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

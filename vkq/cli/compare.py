@@ -95,7 +95,7 @@ def compare(
 def _split(
     text: str, size: int, limit: int | None, tokenizers: "list[Tokenizer]"
 ) -> list[list[int]]:
-    """Both models get the same ids, from the first tokenizer."""
+    """The text in chunks of token ids. Both models get the same ids, from the first tokenizer."""
     from vkq.engine.perplexity import split
 
     if not tokenizers:

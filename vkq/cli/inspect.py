@@ -10,7 +10,7 @@ from vkq.cli.terminal import format_modes, print_json, progress_bar
 
 
 def format_settings(facts: dict[str, Any]) -> str:
-    """From the keys of `describe_formats`."""
+    """The lines on SQ-format and activation bits, from the keys of `describe_formats`."""
     line = "SQ weights: {high_bits} and {low_bits} bits, sparsity {sparsity:g} in banks of {bank}"
     lines = [line.format(**each) for each in facts["sq"]]
     widths = " or ".join("float" if n == 16 else f"{n}-bit" for n in facts["act_bits"])

@@ -17,7 +17,7 @@ _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
 
 def _origins(context: object, option: object, values: tuple[str, ...]) -> tuple[str, ...]:
-    """As a browser sends them, or they would never match."""
+    """The origins, spelled as a browser sends them, or they would never match."""
     origins = tuple(value.rstrip("/").lower() for value in values)
     for origin in origins:
         if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin):
@@ -88,7 +88,7 @@ def serve(
 
 
 def _name(model: str) -> str:
-    """Clients need not know where the files are."""
+    """The model's name without its folder: clients need not know where the files are."""
     try:
         return Path(model).absolute().name if Path(model).exists() else model
     except OSError:  # the loader says what is wrong with it

@@ -1,4 +1,4 @@
-"""From token ids to token ids and text: the KV cache, batching, streaming and perplexity."""
+"""Generates tokens from tokens: the KV cache's pages, batching, speculation and perplexity."""
 
 from vkq.engine.engine import Engine
 

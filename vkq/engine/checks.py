@@ -10,13 +10,13 @@ import numpy as np
 from vkq.backends.base import Sampling
 from vkq.errors import InputError
 
-MAX_SEQUENCES = 64  # that a runner samples in one step
+MAX_SEQUENCES = 64  # the most that a runner samples in one step
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def whole_number(value: object, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+def whole_number(value: object, name: str, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number, {minimum} or more, not {value!r}")
     return int(value)
 
 
@@ -63,7 +63,7 @@ def sampling(
     repeat_penalty: float,
     seed: int | None,
 ) -> Sampling:
-    """With no seed, a random one. A seed is taken modulo 2^32."""
+    """The checked sampling settings. A missing seed is random; a given one is taken modulo 2^32."""
     if seed is None:
         seed = random.SystemRandom().getrandbits(32)
     return Sampling(
@@ -77,7 +77,7 @@ def sampling(
 
 
 def stop_strings(stop: Any) -> list[str]:
-    """One string stands for a list of one, not for its characters."""
+    """The stop strings as a list. One string stands for a list of one, not for its characters."""
     if stop is None:
         return []
     several = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
@@ -88,8 +88,8 @@ def stop_strings(stop: Any) -> list[str]:
     return stops
 
 
-def _number(value: Any, name: str, least: float, most: float, rule: str) -> float:
+def _number(value: Any, name: str, minimum: float, maximum: float, rule: str) -> float:
     real = isinstance(value, int | float | np.integer | np.floating)
-    if not real or isinstance(value, bool) or not least <= value <= most:
+    if not real or isinstance(value, bool) or not minimum <= value <= maximum:
         raise InputError(f"{name} must be a finite number, {rule}, not {value!r}")
     return float(value)

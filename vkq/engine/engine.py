@@ -41,7 +41,7 @@ class Engine:
         self._closed = False
 
     def logits(self, ids: Sequence[int], first: int = 0) -> np.ndarray:
-        """float32 [len(ids) - first, vocabulary], for the positions from `first` on."""
+        """The logits from position `first` on, as float32 [len(ids) - first, vocabulary]."""
         tokens = self._prompt(ids)
         if not 0 <= first < len(tokens):
             raise InputError(f"first must be from 0 to {len(tokens) - 1}, not {first}")
@@ -62,7 +62,7 @@ class Engine:
         logprobs: int | None = None,
         speculate: bool = False,
     ) -> Request:
-        """A request for `stream`, or for `batch.add` and `step`. It ends with the context too."""
+        """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it."""
         tokens = self._prompt(ids)
         lookup = Lookup(tokens) if speculate and logprobs is None else None
         end = min(len(tokens) + count, self.context)
@@ -86,7 +86,7 @@ class Engine:
                 if at == len(tokens):
                     break
                 at += 1
-                # Not at every token: a slow reader would leave and join the batch each time.
+                # The pause moves in strides, or a slow reader would rejoin the batch at each token.
                 if len(tokens) - at < _AHEAD // 2:
                     request.pause_at = at + _AHEAD
                 yield tokens[at - 1]
@@ -96,7 +96,7 @@ class Engine:
             request.cancel()
 
     def step(self) -> bool:
-        """One step, for a caller that reads requests itself. Returns whether there was work."""
+        """Runs one step, for a caller that reads requests itself. Returns whether it had work."""
         return self._lock.alone(self._step)
 
     def reset(self) -> None:

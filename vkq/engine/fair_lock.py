@@ -12,15 +12,17 @@ Result = TypeVar("Result")
 class _Ticket:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.gate = threading.Lock()  # later turns wait here, and pass through
+        self.gate = threading.Lock()  # later tickets wait here, and pass through
         self.live = threading.Lock()  # only its own thread ever holds this
 
 
 class FairLock:
-    """First come, first served. One lock would not do: the thread that steps would take it straight
-    back, while those whose tokens it had just made were still waiting for it.
+    """A lock that threads get in the order that they asked for it.
 
-    A turn ends by `with` on bare locks, which Ctrl-C cannot cut short as it can a `finally`.
+    With a plain lock, the thread that steps would take it straight back, while those whose tokens
+    it had just made were still waiting.
+
+    It is released by `with` on bare locks, which Ctrl-C cannot cut short as it can a `finally`.
     """
 
     def __init__(self) -> None:
@@ -40,17 +42,17 @@ class FairLock:
             return work()
 
     def _wait(self, mine: _Ticket, served: Callable[[], bool]) -> bool:
-        """Returns whether the turn is still needed."""
+        """Waits for the earlier tickets. Returns whether this thread still needs the lock."""
         self._queue[mine] = None
-        for turn in self._queue.copy():
-            if turn is mine:
+        for ticket in self._queue.copy():
+            if ticket is mine:
                 break
-            if turn.live.locked():
-                if turn.thread == mine.thread:
+            if ticket.live.locked():
+                if ticket.thread == mine.thread:
                     raise InputError("the model is in a step: call it after this handler returns")
-                with turn.gate:
+                with ticket.gate:
                     pass
-            self._queue.pop(turn, None)
+            self._queue.pop(ticket, None)
             if served():
                 return False
         return not served()

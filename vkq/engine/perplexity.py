@@ -8,7 +8,7 @@ import numpy as np
 from vkq.engine.engine import Engine
 from vkq.errors import InputError
 
-_SHORTEST_CHUNK = 3  # a shorter one has no token to score
+_MIN_CHUNK = 3  # a shorter one has no token to score
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Perplexity:
 
 def split(ids: Sequence[int], size: int, limit: int | None, bos: int | None) -> list[list[int]]:
     """The first `limit` whole chunks. Where texts open with `bos`, it replaces each first token."""
-    if size < _SHORTEST_CHUNK:
-        raise InputError(f"perplexity needs a context of {_SHORTEST_CHUNK} or more, not {size}")
+    if size < _MIN_CHUNK:
+        raise InputError(f"perplexity needs a context of {_MIN_CHUNK} or more, not {size}")
     if len(ids) < size:
         raise InputError(
             f"the text has {len(ids)} tokens but one chunk takes {size}: "

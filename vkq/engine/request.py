@@ -1,4 +1,4 @@
-"""One generation, as the batch and its reader both see it."""
+"""One generation, as the scheduler and its reader both see it."""
 
 import sys
 from collections.abc import Collection
@@ -29,7 +29,7 @@ class Score:
 
 @dataclass(eq=False)
 class Request:
-    """The batch appends to `tokens`, and a reader in any thread follows it without a lock."""
+    """One generation. The scheduler appends to `tokens`, and any thread reads them unlocked."""
 
     tokens: list[int]  # the prompt, then the answer so far
     sampling: Sampling
@@ -51,7 +51,7 @@ class Request:
         return len(self.tokens) >= self.pause_at
 
     def cancel(self) -> None:
-        """Takes no lock, as the garbage collector may close a generator in the middle of a step."""
+        """Ends the request. It takes no lock: the garbage collector may call it during a step."""
         self.end = 0
 
     def fail(self, error: BaseException) -> None:

@@ -33,10 +33,10 @@ class _Stream:
 
 
 class Scheduler:
-    """Any thread may `add`. Everything else is for one thread at a time."""
+    """Chooses and runs each step. Any thread may `add`; the rest is for one thread at a time."""
 
     def __init__(self, runner: Runner, shape: CacheShape) -> None:
-        self.drafted = self.accepted = 0  # tokens, so far
+        self.drafted = self.accepted = 0  # counts of tokens so far
         self.running: dict[Request, Slot] = {}
         self._runner = runner
         self._slots = Slots(shape)
@@ -46,7 +46,7 @@ class Scheduler:
         self._stream: _Stream | None = None
         self._prefilled = 0  # rows since the last decode step
         self._drafts = DraftPolicy()
-        self._verified = False  # whether the last decode step checked a draft
+        self._verified = False  # whether the last decode step verified a draft
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -80,9 +80,9 @@ class Scheduler:
             self._evict(next(reversed(self.running)))
         return self._slots.take(tokens, self.running.values(), reuse=False)
 
-    def fill(self, slot: Slot, most: int) -> None:
-        """Run up to `most` of the slot's tokens that are not cached."""
-        chunk = slot.tokens[slot.length : slot.length + most]
+    def fill(self, slot: Slot, max_tokens: int) -> None:
+        """Run up to `max_tokens` of the slot's tokens that are not cached."""
+        chunk = slot.tokens[slot.length : slot.length + max_tokens]
         self._run(slot, chunk)
         slot.length += len(chunk)
 
@@ -99,7 +99,7 @@ class Scheduler:
                 decoding.append(request)
             elif filling is None:
                 filling = request
-        # One prompt at a time, so that the next can share its pages.
+        # Prompts are prefilled one at a time, so that the next can share its pages.
         if filling is None and self._waiting and self._admit():
             return self._step()
         chunk = max(self._runner.max_rows // 2, 1) if decoding else self._runner.max_rows
@@ -114,7 +114,7 @@ class Scheduler:
         return True
 
     def _fail(self, error: Error) -> None:
-        """The runner has failed, so nobody should go on waiting for it."""
+        """Fails every request, so that nobody goes on waiting for a runner that has failed."""
         for request in (*self.running, *self._waiting):
             request.fail(error)
         self._slots.clear()
@@ -148,19 +148,19 @@ class Scheduler:
         self._waiting.insert(0, request)
         del self.running[request]
 
-    def _prefill(self, request: Request, most: int, alone: bool) -> None:
-        """Each chunk is a step of its own: fast attention needs one run of one sequence."""
+    def _prefill(self, request: Request, max_tokens: int, alone: bool) -> None:
+        """Runs one chunk as a step of its own: fast attention needs one run of one sequence."""
         slot = self.running[request]
         rest = len(request.tokens) - slot.length
-        self._prefilled += max(min(rest, most), _MIN_CHUNK)
-        if rest > most:
-            self.fill(slot, most)
+        self._prefilled += max(min(rest, max_tokens), _MIN_CHUNK)
+        if rest > max_tokens:
+            self.fill(slot, max_tokens)
         else:
             self._run(slot, request.tokens[slot.length :])
             self._sample([request], [rest - 1], run_ahead=alone)
 
     def _decode(self, requests: list[Request], run_ahead: bool) -> None:
-        """`run_ahead` says that the next step is likely to be the same, so is worth queuing."""
+        """Runs one decode step. `run_ahead` queues the next, which is likely to be the same."""
         steady = self._stream is not None and self._stream.requests == requests
         # In a batch the weights are read for several rows already, and drafts would delay the rest.
         lookup = requests[0].lookup if run_ahead and len(requests) == 1 else None

@@ -24,7 +24,7 @@ class Slot:
 class Slots:
     def __init__(self, shape: CacheShape) -> None:
         self.pages = Pages(shape)
-        self._slots = [Slot(sequence) for sequence in range(shape.sequences)]  # stalest first
+        self._slots = [Slot(sequence) for sequence in range(shape.sequences)]  # least recent first
 
     def take(self, tokens: list[int], busy: Collection[Slot], reuse: bool = True) -> Slot:
         """A slot that is not busy, holding as much of `tokens` as any slot can give it."""

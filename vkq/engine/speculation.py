@@ -1,24 +1,22 @@
-"""Prompt lookup: guess that the text goes on as it did before, when checking the guess pays."""
+"""Prompt lookup: drafts tokens from an earlier match in the text, when verifying them pays."""
 
 from collections import deque
 from statistics import median_low
 
-_GRAM = 3  # tokens that must match before anything is guessed
+_NGRAM = 3  # tokens that must match before anything is guessed
 _LONG_MATCH = 12
 # A longer match is likelier to go on. Matches are pooled by length, and each pool starts here.
 _POOL_OF_LENGTH = (0, 0, 0, 0, 1, 1, 2, 2, 2, 3, 3, 3, 4)
-_FIRST_ODDS = (0.4, 0.5, 0.6, 0.7, 0.8)
-_FIRST_WEIGHT, _MAX_WEIGHT = 4, 32  # in observations
+_PRIOR_ODDS = (0.4, 0.5, 0.6, 0.7, 0.8)
+_PRIOR_WEIGHT, _MAX_WEIGHT = 4, 32  # in observations
 
-_VERIFY_ROWS = (4, 8, 16)  # a check fills a recorded step: the last token, then the draft
-_ASSUMED_VERIFY_COST, _ASSUMED_COST_GROWTH = (
-    2.0,
-    1.3,
-)  # an untimed check's cost: in steps, and over the size before
+_VERIFY_ROWS = (4, 8, 16)  # verifying fills a recorded step: the last token, then the draft
+_ASSUMED_VERIFY_COST = 2.0  # in plain steps, until the smallest size has been timed
+_ASSUMED_COST_GROWTH = 1.3  # an untimed size's cost, over that of the size before it
 _MARGIN = 1.15  # for the noise in timings
-_MIN_STEPS = 3  # timed before any other cost can be put in their terms
+_MIN_STEPS = 3  # plain steps to time first, as they are the unit of every other cost
 # A timing may have been bad luck. Each plain step takes this much off the cost of each size of
-# check, until that is timed again. So trying again costs under 1% of the time, all sizes together.
+# draft, until that is timed again. So trying again costs under 1% of the time, all sizes together.
 _COST_DECAY = 0.003
 
 
@@ -31,27 +29,27 @@ class Lookup:
         self._after: dict[tuple[int, ...], int] = {}  # the position after a gram's latest use
         self._source = 0  # the position of the token that is guessed to come next, if any
         self._matched = 0
-        self._odds = list(_FIRST_ODDS)
-        self._weights = [_FIRST_WEIGHT] * len(_FIRST_ODDS)
+        self._odds = list(_PRIOR_ODDS)
+        self._weights = [_PRIOR_WEIGHT] * len(_PRIOR_ODDS)
 
     def follow(self) -> bool:
         """Take in the new tokens. Returns whether there is a guess."""
         tokens = self._tokens
         if not self._seen:  # the prompt says nothing of how the model copies
             self._seen = len(tokens) - 1
-            grams = zip(*(tokens[start:] for start in range(_GRAM)), strict=False)
-            self._after = dict(zip(grams, range(_GRAM, len(tokens)), strict=False))
+            grams = zip(*(tokens[start:] for start in range(_NGRAM)), strict=False)
+            self._after = dict(zip(grams, range(_NGRAM, len(tokens)), strict=False))
         for length in range(self._seen + 1, len(tokens) + 1):
             if self._source:
                 self._score(tokens[self._source] == tokens[length - 1])
-            gram = tuple(tokens[length - _GRAM : length])
-            if not self._source and gram in self._after and length > _GRAM:
+            gram = tuple(tokens[length - _NGRAM : length])
+            if not self._source and gram in self._after and length > _NGRAM:
                 self._start(self._after[gram], length)
             self._after[gram], self._seen = length, length
         return self._source > 0
 
     def expected(self, count: int) -> list[float]:
-        """The tokens that a check is expected to give, for drafts of 0 to `count` tokens."""
+        """The tokens that verifying is expected to give, for drafts of 0 to `count` tokens."""
         totals, chance = [1.0], 1.0
         for matched in range(self._matched, self._matched + count):
             chance *= self._odds[_POOL_OF_LENGTH[min(matched, _LONG_MATCH)]]
@@ -59,7 +57,7 @@ class Lookup:
         return totals
 
     def draft(self, count: int) -> list[int]:
-        """A source that runs into the present repeats."""
+        """The next `count` guesses. A match that reaches the end of the text is repeated."""
         known = self._tokens[self._source : self._source + count]
         return (known * count)[:count]
 
@@ -71,14 +69,17 @@ class Lookup:
         self._matched += 1
 
     def _start(self, source: int, length: int) -> None:
-        tokens, matched, most = self._tokens, _GRAM, min(source, _LONG_MATCH)
-        while matched < most and tokens[source - 1 - matched] == tokens[length - 1 - matched]:
+        tokens, matched, max_match = self._tokens, _NGRAM, min(source, _LONG_MATCH)
+        while matched < max_match and tokens[source - 1 - matched] == tokens[length - 1 - matched]:
             matched += 1
         self._source, self._matched = source, matched
 
 
 class DraftPolicy:
-    """What checks cost on this device, in plain decode steps. It starts hopeful, and measures."""
+    """Chooses a draft's length from what verifying costs on this device, in plain decode steps.
+
+    The costs start as low guesses, so that each size gets tried, and are then measured.
+    """
 
     def __init__(self) -> None:
         self._steps: deque[float] = deque(maxlen=15)  # seconds
@@ -94,7 +95,7 @@ class DraftPolicy:
         self._count += 1
 
     def resumed(self, seconds: float) -> None:
-        """The first step after a check."""
+        """Records the time of the first plain step after a draft was verified."""
         self._resuming.append(max(seconds / self._step() - 1, 0))
 
     def left(self, seconds: float) -> None:
@@ -105,7 +106,7 @@ class DraftPolicy:
         self._timed_at[rows] = self._count
 
     def best_draft(self, lookup: Lookup, room: int, steady: bool) -> list[int]:
-        """The draft that gives most tokens for its time; none if plain steps would give more."""
+        """The draft with the most tokens for its time; none if plain steps would give more."""
         if self._count < _MIN_STEPS:
             return []
         expected = lookup.expected(_VERIFY_ROWS[-1] - 1)
@@ -118,7 +119,7 @@ class DraftPolicy:
             rate = expected[rows - 1] / max(total - decay, min(total, _ASSUMED_VERIFY_COST))
             if rows <= room and rate > best_rate:
                 best, best_rate = rows, rate
-            if len(timed) < 2:  # small checks find out first whether rows are dear
+            if len(timed) < 2:  # short drafts find out first whether more rows are costly
                 break
             assumed = cost * _ASSUMED_COST_GROWTH
         return lookup.draft(best - 1) if best else []

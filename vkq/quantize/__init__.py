@@ -1,4 +1,4 @@
-"""Float weights to low-bit ones."""
+"""Quantizes float weights to low-bit ones."""
 
 from vkq.quantize.rtn import quantize_graph
 from vkq.quantize.summary import describe

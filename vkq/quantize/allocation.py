@@ -14,7 +14,7 @@ from vkq.quantize.gptq import Layout
 from vkq.weights.modes import BINARY, TERNARY, Mode, bipolar
 from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, ceil_div, round_up
 
-# By planes. A matrix has one center, so the symmetric 2-bit grid is bipolar2 and not quaternary.
+# Mode ids by planes. A matrix has one center, so the 2-bit grid is bipolar2 and not quaternary.
 _IDS = np.array([0, BINARY.id, *(bipolar(planes).id for planes in PLANES[1:])], np.uint8)
 _SMOOTHING_BITS = 16
 _PERMUTATION_BITS = 32
@@ -23,15 +23,15 @@ _HALVINGS = 32
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Allocation:
     group: int
     planes: list[np.ndarray]  # for each matrix: [tiles, blocks]
     bits: int
     error: float
 
 
-def least_bits(rows: Sequence[int], inputs: int, permuted: bool = False) -> int:
-    """For matrices that read one input: binary, with a scale for each row."""
+def min_bits(rows: Sequence[int], inputs: int, permuted: bool = False) -> int:
+    """The minimum size of matrices that read one input: binary, with a scale for each row."""
     padded = round_up(inputs, block_width(inputs))
     vectors = (_SMOOTHING_BITS + _PERMUTATION_BITS * permuted) * inputs
     return vectors + sum(round_up(n, BLOCK_ROWS) * padded + 16 * n for n in rows)
@@ -40,20 +40,20 @@ def least_bits(rows: Sequence[int], inputs: int, permuted: bool = False) -> int:
 def allocate(estimates: Sequence[ErrorEstimate], bits: float) -> list[list[Layout]]:
     """A layout for each matrix. With their scales, maps and smoothing they take at most `bits`."""
 
-    def with_any_group(price: float) -> list[_Choice]:
-        options = ([_choose(f, group, price) for group in f.errors] for f in estimates)
+    def with_any_group(price: float) -> list[_Allocation]:
+        options = ([_choose(e, group, price) for group in e.errors] for e in estimates)
         return [min(each, key=lambda c: c.error + price * c.bits) for each in options]
 
     # A change of group is a big step, which can leave bits over. The modes then take those.
     groups = [choice.group for choice in _cheapest_fit(with_any_group, bits)]
     choices = _cheapest_fit(
-        lambda price: [_choose(f, g, price) for f, g in zip(estimates, groups, strict=True)], bits
+        lambda price: [_choose(e, g, price) for e, g in zip(estimates, groups, strict=True)], bits
     )
-    return [_layouts(f, choice) for f, choice in zip(estimates, choices, strict=True)]
+    return [_layouts(e, choice) for e, choice in zip(estimates, choices, strict=True)]
 
 
 def uniform_layouts(estimate: ErrorEstimate, mode: Mode) -> list[Layout]:
-    """One mode throughout, with a scale for each row of a block."""
+    """Layouts of one mode throughout, with a scale for each row of a block."""
     layouts = []
     for planes in estimate.exact:
         held = (planes == 1) if mode.levels == 2 else (planes > 0) & (mode is TERNARY)
@@ -62,7 +62,7 @@ def uniform_layouts(estimate: ErrorEstimate, mode: Mode) -> list[Layout]:
     return layouts
 
 
-def _cheapest_fit(choose: Callable[[float], list[_Choice]], bits: float) -> list[_Choice]:
+def _cheapest_fit(choose: Callable[[float], list[_Allocation]], bits: float) -> list[_Allocation]:
     low, high = -40.0, 20.0  # powers of ten
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
@@ -71,7 +71,7 @@ def _cheapest_fit(choose: Callable[[float], list[_Choice]], bits: float) -> list
     return choose(10**high)
 
 
-def _choose(estimate: ErrorEstimate, group: int, price: float) -> _Choice:
+def _choose(estimate: ErrorEstimate, group: int, price: float) -> _Allocation:
     blocks = ceil_div(estimate.inputs, estimate.width)
     bits = sum(8 * vector.nbytes for vector in estimate.transform().counted_vectors)
     scale_bits = 8 * np.dtype(_scale_type(estimate, group)).itemsize
@@ -88,7 +88,7 @@ def _choose(estimate: ErrorEstimate, group: int, price: float) -> _Choice:
         if np.ptp(_modes(planes, exact, group)[0]):
             bits += _MAP_BITS * planes.size
         chosen.append(planes)
-    return _Choice(group, chosen, bits, error)
+    return _Allocation(group, chosen, bits, error)
 
 
 def _modes(planes: np.ndarray, exact: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +101,7 @@ def _scale_type(estimate: ErrorEstimate, group: int) -> type:
     return np.float16 if group == WHOLE_ROW else estimate.scale_type
 
 
-def _layouts(estimate: ErrorEstimate, choice: _Choice) -> list[Layout]:
+def _layouts(estimate: ErrorEstimate, choice: _Allocation) -> list[Layout]:
     scale_type = _scale_type(estimate, choice.group)
     return [
         Layout(estimate.width, choice.group, *_modes(planes, exact, choice.group), scale_type)

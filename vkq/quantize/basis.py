@@ -1,4 +1,4 @@
-"""Weights into the basis of an input transform, and back."""
+"""Moves weights into the basis of an input transform, and back."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 
 def in_basis(weights: np.ndarray, transform: InputTransform, width: int) -> np.ndarray:
-    """The weights that give the same product for a transformed input, in whole blocks."""
+    """The weights that give the same output for a transformed input, in whole blocks."""
     if transform.smoothing is not None:
         weights = weights / transform.smoothing
     if transform.permutation is not None:
@@ -35,7 +35,7 @@ def out_of_basis(weights: np.ndarray, transform: InputTransform, width: int) -> 
 
 
 def float_slices(projection: Projection, inputs: int) -> Iterator[np.ndarray]:
-    """Runs of rows that multiply the plain input. They depend only on the plain shape."""
+    """The float weights of the untransformed input, in slices that depend only on its shape."""
     rows = round_up(max(1, _WEIGHTS_AT_ONCE // inputs), BLOCK_ROWS)
     for start in range(0, projection.rows, rows):
         weights = projection.matrix.row_slice(start, start + rows).to_float()

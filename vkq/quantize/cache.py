@@ -35,7 +35,7 @@ def load(path: Path, originals: Sequence[Projection]) -> list[Projection] | None
 
 
 def write(path: Path, index: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    """`index` is anything that JSON holds."""
+    """Writes arrays and an index, which is anything that JSON holds, with a checksum."""
     text = json.dumps(index)
     with atomic_write(path) as file:
         write_tensors(file, arrays, {"index": text, "checksum": _checksum(text, arrays)})
@@ -61,7 +61,7 @@ def read(path: Path) -> tuple[Any, Arrays] | None:
 
 
 def _checksum(index: str, arrays: Mapping[str, np.ndarray]) -> str:
-    """Any bits are valid planes, so nothing else would notice damage to them."""
+    """A CRC of the contents. Any bits are valid planes, so nothing else would notice damage."""
     crc = zlib.crc32(index.encode())
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)

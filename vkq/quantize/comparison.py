@@ -32,7 +32,7 @@ class Difference:
 
 
 def scored_logits(engine: Engine, chunks: Chunks) -> Iterator[np.ndarray]:
-    """For the positions that perplexity scores."""
+    """Each chunk's logits, at the positions that perplexity scores."""
     return (engine.logits(chunk, len(chunk) // 2)[:-1] for chunk in chunks)
 
 
@@ -42,7 +42,7 @@ def divergence(
     chunks: Chunks,
     report: Callable[[int, int], None],
 ) -> Divergence:
-    """From two models' `scored_logits`."""
+    """How far B's predictions are from A's, given each model's `scored_logits`."""
     scores = []
     for done, (chunk, *logits) in enumerate(zip(chunks, a, b, strict=True), 1):
         for target, *rows in zip(chunk[len(chunk) // 2 + 1 :], *logits, strict=True):
@@ -58,7 +58,7 @@ def divergence(
 
 
 def differences(a: Graph, b: Graph) -> list[Difference]:
-    """For each matrix, with its rotation, permutation and smoothing undone."""
+    """The difference of each matrix, with its rotation, permutation and smoothing undone."""
     first, second = _matrices(a), _matrices(b)
     if len(first) != len(second):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Forecasts what each block would add to the model's error, in each number of bit-planes.
+"""Estimates what each block would add to the model's error, in each number of bit-planes.
 
 That is its rounding error, times what error feedback leaves of it, times the weight of its rows.
 """
@@ -24,7 +24,7 @@ _MIN_EXACT_COLUMNS = 16  # a few weights can have one magnitude by chance
 
 @dataclass(frozen=True)
 class ErrorEstimate:
-    """For the matrices that read one input. They share a transform and a group size."""
+    """The errors of the matrices that read one input. They share a transform and a group size."""
 
     inputs: int
     rows: list[int]
@@ -58,7 +58,10 @@ def estimate_error(
     act_bits: int,
     outliers: Outliers | None = None,
 ) -> ErrorEstimate:
-    """`importances` is the model's error for a unit of squared error in each output."""
+    """Estimates the error of the matrices that read one input.
+
+    `importances` is the model's error for a unit of squared error in each output.
+    """
     inputs, width = len(hessian), block_width(len(hessian))
     exact, fits_half = zip(*(_exact_blocks(matrix, width) for matrix in weights), strict=True)
     wide_blocks = outliers.wide_blocks(inputs, width) if outliers else 0
@@ -72,12 +75,14 @@ def estimate_error(
         if wide_blocks:
             permutation = gather_outliers(columns * energy, wide_blocks, width)
         hessian = hessian * smoothing.astype(np.float32) * smoothing[:, None]
-    turn = InputTransform(rotate=smoothing is not None, permutation=permutation)
-    factor = Factor.of(in_basis(in_basis(hessian, turn, width).T, turn, width), tokens, width)
+    rotation = InputTransform(rotate=smoothing is not None, permutation=permutation)
+    factor = Factor.of(
+        in_basis(in_basis(hessian, rotation, width).T, rotation, width), tokens, width
+    )
     left = np.empty(len(factor.order), np.float32)
     left[factor.order] = np.square(factor.lower.diagonal()) / tokens
 
-    transform = replace(turn, smoothing=smoothing)
+    transform = replace(rotation, smoothing=smoothing)
     moved = [in_basis(matrix, transform, width) for matrix in weights]
     errors: dict[int, list[np.ndarray]] = {WHOLE_ROW: [], width: []}
     shares = {group: _error_shares(moved, importances, left, group) for group in errors}
@@ -92,7 +97,9 @@ def estimate_error(
 
 
 def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray:
-    """Ideal feedback is best served by even columns; rounded activations by an even split."""
+    """The smoothing vector. GPTQ is best served by even columns, and narrow activations by an
+    even split between columns and inputs.
+    """
     share = 0.3 if bits >= 8 else 0.5
     ratios = _relative_sizes(columns) ** (1 - share) / _relative_sizes(energy) ** share
     ratios /= np.median(ratios)
@@ -100,7 +107,7 @@ def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray
 
 
 def _relative_sizes(energy: np.ndarray) -> np.ndarray:
-    """A floor keeps a column that this text left idle from being given up."""
+    """Each column's size over the median, with a floor for those that this text left idle."""
     return np.sqrt(energy / (np.median(energy) or energy.mean() or 1) + 0.02)
 
 

@@ -24,9 +24,9 @@ _TOPS = np.array([(mode.levels - 1) / 2 for mode in MODES], np.float32)
 _STEPS = np.array([mode.step for mode in MODES], np.float32)
 _GROUP_TRIALS = np.geomspace(0.86, 1.3, 10, dtype=np.float32)
 _ROW_TRIALS = np.geomspace(0.92, 1.3, 6, dtype=np.float32)
-_LONGEST_GROUP = 128
+_MAX_GROUP = 128
 _FINE_TOP = 15  # with this many levels a side, a scale that clips nothing is the better guess
-_RUN = 16  # columns that are rounded between two matrix products
+_RUN = 16  # columns that are rounded between two matmuls
 ROWS_AT_ONCE = 512
 
 Snap = Callable[[int, np.ndarray, np.ndarray], None]  # (column, targets, out): rounds to the grid
@@ -41,7 +41,7 @@ class Factor:
 
     @classmethod
     def of(cls, hessian: np.ndarray, tokens: int, width: int) -> "Factor":
-        """The fewer tokens there are for each input, the less the Hessian is trusted."""
+        """Factors a Hessian. The fewer tokens there are for each input, the more it is damped."""
         sizes = hessian.diagonal()
         by_block = sizes.reshape(-1, width).mean(1).repeat(width)
         order = np.lexsort((sizes, np.arange(len(sizes)) // width, by_block))
@@ -106,13 +106,13 @@ def round_matrix(
 def round_group(
     weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, ids: np.ndarray, scale_type: type
 ) -> tuple[np.ndarray, np.ndarray]:
-    """[columns, rows] in steps from the middle of each row's mode, and a scale for each row.
+    """Rounds a group to steps [columns, rows] from the middle of each row's mode, and row scales.
 
     Feedback changes the codes, so each trial scale is judged by running the feedback with it.
     """
     sizes = lower.diagonal()
     feed, residual = lower / sizes, residual / sizes[:, None]
-    trials = (_GROUP_TRIALS if len(weights) <= _LONGEST_GROUP else _ROW_TRIALS)[:, None]
+    trials = (_GROUP_TRIALS if len(weights) <= _MAX_GROUP else _ROW_TRIALS)[:, None]
     steps = np.empty_like(weights)
     scales: np.ndarray = np.empty(weights.shape[1], scale_type)
     for start in range(0, weights.shape[1], ROWS_AT_ONCE):

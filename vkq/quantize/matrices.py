@@ -1,4 +1,4 @@
-"""One matrix at a time, in slices, so that no float copy of a whole one is ever made."""
+"""Rounds one matrix in slices, so that no float copy of a whole one is ever made."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,7 +37,7 @@ def slices(projection: Projection) -> Iterator[np.ndarray]:
 
 
 def native_mode(projection: Projection, group: int = 32) -> Mode | None:
-    """Binary or ternary, if the weights are exactly that, times a scale for each group."""
+    """The mode, binary or ternary, that holds the weights exactly with a scale for each group."""
     mode = BINARY
     for weights in slices(projection):
         sizes = _padded(np.abs(weights), group, "edge").reshape(-1, group)
@@ -50,7 +50,7 @@ def native_mode(projection: Projection, group: int = 32) -> Mode | None:
 
 
 def quantize_matrix(projection: Projection, plan: Plan, transform: InputTransform) -> PackedMatrix:
-    """A matrix that gives nearly the same product, for an input that went through `transform`."""
+    """A matrix that gives nearly the same output, for an input that went through `transform`."""
     with np.errstate(over="ignore", invalid="ignore"):
         parts = (_quantize(part, plan, transform) for part in slices(projection))
         packed = _gather(parts, projection.rows)

@@ -54,7 +54,10 @@ class QuantizeOptions:
 
 
 def with_act_bits(graph: Graph, bits: int) -> Graph:
-    """Dense layers keep float activations. The head keeps 8 bits: its error reaches the logits."""
+    """The graph with activations of so many bits.
+
+    Dense layers keep floats. The head keeps at least 8 bits, as its error reaches the logits.
+    """
     vocabulary = graph.vocabulary_projections()
 
     def change(projection: Projection) -> Projection:

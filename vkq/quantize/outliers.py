@@ -21,7 +21,7 @@ class Outliers:
             )
 
     def wide_blocks(self, inputs: int, width: int) -> int:
-        """The nearest whole number of blocks, as a block has one grid; but at least one."""
+        """The number of 8-bit blocks: a whole number, as a block has one grid, and at least one."""
         return 0 if self.dynamic else max(round(inputs * (1 - self.sparsity) / width), 1)
 
     def wide_in_block(self, width: int) -> int:
@@ -40,7 +40,7 @@ def gather_outliers(harm: np.ndarray, wide_blocks: int, width: int) -> np.ndarra
 
 
 def _dealt(ranked: np.ndarray, width: int) -> np.ndarray:
-    """To the blocks in turn, back and forth. The last block may be short."""
+    """Deals ranked channels to the blocks, back and forth. The last block may be short."""
     seats = np.arange(ceil_div(len(ranked), width) * width).reshape(-1, width).T.copy()
     seats[1::2] = seats[1::2, ::-1]
     out = np.empty_like(ranked)

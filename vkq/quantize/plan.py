@@ -31,12 +31,12 @@ def uniform_mode(planes: int) -> Mode:
 
 
 def plan_for_mode(mode: Mode, columns: int) -> Plan:
-    """Groups of 128, or of 64 where that pads less."""
+    """A plan with groups of 128, or of 64 where that pads less."""
     return Plan(mode, block_width(columns))
 
 
 def head_group(bits: int) -> int | None:
-    """A head's error goes straight into the logits, so a narrow one gets the finest groups."""
+    """A head's group size. Its error goes straight into the logits, so under 8 bits it is small."""
     return 32 if bits < 8 else None
 
 

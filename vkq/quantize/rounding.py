@@ -1,4 +1,4 @@
-"""Floats to a mode's codes, with the scale of each group found by search."""
+"""Rounds floats to a mode's codes, with the scale of each group found by search."""
 
 import numpy as np
 
@@ -12,12 +12,12 @@ _FINE_LEVELS = 64  # with more than this, the error is too small to be worth a s
 
 
 def center_of(mode: Mode) -> float:
-    """Subtracted from the mode's values, it makes them symmetric about zero."""
+    """The offset to subtract from a mode's values to make them symmetric about zero."""
     return (mode.lowest + mode.highest) / 2
 
 
 def round_groups(groups: np.ndarray, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
-    """float32 [groups, size] to uint8 codes of that shape and float16 scales [groups]."""
+    """Rounds float32 [groups, size] to uint8 codes of that shape and float16 scales [groups]."""
     x = np.ascontiguousarray(groups.T)  # NumPy reduces far faster along the first axis
     scales = (_best_spacing(x, mode.levels) / mode.step).astype(np.float16)
     steps = _nearest(x, scales.astype(np.float32) * mode.step, mode.levels)
@@ -37,13 +37,16 @@ def _best_spacing(x: np.ndarray, levels: int) -> np.ndarray:
 
     # Each trial fixes the codes. Least squares then gives the best spacing for those codes, and
     # the part of the group's energy that they explain.
-    best, most = covering, np.zeros_like(covering)
+    best, max_explained = covering, np.zeros_like(covering)
     for spacing in (covering, *(guess * trial for trial in _TRIALS)):
         steps = _nearest(x, spacing, levels)
         overlap = np.einsum("ij,ij->j", steps, x)
         fitted = overlap / np.maximum(np.einsum("ij,ij->j", steps, steps), np.float32(0.25))
         explained = fitted * overlap
-        best, most = np.where(explained > most, fitted, best), np.maximum(explained, most)
+        best, max_explained = (
+            np.where(explained > max_explained, fitted, best),
+            np.maximum(explained, max_explained),
+        )
     return best
 
 

@@ -1,4 +1,4 @@
-"""The quick method: smooth, rotate and round. It needs no calibration text."""
+"""Round-to-nearest, the quick method: smooth, rotate and round. It needs no calibration text."""
 
 import hashlib
 import logging

@@ -14,7 +14,7 @@ _LIMIT = 16  # the sizes are estimates, and a dead column has size zero
 
 
 def smoothing_for(group: InputGroup, block: Block) -> np.ndarray:
-    """One vector for the matmuls of this block that read the same input."""
+    """One smoothing vector for the matmuls of this block that read the same input."""
     inputs = _value_sizes(group[0].inputs[0], block)
     ratios = _floored(_column_sizes(group)) / _floored(inputs)
     return np.sqrt(ratios / np.median(ratios)).clip(1 / _LIMIT, _LIMIT).astype(np.float32)
@@ -25,7 +25,7 @@ def _floored(sizes: np.ndarray) -> np.ndarray:
 
 
 def _column_sizes(group: InputGroup) -> np.ndarray:
-    """Each matrix counts by its rows, not by its overall size."""
+    """The relative size of each column. A matrix counts by its rows, not by its overall size."""
     total = np.zeros(group[0].inputs[0].width)
     for projection in (op.projection for op in group):
         energy = np.sum([np.square(w, dtype=np.float64).sum(0) for w in slices(projection)], 0)

@@ -39,7 +39,9 @@ def round_sq(
 def _round_block(
     weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, columns: np.ndarray, sq: SqFormat
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """[columns, rows] in steps of the high grid, which are high, and each row's ratio and scale."""
+    """Rounds one block. Returns its values [columns, rows] in steps of the high grid, the mask of
+    the high ones, and each row's ratio and scale.
+    """
     sizes, rows = lower.diagonal(), weights.shape[1]
     residual, sensitivity = residual / sizes[:, None], np.square(sizes / sizes.max())
     in_order = np.argsort(columns)  # banks are adjacent columns of the matrix, not of the factor
@@ -78,9 +80,9 @@ def _trial_grids(banks: np.ndarray, sq: SqFormat) -> tuple[np.ndarray, np.ndarra
 def _choose_high(
     banks: np.ndarray, sensitivity: np.ndarray, steps: np.ndarray, sq: SqFormat
 ) -> np.ndarray:
-    """In each bank, the weights that would do most harm on the low grid: [trials, rows, ...].
+    """A mask [trials, rows, ...] of each bank's weights that would do most harm on the low grid.
 
-    That is the column's Hessian sensitivity times the squared error to expect, which grows with
+    Harm is the column's Hessian sensitivity times the squared error to expect, which grows with
     the weight's magnitude once it is past the end of the grid.
     """
     beyond = np.maximum(banks / steps[..., None, None] - np.float32(sq.low_top), 0)

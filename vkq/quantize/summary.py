@@ -50,7 +50,7 @@ def describe_formats(graph: Graph) -> dict[str, Any]:
 
 
 def describe_matrices(layers: Iterable[tuple[Projection, int]]) -> tuple[float, dict[str, float]]:
-    """As `describe`, for these matrices alone, each with the width of its input."""
+    """The bits per weight and modes' shares of these matrices, each with its input's width."""
     stored = 0
     weights: Counter[str] = Counter()
     for projection, inputs in layers:
@@ -61,7 +61,7 @@ def describe_matrices(layers: Iterable[tuple[Projection, int]]) -> tuple[float, 
 
 
 def _weights_by_mode(matrix: Matrix, inputs: int) -> dict[str, int]:
-    """Padding is stored, but it is not weights."""
+    """The number of weights in each mode. Padding is stored, but is not counted."""
     rows = matrix.shape[0]
     if isinstance(matrix, DenseMatrix):
         name = "bfloat16" if matrix.data.dtype == np.uint16 else matrix.data.dtype.name

@@ -31,15 +31,15 @@ async def read_body(http: Request, settings: Settings) -> bytes:
         raise ApiError(408, f"the body took over {settings.client_seconds:g} seconds") from None
 
 
-async def _read(http: Request, most: int) -> bytes:
+async def _read(http: Request, limit: int) -> bytes:
     body = bytearray()
     async for part in http.stream():
         body += part
-        _check_size(len(body), most)
+        _check_size(len(body), limit)
     return bytes(body)
 
 
-def _check_size(size: int, most: int) -> None:
-    if size > most:
-        message = f"the body is over {most} bytes: shorten it, or serve with a larger --max-body"
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"the body is over {limit} bytes: shorten it, or serve with a larger --max-body"
         raise ApiError(413, message, code="body_too_large")

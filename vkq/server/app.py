@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes."""
 
 import time
 

@@ -17,9 +17,9 @@ from vkq.server.access import authorize, read_body
 from vkq.server.errors import ApiError, json_response
 from vkq.server.metrics import Metrics
 from vkq.server.parameters import Parameters, parse
-from vkq.server.replies import Json, Reply, Shard
+from vkq.server.replies import Delta, Json, Reply
 from vkq.server.settings import Settings
-from vkq.server.spelling import TokenBytes
+from vkq.server.token_bytes import TokenBytes
 from vkq.server.worker import Worker
 from vkq.text.streaming import Answer, Detokenizer
 
@@ -32,7 +32,7 @@ _STREAM_HEADERS = [
 
 
 class Completions:
-    """An ASGI application: Starlette's responses would not see a client leave the queue."""
+    """Serves both routes as plain ASGI: Starlette would not see a client leave the queue."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Completions:
     ) -> None:
         self._engine, self._tokenizer, self._worker = engine, tokenizer, worker
         self._metrics, self._settings = metrics, settings
-        self._spell = TokenBytes(tokenizer)
+        self._token_bytes = TokenBytes(tokenizer)
         self._admitted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,10 +110,10 @@ class Completions:
         except Error as error:
             raise ApiError(400, str(error), _prompt_name(asked)) from None
         if asked.logprobs is not None:
-            self._spell(0)  # the first call is too slow for the event loop
+            self._token_bytes(0)  # the first call is too slow for the event loop
         text = Detokenizer(tokenizer.decode, () if chat else ids)
         answer = Answer(text, asked.stops, tokenizer.stop_ids)
-        return Reply(asked, request, answer, self._spell, self._settings.name)
+        return Reply(asked, request, answer, self._token_bytes, self._settings.name)
 
     def _encode(self, asked: Parameters) -> list[int]:
         tokenizer, context = self._tokenizer, self._engine.context
@@ -134,13 +134,13 @@ class Completions:
 
     async def _generate(
         self, reply: Reply, receive: Receive, start: float
-    ) -> AsyncGenerator[list[Shard], None]:
-        with self._worker.running(reply.request) as news:
-            leaving = asyncio.create_task(_cancel_when_gone(receive, reply, news))
+    ) -> AsyncGenerator[list[Delta], None]:
+        with self._worker.running(reply.request) as updated:
+            leaving = asyncio.create_task(_cancel_when_gone(receive, reply, updated))
             try:
                 while reply.finish_reason is None:
-                    await news.wait()
-                    news.clear()
+                    await updated.wait()
+                    updated.clear()
                     if leaving.done():
                         raise ClientDisconnect
                     first = reply.answer.generated == 0
@@ -157,13 +157,13 @@ class Completions:
 
 
 class _Client:
-    def __init__(self, send: Send, patience: float) -> None:
+    def __init__(self, send: Send, timeout: float) -> None:
         self.streaming = False
-        self._send, self._patience = send, patience
+        self._send, self._timeout = send, timeout
 
     async def send(self, message: Message) -> None:
         try:
-            await asyncio.wait_for(self._send(message), self._patience)
+            await asyncio.wait_for(self._send(message), self._timeout)
         except (asyncio.TimeoutError, OSError):
             raise ClientDisconnect from None
 
@@ -184,11 +184,11 @@ class _Client:
                 await error.response()(http.scope, http.receive, self.send)
 
 
-async def _cancel_when_gone(receive: Receive, reply: Reply, news: asyncio.Event) -> None:
+async def _cancel_when_gone(receive: Receive, reply: Reply, updated: asyncio.Event) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     reply.request.cancel()
-    news.set()
+    updated.set()
 
 
 def _prompt_name(asked: Parameters) -> str:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from vkq.errors import DeviceError, Error, InputError
 
-_LONGEST_MESSAGE = 500  # a message may quote what the client sent
+_MAX_MESSAGE = 500  # a message may quote what the client sent
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -37,8 +37,8 @@ class ApiError(Error):
 
     def body(self) -> dict[str, object]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind, param = _TYPES.get(self.status, usual), self.param and self.param[:_LONGEST_MESSAGE]
-        message = str(self)[:_LONGEST_MESSAGE]
+        kind, param = _TYPES.get(self.status, usual), self.param and self.param[:_MAX_MESSAGE]
+        message = str(self)[:_MAX_MESSAGE]
         return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 
     def response(self) -> Response:
@@ -48,5 +48,5 @@ class ApiError(Error):
 def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """In ASCII: Starlette's own class cannot encode half a surrogate pair, which JSON can hold."""
+    """A JSON response in ASCII. Starlette's own class cannot encode half a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")

@@ -34,5 +34,5 @@ def url(listener: socket.socket) -> str:
 
 
 def is_exposed(listener: socket.socket) -> bool:
-    """Whether other machines may reach it."""
+    """Whether other machines may reach this socket."""
     return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback

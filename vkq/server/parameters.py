@@ -31,7 +31,7 @@ _WITHOUT_EFFECT = {
     "store",
     "user",
 }
-# Not supported, but clients send these values, which ask for nothing.
+# These parameters are not supported, but clients send these values, which ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
@@ -75,7 +75,9 @@ def parse(body: bytes, chat: bool) -> Parameters:
     prompt = fields.take(key, _messages if chat else _prompt)
     if prompt is None:
         raise ApiError(400, f"{key} is required", key)
-    chosen = {name: fields.take(name, _sampling_value, usual) for name, usual in _SAMPLING.items()}
+    chosen = {
+        name: fields.take(name, _sampling_value, default) for name, default in _SAMPLING.items()
+    }
     parameters = Parameters(
         chat,
         prompt,
@@ -95,9 +97,9 @@ class _Fields:
     def __init__(self, given: dict[str, Any]) -> None:
         self._left = {name: value for name, value in given.items() if value is not None}
 
-    def take(self, name: str, check: Callable[[Any, str], object], usual: object = None) -> Any:
+    def take(self, name: str, check: Callable[[Any, str], object], default: object = None) -> Any:
         if name not in self._left:
-            return usual
+            return default
         try:
             return check(self._left.pop(name), name)
         except InputError as error:
@@ -113,8 +115,8 @@ class _Fields:
 
 def _max_tokens(fields: _Fields, chat: bool) -> int | None:
     limits = [fields.take(name, _count) for name in ("max_tokens", "max_completion_tokens")]
-    usual = None if chat else _COMPLETION_TOKENS
-    return min((limit for limit in limits if limit is not None), default=usual)
+    default = None if chat else _COMPLETION_TOKENS
+    return min((limit for limit in limits if limit is not None), default=default)
 
 
 def _chat_logprobs(fields: _Fields) -> int | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from vkq.engine.request import Request, Score
 from vkq.server.parameters import Parameters
-from vkq.server.spelling import TokenBytes
+from vkq.server.token_bytes import TokenBytes
 from vkq.text.streaming import Answer
 
 Json = dict[str, Any]
@@ -23,19 +23,26 @@ class _Scored:
 
 
 @dataclass(frozen=True)
-class Shard:
+class Delta:
+    """A piece of an answer's text, with the scores of its tokens."""
+
     text: str
     scored: list[_Scored]
 
 
 class Reply:
     def __init__(
-        self, asked: Parameters, request: Request, answer: Answer, spell: TokenBytes, model: str
+        self,
+        asked: Parameters,
+        request: Request,
+        answer: Answer,
+        token_bytes: TokenBytes,
+        model: str,
     ) -> None:
         self.request, self.answer, self.asked = request, answer, asked
         self.prompt_tokens = len(request.tokens)
         self.finish_reason: str | None = None
-        self._spell = spell
+        self._token_bytes = token_bytes
         self._given = 0  # characters
         self._held: deque[_Scored] = deque()  # until their text is out: a stop string may cut it
         self._head = {
@@ -44,8 +51,8 @@ class Reply:
             "model": model,
         }
 
-    def read(self) -> Iterator[Shard]:
-        """The pieces that are new. It sets `finish_reason` at the end, or raises the error."""
+    def read(self) -> Iterator[Delta]:
+        """Yields the new pieces. It sets `finish_reason` at the end, or raises the error."""
         request, answer = self.request, self.answer
         done = request.done  # first: more tokens may come while these are read
         start = self.prompt_tokens + answer.generated
@@ -63,8 +70,8 @@ class Reply:
             yield from self._piece(answer.finish(), last=True)
             self.finish_reason = "length"
 
-    def whole(self, pieces: list[Shard]) -> Json:
-        piece = Shard("".join(p.text for p in pieces), [s for p in pieces for s in p.scored])
+    def whole(self, pieces: list[Delta]) -> Json:
+        piece = Delta("".join(p.text for p in pieces), [s for p in pieces for s in p.scored])
         message = {"role": "assistant", "content": piece.text, "refusal": None}
         content = {"message": message} if self.asked.chat else {"text": piece.text}
         choice = _choice(content, self._logprobs(piece), self.finish_reason)
@@ -74,7 +81,7 @@ class Reply:
         delta = {"role": "assistant", "content": ""}
         return [self._chunk([_choice({"delta": delta})])] if self.asked.chat else []
 
-    def chunk(self, piece: Shard) -> Json:
+    def chunk(self, piece: Delta) -> Json:
         content: Json = {"text": piece.text}
         if self.asked.chat:
             content = {"delta": {"content": piece.text}}
@@ -86,13 +93,13 @@ class Reply:
         usage = self._chunk([]) | {"usage": self._usage()}
         return [last, usage] if self.asked.stream_usage else [last]
 
-    def _piece(self, text: str, last: bool) -> Iterator[Shard]:
+    def _piece(self, text: str, last: bool) -> Iterator[Delta]:
         self._given += len(text)
         scored = []
         while self._held and (last or self._held[0].offset < self._given):
             scored.append(self._held.popleft())
         if text or scored:
-            yield Shard(text, scored)
+            yield Delta(text, scored)
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk = self._object("chat.completion.chunk", choices)
@@ -110,7 +117,7 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": self.request.cached or 0},
         }
 
-    def _logprobs(self, piece: Shard) -> Json | None:
+    def _logprobs(self, piece: Delta) -> Json | None:
         if self.asked.logprobs is None:
             return None
         if self.asked.chat:
@@ -122,20 +129,20 @@ class Reply:
             return {"content": content, "refusal": None}
         tops = [[*one.score.likeliest, (one.token, one.score.logprob)] for one in piece.scored]
         return {
-            "tokens": [_shown(self._spell(one.token)) for one in piece.scored],
+            "tokens": [_shown(self._token_bytes(one.token)) for one in piece.scored],
             "token_logprobs": [one.score.logprob for one in piece.scored],
-            "top_logprobs": [{_shown(self._spell(t)): p for t, p in top} for top in tops],
+            "top_logprobs": [{_shown(self._token_bytes(t)): p for t, p in top} for top in tops],
             "text_offset": [one.offset for one in piece.scored],
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelled = self._spell(token)
-        return {"token": _shown(spelled), "logprob": logprob, "bytes": list(spelled)}
+        data = self._token_bytes(token)
+        return {"token": _shown(data), "logprob": logprob, "bytes": list(data)}
 
 
 def _choice(content: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
     return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _shown(spelled: bytes) -> str:
-    return spelled.decode(errors="backslashreplace")
+def _shown(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")

@@ -40,7 +40,7 @@ class Server:
         thread.start()
         try:
             while thread.is_alive() and time.monotonic() < self._deadline:
-                self._worker.turn()
+                self._worker.run_once()
         finally:
             self._worker.abort(ApiError(503, "the server is stopping", code="shutting_down"))
             self._http.should_exit = True

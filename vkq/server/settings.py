@@ -7,13 +7,13 @@ from vkq.errors import InputError
 
 @dataclass(frozen=True)
 class Settings:
-    name: str  # of the model
+    name: str  # the model's name
     api_key: str | None = None
-    origins: tuple[str, ...] = ()  # that a browser's pages may call from
+    origins: tuple[str, ...] = ()  # the origins whose pages may call the server
     max_queue: int = 64  # requests beyond those that run
     max_body: int = 2 << 20  # bytes
     drain_seconds: float = 60.0
-    client_seconds: float = 60.0  # to send a body, or to take a piece of an answer
+    client_seconds: float = 60.0  # a client's time to send a body, or to take a piece of an answer
 
     def __post_init__(self) -> None:
         key = self.api_key

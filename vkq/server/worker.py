@@ -1,4 +1,4 @@
-"""Between the one thread that steps the engine, and the event loop that talks to clients."""
+"""The worker joins the one thread that steps the engine to the event loop that serves clients."""
 
 import asyncio
 import logging
@@ -22,9 +22,9 @@ _IDLE_SECONDS = 0.1
 @dataclass(eq=False)
 class _Job:
     request: Request
-    told: int  # the length at its reader's last wake
+    notified: int  # the length at its reader's last wake
     loop: asyncio.AbstractEventLoop
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    updated: asyncio.Event = field(default_factory=asyncio.Event)
     due: float = 0.0
     ended: bool = False
 
@@ -38,7 +38,7 @@ class Worker:
 
     @contextmanager
     def running(self, request: Request) -> Iterator[asyncio.Event]:
-        """For the event loop. The event is set when there are new tokens, and at the end."""
+        """Runs a request for the event loop. The event is set at new tokens, and at the end."""
         job = _Job(request, len(request.tokens), asyncio.get_running_loop())
         self._jobs = [*self._jobs, job]
         try:
@@ -46,7 +46,7 @@ class Worker:
                 raise self.failure
             self._engine.scheduler.add(request)
             self._work.set()
-            yield job.news
+            yield job.updated
         finally:
             request.cancel()
             self._jobs = [other for other in self._jobs if other is not job]
@@ -57,8 +57,8 @@ class Worker:
         running = sum(request in self._engine.scheduler.running for request in live)
         return running, len(live) - running
 
-    def turn(self) -> None:
-        """One step, or a short wait for work."""
+    def run_once(self) -> None:
+        """Runs one step, or waits a short while for work."""
         self._work.clear()
         try:
             busy = self.failure is None and self._engine.step()
@@ -68,7 +68,7 @@ class Worker:
         except Exception as error:
             self._fail(ApiError.of(error))
         else:
-            self._tell()
+            self._notify()
             if not busy:
                 self._work.wait(_IDLE_SECONDS)
 
@@ -80,14 +80,14 @@ class Worker:
     def _fail(self, error: ApiError) -> None:
         for job in self._jobs:
             job.request.fail(error)
-        self._tell()
+        self._notify()
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         now, woken = time.monotonic(), []
         for job in self._jobs:
             done, length = job.request.done, len(job.request.tokens)
-            if not job.ended and (done or (length > job.told and now >= job.due)):
-                job.told, job.due, job.ended = length, now + _PACE_SECONDS, done
+            if not job.ended and (done or (length > job.notified and now >= job.due)):
+                job.notified, job.due, job.ended = length, now + _PACE_SECONDS, done
                 woken.append(job)
         if woken:
             with suppress(RuntimeError):  # the loop has closed, and its clients are gone
@@ -96,4 +96,4 @@ class Worker:
 
 def _wake(jobs: list[_Job]) -> None:
     for job in jobs:
-        job.news.set()
+        job.updated.set()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are not a character, or not yet
 _CHARACTER_TOKENS = 4  # a character is at most four bytes, so at most four tokens
-_LONGEST_WINDOW = 16
+_MAX_WINDOW = 16
 
 
 class Detokenizer:
@@ -15,7 +15,7 @@ class Detokenizer:
     A last character that never gets the rest of its bytes is never given out.
     """
 
-    _text: str  # of the window
+    _text: str  # the window's text
     _given: int  # characters of that text that are out already
     _old: int  # tokens of the window that are only there as context
 
@@ -23,7 +23,7 @@ class Detokenizer:
         """`prompt` is the text that the tokens continue, if they continue one."""
         self._decode = decode
         self._window: list[int] = []
-        for length in range(1, min(len(prompt), _LONGEST_WINDOW // 2) + 1):
+        for length in range(1, min(len(prompt), _MAX_WINDOW // 2) + 1):
             text = decode(list(prompt[-length:]))
             if text and _BROKEN not in text:
                 self._window = list(prompt[-length:])
@@ -39,7 +39,7 @@ class Detokenizer:
         if not text.endswith(_BROKEN):
             piece = text[self._given :]
             self._restart(self._window[self._old :])
-        elif len(self._window) > _LONGEST_WINDOW:
+        elif len(self._window) > _MAX_WINDOW:
             # Invalid bytes, or tokens that all end inside a character. Only the last can mend.
             piece = text[self._given : -1]
             self._restart(self._window[-_CHARACTER_TOKENS:])
@@ -80,7 +80,7 @@ class StopFilter:
         return text[:safe]
 
     def finish(self) -> str:
-        """What was held back, now that it cannot become a stop string."""
+        """The text that was held back, now that it cannot become a stop string."""
         return self._held
 
 
@@ -107,5 +107,5 @@ class Answer:
         return piece
 
     def finish(self) -> str:
-        """What is left when the tokens run out before any stop."""
+        """The text that is left when the tokens run out before any stop."""
         return self._filter.finish()

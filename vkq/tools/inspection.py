@@ -13,7 +13,7 @@ from vkq.quantize.summary import describe, describe_formats, describe_matrices
 def inspect_model(
     model: str | os.PathLike[str], options: QuantizeOptions, progress: Progress | None = None
 ) -> tuple[dict[str, Any], Graph]:
-    """The facts, and their graph. Sizes are as vkq holds the matrices, not as the file does."""
+    """A model's facts and its graph. Sizes are as vkq holds the matrices, not as the file does."""
     checkpoint = open_checkpoint(model)
     graph = options.quantize(build_graph(checkpoint), checkpoint.fingerprint, progress)
     hidden, layers = graph.hidden.width, graph.body.find(Attention)

@@ -74,7 +74,7 @@ class Recipe:
 
     @staticmethod
     def named(mode: str, group: int | None = None) -> "Recipe":
-        """A mode, "mixed", "calibrated:PLANES" or "sq:SPARSITY"."""
+        """The recipe for a mode's name, "mixed", "calibrated:PLANES" or "sq:SPARSITY"."""
         kind, _, setting = mode.partition(":")
         if kind == "calibrated":
             if setting not in map(str, range(2, 8)):
@@ -94,7 +94,7 @@ class Recipe:
 def random_matrix(
     rng: np.random.Generator, rows: int, columns: int, recipe: Recipe
 ) -> PackedMatrix:
-    """Whole blocks wide, as a rotated matrix is. Its outputs are about as large as its inputs."""
+    """A matrix of whole blocks, as a rotated one is, with outputs about the size of its inputs."""
     if recipe.sq:
         return _random_sq(rng, rows, columns, recipe.sq)
     width = block_width(columns, recipe.group or 0)
@@ -129,7 +129,7 @@ def _random_sq(rng: np.random.Generator, rows: int, columns: int, sq: SqFormat) 
 
 
 def _random_dense(rng: np.random.Generator, rows: int, columns: int) -> DenseMatrix:
-    """Its rows are overlapping windows on one vector, so it fills memory only on the device."""
+    """A matrix whose rows are windows on one vector, so that it fills memory only on the device."""
     vector = rng.normal(0, columns**-0.5, rows + columns - 1).astype(np.float16)
     return DenseMatrix(np.lib.stride_tricks.sliding_window_view(vector, columns))
 
@@ -141,7 +141,7 @@ def random_transform(
     sq: SqFormat | None = None,
     act_sparsity: float | None = None,
 ) -> InputTransform:
-    """As the quantizer gives a block's layers: smoothed, and rotated unless for `sq` weights."""
+    """An input transform like the quantizer's: smoothed, and rotated unless for `sq` weights."""
     smoothing = rng.uniform(0.7, 1.3, inputs).astype(np.float32)
     transform = InputTransform(act_bits, rotate=not sq or act_bits < 8, smoothing=smoothing)
     if act_sparsity is None:

@@ -25,13 +25,13 @@ from vkq.weights.packed import PackedMatrix, round_up
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
-# Takes the weights in the transform's basis, the factor of their input's Hessian, and the drift.
+# A quantizer takes weights in the transform's basis, their input's Hessian factor, and the drift.
 Quantizer = Callable[[np.ndarray, Factor, np.ndarray], PackedMatrix]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """For the projections that read one input."""
+    """How to quantize the projections that read one input."""
 
     transform: InputTransform
     width: int
@@ -84,7 +84,7 @@ def _fit(
     rounded: list[Live],
     context: Context,
 ) -> list[Projection]:
-    """Also advances the float model. Sums are kept apart for the two halves of the text."""
+    """Fits one group, and advances the float model past it. Each half of the text has its sums."""
     originals, width = projections_of(group), input_of(group).width
     columns = round_up(width, recipe.width)
     hessians = np.zeros((2, columns, columns), np.float32)

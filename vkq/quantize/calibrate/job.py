@@ -64,8 +64,9 @@ def quantize_model(
     sq: SqFormat | None = None,
     outliers: Outliers | None = None,
 ) -> Result:
-    """`backend` writes the default text and checks the result. The rest runs on the CPU.
+    """Writes a calibrated low-bit copy of a model to `folder`.
 
+    `backend` writes the default text and checks the result. The rest runs on the CPU.
     `sq` puts the weights in SQ-format, and `outliers` the activations.
     """
     if outliers and options.act_bits is None:
@@ -183,7 +184,7 @@ def _cache_path(*inputs: object) -> Path:
 
 
 def _whole_name(projection: Projection) -> str:
-    """A model that cuts one tensor into several projections names them `tensor[part]`."""
+    """The name of a projection's tensor. The parts of a cut tensor are named `tensor[part]`."""
     return projection.name.partition("[")[0]
 
 

@@ -22,7 +22,7 @@ def quantize_layers(
     folder: Path,
     report: Callable[[int, int], None],
 ) -> Graph:
-    """`start`, which has the final embedding, with the original's blocks fitted to the recipes."""
+    """Fits the original's layers to the recipes, and puts them in `start`, after its embedding."""
     if not recipes:
         return start
     layers, streams_path = original.layers, folder / "streams.safetensors"

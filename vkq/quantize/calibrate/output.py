@@ -14,7 +14,7 @@ _MARK = "written-by-vkq"
 
 
 class Output:
-    """Work is kept beside a new folder, but inside one that exists: that may be a mount point."""
+    """The output folder. Work goes beside a new one, but inside an old one: it may be a mount."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""From the user's budget or mode to a recipe for each input of the model's projections."""
+"""Turns the user's budget or mode into a recipe for each input of the model's projections."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from vkq.errors import InputError
 from vkq.graph.graph import Graph, InputGroup
 from vkq.quantize import cache, describe
-from vkq.quantize.allocation import allocate, least_bits, uniform_layouts
+from vkq.quantize.allocation import allocate, min_bits, uniform_layouts
 from vkq.quantize.calibrate.blocks import input_of, projections_of
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
 from vkq.quantize.calibrate.statistics import collect_statistics
@@ -32,7 +32,10 @@ _log = logging.getLogger(__name__)
 
 
 class Planner:
-    """Refuses a budget that is too small at once. Low-bit matrices that fit are left alone."""
+    """Chooses what to quantize, and how.
+
+    A budget that is too small is refused at once. Low-bit matrices that fit are left alone.
+    """
 
     def __init__(
         self,
@@ -50,9 +53,9 @@ class Planner:
             kept = _stored_bits([group for group in every if group not in self.wanted])
             self._budget = options.bits * _weights(every) - kept
             permuted = outliers is not None and not outliers.dynamic
-            least = sum(least_bits(_rows(g), input_of(g).width, permuted) for g in self.wanted)
-            if least > self._budget and self.wanted:
-                smallest = math.ceil((least + kept) / _weights(every) * 1000) / 1000
+            needed = sum(min_bits(_rows(g), input_of(g).width, permuted) for g in self.wanted)
+            if needed > self._budget and self.wanted:
+                smallest = math.ceil((needed + kept) / _weights(every) * 1000) / 1000
                 raise InputError(
                     f"a budget of {options.bits:g} bits is too small: with its scales and "
                     f"padding this model needs at least {smallest:g} bits per weight"
@@ -67,7 +70,7 @@ class Planner:
     def recipes(
         self, chunks: np.ndarray, seed: int, path: Path, report: Callable[[int, int], None]
     ) -> dict[InputGroup, Recipe]:
-        """The estimates serve any budget, so they are cached, at `path`."""
+        """A recipe for each group. Error estimates serve any budget, so `path` caches them."""
         if not self.wanted:
             return {}
         act_bits, outliers = self._options.act_bits or 8, self._outliers
@@ -99,7 +102,7 @@ class Planner:
         if self._options.mode is None:
             layouts = allocate(estimates, self._budget)
         else:
-            layouts = [uniform_layouts(f, mode_named(self._options.mode)) for f in estimates]
+            layouts = [uniform_layouts(e, mode_named(self._options.mode)) for e in estimates]
         for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
             yield [partial(round_matrix, layout=one, columns=columns) for one in chosen]
@@ -116,7 +119,7 @@ class Planner:
 
 
 def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
-    """SQ weights gain from the outliers that a rotation evens out, but narrow activations lose."""
+    """The transform for SQ weights. They gain from outliers, so only narrow activations rotate."""
     smoothing = transform.smoothing
     if smoothing is None:  # its length is what tells a matrix's columns from its padding
         smoothing = np.ones(inputs, np.float16)
@@ -136,7 +139,7 @@ def _stored_bits(some: Sequence[InputGroup]) -> int:
 
 
 def _narrowed(projection: Projection) -> Projection:
-    """The blocks of a ternary matrix that hold no zero become binary."""
+    """Makes binary those blocks of a ternary matrix that hold no zero."""
     if not isinstance(projection.matrix, LowBitMatrix) or projection.matrix.modes_used != (
         TERNARY,
     ):

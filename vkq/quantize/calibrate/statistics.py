@@ -35,7 +35,7 @@ def collect_statistics(
     seed: int,
     report: Callable[[int, int], None],
 ) -> Iterator[Observed]:
-    """Goes from the last layer to the first. Only the layers' inputs are kept on the way up."""
+    """Yields statistics from the last layer to the first. Only the layers' inputs are kept."""
     layers, streams = graph.layers, [embed(graph, chunks)]
     for done, layer in enumerate(layers):
         report(done, 4 * len(layers))
@@ -71,7 +71,7 @@ def head_gradient(head: Block, x: np.ndarray, random: np.random.Generator) -> np
 def _observe(
     layer: Block, stream: np.ndarray, gradient: np.ndarray, wanted: Collection[InputGroup]
 ) -> Iterator[Observed]:
-    """Also moves `gradient` from the layer's output to its input."""
+    """Yields one layer's statistics, and moves `gradient` from its output to its input."""
     ops, context = layer.find(Matmul), chunk_context(stream.shape[1])
     floats = {op.projection: float_weights(op.projection, op.inputs[0].width) for op in ops}
     hessians = {g: np.zeros((input_of(g).width,) * 2, np.float32) for g in layer.input_groups}

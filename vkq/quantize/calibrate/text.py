@@ -40,7 +40,7 @@ class Text:
 
 
 def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
-    """The start of the text."""
+    """Calibration chunks from the start of a text."""
     if tokenizer is None:
         raise ModelError("this model has no tokenizer.json to read text: leave out --calibration")
     # No token is this long on average, and a corpus may be far too large to tokenize.
@@ -64,7 +64,7 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
 def sample(
     graph: Graph, backend: Backend, bos: int | None, seed: int, report: Callable[[int, int], None]
 ) -> Text:
-    """Each chunk starts from a random token. All of them are written in one batch."""
+    """Has the model write the chunks, all in one batch, each from a random first token."""
     length = min(_SAMPLED_CHUNK, graph.max_context)
     count, pages = _TOKENS // _SAMPLED_CHUNK, ceil_div(length, PAGE)
     random = np.random.default_rng(seed)

@@ -18,7 +18,9 @@ SERIAL = "serial"
 
 @dataclass(frozen=True)
 class Result:
-    arrangement: str
+    """The timing of one schedule. The fields' names are keys of the command's JSON."""
+
+    arrangement: str  # the schedule's name
     waves: int
     microseconds: float  # the median
     overlap: float  # 1 - its time / the serial order's
@@ -28,9 +30,11 @@ class Result:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Schedules of the same work, which must all give the serial order's results."""
+
     space: Workspace
     schedules: Mapping[str, list[Wave]]  # `SERIAL` is one of them
-    # Spoils what earlier runs left, makes the run that it is given, and reads the float results.
+    # `outputs(run)` spoils what earlier runs left, calls `run`, and reads the float results.
     outputs: Callable[[Callable[[], None]], np.ndarray]
     reset: Callable[[], None] = lambda: None  # comes before every run
 
@@ -43,7 +47,7 @@ class Comparison:
             self._check(programs)
             self._warm_up(programs[SERIAL])
             times: dict[str, list[float]] = {name: [] for name in programs}
-            for _ in range(rounds):  # in turns, to share any drift
+            for _ in range(rounds):  # the schedules alternate, to share any drift
                 for name, program in programs.items():
                     self.reset()
                     times[name].append(program.timed_run().sum())

@@ -1,4 +1,4 @@
-"""Products on a CUDA device, each beside cuBLAS in the same run."""
+"""Times matmuls on a CUDA device, each beside cuBLAS in the same run."""
 
 import itertools
 import time
@@ -53,7 +53,7 @@ def copy_rate(device: Gpu) -> float:
 
 
 def apt_suite(device: Gpu) -> list[dict[str, Any]]:
-    """APT-LLM's products, with row scales and with group scales, in microseconds."""
+    """APT-LLM's matmuls, with row scales and with group scales, in microseconds."""
     return [
         result
         for size, widths in _APT_MATMULS.items()

@@ -38,7 +38,7 @@ class Layer:
         y: np.ndarray = self.matmul.read(1)[0]
         error = np.linalg.norm(y[self._top : self._top + BLOCK_ROWS] - self._wanted)
         if not error <= _TOLERANCE * len(self._wanted) ** 0.5:  # outputs are about 1 in size
-            raise DeviceError(f"{self.tasks[-1].label} differs from NumPy's product")
+            raise DeviceError(f"{self.tasks[-1].label} differs from NumPy's result")
         return y
 
 
@@ -49,13 +49,13 @@ def make_layers(
 
 
 def pool_size(backend: VulkanBackend, planes: float, size: int, multiple: int) -> int:
-    """Enough layers that a pass over all of them pushes the first out of a GPU's cache."""
+    """The number of layers at which a pass over all pushes the first out of a GPU's cache."""
     enough = ceil_div(PAST_CACHE_BYTES, int(planes * size * size) // 8)
     return round_up(enough if backend.capabilities.is_gpu else 1, multiple)
 
 
 def in_groups(space: Workspace, layers: Sequence[Layer], depths: Sequence[int]) -> Comparison:
-    """At a depth of d, each d layers share waves, and a barrier follows them."""
+    """A comparison of depths: at depth d, each d layers share waves, and a barrier follows."""
 
     def grouped(depth: int) -> list[Wave]:
         groups = [layers[start : start + depth] for start in range(0, len(layers), depth)]

@@ -20,7 +20,7 @@ from vkq.tools.speed import SAMPLING
 from vkq.weights.packed import ceil_div
 
 SEQUENCES = 16
-# Least waves between two microbatches. A layer is five waves in decode, and nine in prefill.
+# The minimum waves between two microbatches. A layer is five in decode, and nine in prefill.
 _STAGGERS = (0, 3, 4, 5, 9)
 _PREFETCH_MIB = (2, 8, 24)
 
@@ -35,7 +35,7 @@ class Case:
     default: int = 0
 
     def best_value(self, results: Sequence[Result]) -> int:
-        """The default, unless another value is ahead of it by more than the noise."""
+        """The value to keep: the default, unless another beats it by more than the noise."""
         by_value = {self.values[r.arrangement]: r for r in results if r.arrangement != SERIAL}
         default = self.default
         best = max(by_value, key=lambda value: by_value[value].overlap)
@@ -44,7 +44,7 @@ class Case:
 
 
 class ModelBench:
-    """Sequence 0 holds up to `context` positions, and each other one a page."""
+    """A loaded model to time. Sequence 0 holds `context` positions, and each other one a page."""
 
     def __init__(self, backend: VulkanBackend, graph: Graph, context: int) -> None:
         first = ceil_div(context, PAGE)
@@ -129,9 +129,8 @@ class ModelBench:
             parts = [transfers.read(model.hidden.part(0, rows * model.hidden_bytes))]
             if kind == "decode":
                 parts.append(transfers.read(model.logits.part(0, rows * model.logit_bytes)))
-                parts.append(
-                    transfers.read(model.step)[: ROW_BYTES * (1 + rows)]
-                )  # the sampled tokens
+                sampled = transfers.read(model.step)[: ROW_BYTES * (1 + rows)]
+                parts.append(sampled)
             return np.concatenate(parts).view(np.float32)
 
         default = getattr(default_overlap(runner.device.lowering.caps), setting)

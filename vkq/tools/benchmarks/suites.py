@@ -1,4 +1,4 @@
-"""Sets of products that answer one question, each with the times to set it against."""
+"""Sets of matmuls that answer one question, each with the times to set it against."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ def mixed_suite(act_bits: int) -> list[Case]:
 
 
 def time_ratios(case: Case, times: Mapping[str, float]) -> dict[str, float]:
-    """`times` is by the cases' names."""
+    """The case's time over that of each of its baselines. `times` is by the cases' names."""
     return {
         label: times[case.name] / sum(share * times[name] for name, share in parts.items())
         for label, parts in case.against.items()

@@ -11,7 +11,7 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def check_plot(path: Path) -> None:
-    """Fails now, and not after the measurements."""
+    """Refuses a plot that cannot be drawn, before the measurements take their time."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"cannot draw {path}: end its name with one of {', '.join(_FORMATS)}")
     if not path.parent.is_dir():

@@ -90,7 +90,7 @@ def _vulkan_runner(engine: Engine) -> VulkanRunner:
 
 
 def time_waves(space: Workspace, waves: list[Wave], reset: Callable[[], None]) -> np.ndarray:
-    """Timestamps take time too. A run without them shows how much, and that is taken off."""
+    """Each wave's seconds, less the cost of its timestamp, which a run without them shows."""
     medians = []
     for stamp_every in 1, len(waves):
         with closing(space.program(waves, stamp_every)) as program:
@@ -106,7 +106,7 @@ def time_waves(space: Workspace, waves: list[Wave], reset: Callable[[], None]) -
 
 
 def summarize(timed: list[Timed], wall: float, ceilings: Ceilings) -> list[Part]:
-    """`wall` is the same work's time by the clock."""
+    """The time of each kernel, the barriers and the host. `wall` is the work's wall-clock time."""
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
     barriers = 0.0
     for one in timed:

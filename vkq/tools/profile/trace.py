@@ -13,13 +13,13 @@ _CAVEAT = "Times are those of whole waves. A dispatch is drawn across its wave, 
 
 
 def check_trace(path: Path) -> None:
-    """Fails now, and not after the measurements."""
+    """Refuses a trace that cannot be written, before the measurements take their time."""
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write_trace(path: Path, device: str, runs: Mapping[str, Iterable[tuple[Wave, float]]]) -> None:
-    """Each run, of waves with their seconds, is a process that starts at 0."""
+    """Writes each run, of waves with their seconds, as a process that starts at time 0."""
     events = [
         event
         for number, (name, run) in enumerate(runs.items(), 1)

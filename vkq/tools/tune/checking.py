@@ -1,4 +1,4 @@
-"""NumPy's answer for part of a product, which is checked before it is timed."""
+"""NumPy's answer for part of a matmul, which is checked before it is timed."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Checks and times one matrix product on a CUDA device, under graph replay."""
+"""Checks and times one matmul on a CUDA device, under graph replay."""
 
 import time
 from collections.abc import Sequence
@@ -35,8 +35,10 @@ _CHECKED_TOKENS = 32
 
 
 class CudaBench:
-    """Copies of a matrix run one after another, so weights come from memory. Both the input and
-    the output are FP16."""
+    """One matmul to check and time, with an FP16 input and output.
+
+    Copies of the matrix run one after another, so that weights come from memory and not from L2.
+    """
 
     def __init__(self, heap: Heap, projection: Projection, inputs: int, tokens: int) -> None:
         self._heap, self._device = heap, heap.device
@@ -72,20 +74,20 @@ class CudaBench:
         return bool(np.isfinite(got).all()) and is_close(checked, self._wanted)
 
     def seconds(self, configs: Sequence[KernelConfig], warm: float) -> list[float]:
-        """As a model runs each: with its input's packing, and starting early if it is short."""
+        """Each kernel's time as a model runs it: with packing, and starting early if short."""
         early = self.problem.tokens <= DECODE_TOKENS
         return median_seconds(self._device, [self.chain(c, early=early) for c in configs], warm)
 
     def chain(
         self, config: KernelConfig, packing: bool = True, early: bool = True
     ) -> list[list[Work]]:
-        """The works of each product. Without `packing`, they read what was packed just now."""
-        products = self._works(config, self._copies, early)
+        """The works of each matmul. Without `packing`, they read what was packed just now."""
+        matmuls = self._works(config, self._copies, early)
         if packing:
-            return products
-        for work in products[0]:
+            return matmuls
+        for work in matmuls[0]:
             self._device.run(work)
-        return [works[-1:] for works in products]
+        return [works[-1:] for works in matmuls]
 
     def _works(
         self, config: KernelConfig, copies: Sequence[MatmulProblem], early: bool = True
@@ -106,7 +108,7 @@ class CudaTuner:
     def search(
         self, op: FusedMatmul, projection: Projection, tokens: int
     ) -> tuple[MatmulProblem, Outcome] | None:
-        """None if an equal product has been searched, or if cuBLAS does this one."""
+        """Searches one matmul. Returns None if an equal one was searched, or if cuBLAS runs it."""
         if isinstance(projection.matrix, DenseMatrix):
             return None
         with closing(Heap(device := self._device)) as heap:
@@ -146,7 +148,7 @@ def blas_chain(
 
 
 def median_seconds(device: Gpu, chains: Sequence[list[list[Work]]], warm: float) -> list[float]:
-    """Of one product of each chain. They take turns, to share any drift."""
+    """The median time of one matmul of each chain. The chains alternate, to share any drift."""
     chains = [chain * ceil_div(_MIN_MATMULS, len(chain)) for chain in chains]
     with closing(Heap(device)) as heap:
         graphs = [heap.keep(device.record([w for works in c for w in works])) for c in chains]

@@ -18,8 +18,8 @@ from vkq.graph.passes.simplify import simplify
 from vkq.weights.layout import format_of
 from vkq.weights.projection import Projection, stack
 
-_WORTH_A_MOVE = 0.98  # smaller gains are within the noise
-_WORTH_A_LOOK = 1.25
+_MOVE_BELOW = 0.98  # of the best time so far: smaller gains are within the noise
+_RUNNER_UP_BELOW = 1.25  # of the best time: a slower kernel is not searched further
 _MAX_MOVES = 4
 _WARM_SECONDS = 0.4
 
@@ -67,7 +67,7 @@ def distinct_matmuls(graph: Graph) -> Iterator[tuple[FusedMatmul, Projection]]:
 
 
 def search(bench: Bench, device: Capabilities) -> Outcome:
-    """Among the SPIR-V kernels, from each tier's default."""
+    """Searches the SPIR-V kernels, starting from each tier's default."""
     possible = list(candidates(bench.problem, device))
     defaults = default_configs(bench.problem, device)
     return climb(bench, defaults, lambda best: [c for c in possible if _is_near(c, best)])
@@ -81,23 +81,23 @@ def climb(
     A close second kernel climbs too. Every round times the default and the leaders again, so
     clocks that drift favour nobody.
     """
-    default, best, rival = fresh[0], None, None
+    default, best, runner_up = fresh[0], None, None
     right: dict[KernelConfig, bool] = {}
     times: dict[KernelConfig, float] = {}
     for _ in range(_MAX_MOVES + 1):
         with suppress(KernelError):  # the checks find out which it was
             bench.compile(fresh)
         right |= {config: _works(bench, config) for config in fresh}
-        entered = dict.fromkeys([best or default, default, rival or default, *fresh])
-        if not (racing := [config for config in entered if right[config]]):
+        wanted = dict.fromkeys([best or default, default, runner_up or default, *fresh])
+        if not (timed := [config for config in wanted if right[config]]):
             raise DeviceError(f"no kernel compiles and is right for {bench.problem.format}")
-        times = dict(zip(racing, bench.seconds(racing, _WARM_SECONDS), strict=True))
-        before, leader = (best, rival), min(times, key=times.__getitem__)
-        best = leader if times[leader] < _WORTH_A_MOVE * times[racing[0]] else racing[0]
-        rival = _rival(times, best)
-        if best == before[0] and rival in (None, before[1]):
+        times = dict(zip(timed, bench.seconds(timed, _WARM_SECONDS), strict=True))
+        before, leader = (best, runner_up), min(times, key=times.__getitem__)
+        best = leader if times[leader] < _MOVE_BELOW * times[timed[0]] else timed[0]
+        runner_up = _runner_up(times, best)
+        if best == before[0] and runner_up in (None, before[1]):
             break
-        fresh = [c for start in (best, rival) if start for c in near(start) if c not in right]
+        fresh = [c for start in (best, runner_up) if start for c in near(start) if c not in right]
     assert best is not None
     wrong = [config for config, good in right.items() if not good]
     return Outcome(default, times.get(default, float("nan")), best, times[best], len(right), wrong)
@@ -110,15 +110,15 @@ def _works(bench: Bench, config: KernelConfig) -> bool:
         return False
 
 
-def _rival(times: dict[KernelConfig, float], best: KernelConfig) -> KernelConfig | None:
+def _runner_up(times: dict[KernelConfig, float], best: KernelConfig) -> KernelConfig | None:
     """The fastest of the other kernels, if other settings might make it win."""
-    limit = _WORTH_A_LOOK * times[best]
+    limit = _RUNNER_UP_BELOW * times[best]
     close = [c for c, seconds in times.items() if c.pipeline != best.pipeline and seconds < limit]
     return min(close, key=times.__getitem__, default=None)
 
 
 def _is_near(config: KernelConfig, other: KernelConfig) -> bool:
-    """At most two settings differ, by one step each: tiles often trade one size for another."""
+    """Whether at most two settings differ, by one step each. Tiles trade one size for another."""
     if config.pipeline != other.pipeline:
         return False
     tunable, settings = pipeline(config.pipeline).tunable, dict(other.settings)

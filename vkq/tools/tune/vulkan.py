@@ -1,4 +1,4 @@
-"""Checks and times one matrix product on a Vulkan device."""
+"""Checks and times one matmul on a Vulkan device."""
 
 import time
 from collections.abc import Sequence
@@ -40,8 +40,9 @@ def keep_busy(program: Program, seconds: float) -> None:
 
 
 class MatmulBench:
-    """Copies of a matrix run in turn with barriers between, so weights come from memory.
+    """One matmul to check and time.
 
+    Copies of the matrix run in turn with barriers between, so that weights come from memory.
     Each time includes quantizing the input. Without `fuse`, that is a dispatch of its own.
     """
 
@@ -49,9 +50,9 @@ class MatmulBench:
         self, space: Workspace, projection: Projection, inputs: int, tokens: int, fuse: bool = True
     ) -> None:
         self._space = space
-        most = space.device.capabilities.binding_bytes // (4 * max(projection.matrix.shape))
-        if bucket(tokens) > most:
-            fits = max(size for size in ROW_BUCKETS if size <= most)
+        max_tokens = space.device.capabilities.binding_bytes // (4 * max(projection.matrix.shape))
+        if bucket(tokens) > max_tokens:
+            fits = max(size for size in ROW_BUCKETS if size <= max_tokens)
             raise InputError(f"{tokens} rows are more than this device binds: use --batch {fits}")
         x = np.random.default_rng(0).normal(size=(tokens, inputs)).astype(np.float32)
         count = min(ceil_div(PAST_CACHE_BYTES, projection.matrix.nbytes), _MAX_COPIES)
@@ -65,7 +66,7 @@ class MatmulBench:
         self._checked_rows, self._wanted = checked_rows(projection, x)
 
     def compile(self, configs: Sequence[KernelConfig]) -> None:
-        """Builds these side by side, which is much quicker than one at a time."""
+        """Builds these kernels side by side, which is much quicker than one at a time."""
         self._space.kernels.for_tasks(
             task for config in configs for task in self._tasks(config, self._copies[:1])
         )
@@ -82,7 +83,7 @@ class MatmulBench:
     def seconds(
         self, configs: Sequence[KernelConfig], warm: float = WARM_UP_SECONDS
     ) -> list[float]:
-        """The median time of one product by each choice. They take turns, to share any drift."""
+        """The median time of one matmul by each kernel. They alternate, to share any drift."""
         laps = ceil_div(_MIN_MATMULS, len(self._copies)) if len(self._copies) > 1 else 1
         copies = self._copies * laps
         with ExitStack() as stack:
@@ -109,7 +110,7 @@ class VulkanTuner:
     def search(
         self, op: FusedMatmul, projection: Projection, tokens: int
     ) -> tuple[MatmulProblem, Outcome] | None:
-        """None if an equal product has been searched."""
+        """Searches one matmul. Returns None if an equal one has been searched."""
         with self._backend.workspace() as space:
             bench = MatmulBench(space, projection, op.source.width, tokens, can_fuse_input(op))
             if bench.problem in self._done:

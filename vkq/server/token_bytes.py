@@ -18,7 +18,7 @@ class TokenBytes:
         self._tokenizer = tokenizer
 
     def __call__(self, token: int) -> bytes:
-        # After another token, as SentencePiece decoders drop the space that opens a text.
+        # The token is decoded after another, as SentencePiece drops the space that opens a text.
         ids, before = self._lead
         text: str = self._core.decode([*ids, token], skip_special_tokens=False)[len(before) :]
         if "\ufffd" in text:
