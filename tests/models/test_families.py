@@ -29,6 +29,7 @@ from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.calibrate import text
 
 IDS = MANY_IDS[:70]
+IN_BACKEND_TESTS = "llama", "qwen2", "gpt2"
 SHORT, LONG = np.linspace(1, 1.5, 12).tolist(), np.linspace(1.2, 8, 12).tolist()
 LONGROPE = {"rope_type": "longrope", "short_factor": SHORT, "long_factor": LONG}
 
@@ -60,7 +61,7 @@ def without(values, *keys):
 
 
 @pytest.mark.parametrize("device", ["vulkan", "cuda"])
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", [t for t in ARCHITECTURES if t not in IN_BACKEND_TESTS])
 def test_each_device_agrees_with_transformers(request, tiny, device, model_type):
     get = request.getfixturevalue
     backend = get("open_vulkan")("dot") if device == "vulkan" else get("cuda")

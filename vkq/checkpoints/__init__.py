@@ -62,6 +62,9 @@ def _open_file(path: Path, architectures: Sequence[Architecture]) -> Checkpoint:
 
 
 def _require_no_loose_gguf(folder: Path) -> None:
-    """A folder of GGUF files holds several precisions as a rule, so none is chosen for the user."""
+    """Refuses a folder of GGUF files.
+
+    It holds several precisions as a rule, so the user must choose.
+    """
     if not (folder / "config.json").exists() and (files := sorted(folder.glob("*.gguf"))):
         raise ModelError(f"{folder} has no config.json: give a GGUF file, such as {files[0]}")

@@ -54,7 +54,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the weights or the config do. It reads only a sample of the weights."""
+        """A hash of the config and of a sample of the weights."""
         identity = json.dumps([self._weights.fingerprint, self.config.values], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
@@ -92,7 +92,7 @@ class Checkpoint:
         return Projection(weight, stored.matrix, stored.transform, offsets)
 
     def require_all_used(self, except_endings: tuple[str, ...] = ()) -> None:
-        """A tensor left over means another architecture, which would run and talk nonsense."""
+        """Refuses leftover tensors. They mean another architecture, which would talk nonsense."""
         left = set(self._weights.names) - self._used
         unused = sorted(n for n in left if not (n.endswith(except_endings) or self._is_no_bias(n)))
         if unused:
@@ -103,7 +103,7 @@ class Checkpoint:
             )
 
     def _is_no_bias(self, name: str) -> bool:
-        """AutoGPTQ wrote zeros for layers that have no bias."""
+        """Whether this is a bias of zeros, as AutoGPTQ wrote for layers that have none."""
         layer = name.removesuffix(".bias")
         return f"{layer}.weight" in self._used and not self._weights.vector(name).any()
 

@@ -10,7 +10,10 @@ from vkq.errors import ModelError
 
 @dataclass(frozen=True)
 class Config:
-    """A null counts as absent. A key that is absent and has no default is an error."""
+    """A model's settings.
+
+    A null counts as absent. A key that is absent and has no default is an error.
+    """
 
     values: dict[str, Any]
     source: str  # for messages
@@ -45,7 +48,7 @@ class Config:
         return self._get(key, default, "a string", lambda v: isinstance(v, str))
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
-        """The first is the default."""
+        """One of these strings. The first is the default."""
         return self._get(key, choices[0], " or ".join(choices), lambda v: v in choices)
 
     def texts(self, key: str, default: list[str]) -> list[str]:

@@ -14,7 +14,10 @@ _AT_ONCE = 1 << 17  # so that the second pass finds the slice in the CPU's cache
 
 
 def require_finite(name: str, array: np.ndarray) -> None:
-    """As integers, floats of one sign sort by size, with infinity and NaN last."""
+    """Refuses NaN and infinity.
+
+    As integers, floats of one sign sort by size, with infinity and NaN last.
+    """
     size, infinity = array.itemsize, _INFINITY[array.dtype.name]
     bits, minus = array.ravel("K").view(f"u{size}"), 1 << (8 * size - 1)
     for start in range(0, bits.size, _AT_ONCE):

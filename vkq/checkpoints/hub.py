@@ -68,7 +68,7 @@ def fetch(repo: str, folder: Path, name: str) -> None:
 
 
 def _require_network(repo: str, name: str) -> None:
-    """One try. A download would retry for half a minute before it gave up."""
+    """Tries the hub once. A download would retry for half a minute before it gave up."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     url = hf_hub_url(repo, name)

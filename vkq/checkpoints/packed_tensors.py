@@ -27,7 +27,10 @@ def uses_sq(index: Index) -> bool:
 
 
 def encode(projections: Iterable[Projection]) -> tuple[Index, Arrays]:
-    """Biases are left out. A vector that several transforms share is stored once."""
+    """The index and the arrays that store these projections.
+
+    Biases are left out. A vector that several transforms share is stored once.
+    """
     index: Index = {}
     arrays: Arrays = {}
     owners: dict[int, str] = {}
@@ -57,7 +60,10 @@ def encode(projections: Iterable[Projection]) -> tuple[Index, Arrays]:
 
 
 def decode(name: str, entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Projection:
-    """Raises KeyError, TypeError or ValueError if the parts do not belong together."""
+    """The projection that `encode` stored.
+
+    Raises KeyError, TypeError or ValueError if the parts do not belong together.
+    """
     rows, columns = entry["shape"]
     tables: dict[str, Any] = {key: arrays.get(f"{name}.{key}") for key in _TABLES}
     modes, words = arrays[f"{name}.modes"], arrays[f"{name}.words"]
@@ -75,7 +81,7 @@ def decode(name: str, entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 
 
 def _check_matrix(matrix: PackedMatrix) -> None:
-    """A kernel would read outside a matrix whose parts disagree."""
+    """Refuses a matrix whose parts disagree, since a kernel would read outside it."""
     (rows, columns), width, group = matrix.shape, matrix.width, matrix.group
     _require(all(type(size) is int for size in (rows, columns, width, group)), "sizes")
     _require(width in (64, 128) and group in (WHOLE_ROW, *GROUPS) and group <= width, "group")

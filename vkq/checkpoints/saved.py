@@ -113,7 +113,7 @@ def _file_checksum(path: Path) -> str:
 
 
 def _config_checksum(values: Mapping[str, Any]) -> str:
-    """Of the values less the checksums, so that neither layout nor line ends matter."""
+    """The checksum of a config's values less its checksums. Layout and line ends do not matter."""
     settings = {key: value for key, value in values[_SECTION].items() if key != "checksums"}
     text = json.dumps({**values, _SECTION: settings}, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

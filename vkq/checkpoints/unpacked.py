@@ -16,7 +16,7 @@ _SAMPLE_ROWS = 4
 
 
 def as_low_bit(matrix: DenseMatrix) -> DeferredMatrix | None:
-    """The same weights exactly, with the fewest scales. Other matrices cost a few rows to tell."""
+    """The matrix as exact binary or ternary weights, or None, which a few rows suffice to tell."""
     if not _scan(matrix.data[:: ceil_div(matrix.shape[0], _SAMPLE_ROWS)], _GROUPS[-1]):
         return None
     for group in _GROUPS:

@@ -51,7 +51,10 @@ def build(c: Config, w: Weights) -> Graph:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    """No key gives the activation, so it follows from the model's generation."""
+    """The config, with an activation.
+
+    No key gives the activation, so it follows from the model's generation.
+    """
     settings = gguf.decoder_settings(keys)
     if not _is_2b_4t(keys.metadata):
         _log.warning("this BitNet file names no activation: using SiLU, as the first BitNets do")
@@ -82,7 +85,10 @@ def _with_repaired_tokenizer(metadata: Config) -> Config:
 
 
 def _is_2b_4t(metadata: Config) -> bool:
-    """The name `bitnet` serves both generations. The first has a SentencePiece vocabulary."""
+    """Whether this is BitNet b1.58 2B-4T.
+
+    The name `bitnet` serves both generations. The first has a SentencePiece vocabulary.
+    """
     name = metadata.text("general.architecture")
     return name != "bitnet" or metadata.text("tokenizer.ggml.model", "") == "gpt2"
 

@@ -9,23 +9,9 @@ from vkq.graph.builder import Builder, Tensor
 from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, vocabulary
 from vkq.models.rope import read_rope
-from vkq.models.settings import (
-    all_but_every,
-    read_cap,
-    read_heads,
-    read_sliding,
-    read_window,
-)
+from vkq.models.settings import all_but_every, read_cap, read_heads, read_sliding, read_window
 
 # GGUF's converter has added the 1 to each norm's weight. This config key, vkq's own, says so.
 _NORMS_HAVE_ONE = "norm_weights_include_one"
@@ -35,14 +21,13 @@ def build(c: Config, w: Weights) -> Graph:
     c = with_defaults(c).with_defaults(vocab_size=256000, max_position_embeddings=8192)
     bias, cap = c.flag("attention_bias", False), read_cap(c, "attn_logit_softcapping", 50)
     scale, slides = c.number("query_pre_attn_scalar") ** -0.5, read_sliding(c, all_but_every(2))
-    rotary, window, g = read_rope(c, read_heads(c).size), read_window(c), Builder()
+    rotary, local_window, g = read_rope(c, read_heads(c).size), read_window(c), Builder()
     table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
     x = g.embed(table, c.count("hidden_size")) * c.count("hidden_size") ** 0.5
     for index, layer in layers(g, w["model.layers"], c):
         q, k, v = qkv(norm(x, layer["input_layernorm"], c), layer["self_attn"], c, bias)
-        h = attend(
-            q, k, v, c, rotary, window=window if slides(index) else None, scale=scale, cap=cap
-        )
+        window = local_window if slides(index) else None
+        h = attend(q, k, v, c, rotary, window=window, scale=scale, cap=cap)
         h = linear(h, layer["self_attn.o_proj"], x.width, bias)
         x = x + norm(h, layer["post_attention_layernorm"], c)
         h = gated_mlp(norm(x, layer["pre_feedforward_layernorm"], c), layer["mlp"], c)
@@ -70,7 +55,10 @@ def with_defaults(c: Config) -> Config:
 
 
 def gguf_settings(keys: Keys, layers_of_27b: int) -> dict[str, Any]:
-    """No key gives the attention's scale. It follows from the head size, except in the 27B."""
+    """The config of a Gemma.
+
+    No key gives the attention's scale. It follows from the head size, except in the 27B.
+    """
     settings = gguf.decoder_settings(keys) | gguf.sliding_settings(keys)
     scalar = settings["head_dim"]
     if keys.count("block_count") == layers_of_27b:
@@ -85,8 +73,10 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
     return settings
 
 
-_KEYS = gguf.SLIDING_KEYS | {
-    key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")
+_KEYS = {
+    **gguf.SLIDING_KEYS,
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
 }
 FAMILY = Family(
     {"gemma2": build},

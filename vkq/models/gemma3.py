@@ -10,24 +10,10 @@ from vkq.graph.graph import Graph
 from vkq.models import gemma2, gguf
 from vkq.models.family import Family
 from vkq.models.gemma2 import norm
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, vocabulary
 from vkq.models.multimodal import LANGUAGE_MODEL, text_config
 from vkq.models.rope import read_local_and_global_rope
-from vkq.models.settings import (
-    all_but_every,
-    read_cap,
-    read_heads,
-    read_sliding,
-    read_window,
-)
+from vkq.models.settings import all_but_every, read_cap, read_heads, read_sliding, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:

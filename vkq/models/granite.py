@@ -8,20 +8,9 @@ from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_rope
-from vkq.models.settings import (
-    read_heads,
-)
+from vkq.models.settings import read_heads
 
 
 def build(c: Config, w: Weights) -> Graph:

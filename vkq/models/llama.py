@@ -32,7 +32,7 @@ def build(c: Config, w: Weights, window: Callable[[int], int | None] = lambda in
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    """Mistral is llama in GGUF, with a window."""
+    """The config of a Llama or a Mistral. Mistral is llama in GGUF, with a window."""
     settings = gguf.decoder_settings(keys)
     if keys.has(_WINDOW) and keys.count(_WINDOW) < keys.count("context_length"):
         return settings | {"model_type": "mistral", "sliding_window": keys.count(_WINDOW)}

@@ -11,22 +11,10 @@ from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.models import gguf, mistral
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.multimodal import LANGUAGE_MODEL, text_config
 from vkq.models.rope import read_rope, rope_settings
-from vkq.models.settings import (
-    read_heads,
-    read_window,
-)
+from vkq.models.settings import read_heads, read_window
 
 _DEFAULT_ROPE = {
     "rope_type": "yarn",

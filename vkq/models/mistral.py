@@ -4,13 +4,8 @@ from vkq.checkpoints.config import Config
 from vkq.graph.graph import Graph
 from vkq.models import llama
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-)
-from vkq.models.settings import (
-    read_sliding,
-    read_window,
-)
+from vkq.models.layers import Weights
+from vkq.models.settings import read_sliding, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:

@@ -8,23 +8,9 @@ from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_local_and_global_rope
-from vkq.models.settings import (
-    all_but_every,
-    read_heads,
-    read_sliding,
-    read_window,
-)
+from vkq.models.settings import all_but_every, read_heads, read_sliding, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:
@@ -51,7 +37,10 @@ def _build_olmo3(c: Config, w: Weights) -> Graph:
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    """Both generations are olmo2 in GGUF. The window tells them apart."""
+    """The config of OLMo 2 or 3.
+
+    Both generations are olmo2 in GGUF. The window tells them apart.
+    """
     model_type = "olmo3" if keys.has("attention.sliding_window") else "olmo2"
     return gguf.decoder_settings(keys) | gguf.sliding_settings(keys) | {"model_type": model_type}
 

@@ -8,21 +8,9 @@ from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    layers,
-    linear,
-    rms_norm,
-    split_linear,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, layers, linear, rms_norm, split_linear, vocabulary
 from vkq.models.rope import read_partial_rope, rope_settings
-from vkq.models.settings import (
-    read_activation,
-    read_heads,
-    read_window,
-)
+from vkq.models.settings import read_activation, read_heads, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:
@@ -47,7 +35,10 @@ def build(c: Config, w: Weights) -> Graph:
 
 
 def _with_longrope_named(c: Config) -> Config:
-    """The first Phi-3 configs call LongRoPE "su" or "yarn"."""
+    """The config with LongRoPE under its present name.
+
+    The first Phi-3 configs call LongRoPE "su" or "yarn".
+    """
     rope = rope_settings(c)
     if rope.text("rope_type", rope.text("type", "default")) not in ("su", "yarn"):
         return c

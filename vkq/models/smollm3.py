@@ -8,23 +8,9 @@ from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
-from vkq.models.layers import (
-    Weights,
-    attend,
-    gated_mlp,
-    layers,
-    linear,
-    qkv,
-    rms_norm,
-    vocabulary,
-)
+from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_rope
-from vkq.models.settings import (
-    all_but_every,
-    read_heads,
-    read_sliding,
-    read_window,
-)
+from vkq.models.settings import all_but_every, read_heads, read_sliding, read_window
 
 
 def build(c: Config, w: Weights) -> Graph:
@@ -48,7 +34,10 @@ def build(c: Config, w: Weights) -> Graph:
 
 
 def _layers_with_rope(c: Config) -> Callable[[int], bool]:
-    """Despite its name, no_rope_layers has a 1 for each layer that does use RoPE."""
+    """Whether each layer uses RoPE.
+
+    Despite its name, no_rope_layers has a 1 for each layer that does use RoPE.
+    """
     if c.values.get("no_rope_layers") is None:
         return all_but_every(c.count("no_rope_layer_interval", 4))
     return c.flags("no_rope_layers", c.count("num_hidden_layers")).__getitem__

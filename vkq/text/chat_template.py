@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class ChatTemplate:
-    """Compiled on first use, so that a broken template does not stand in the way of raw text."""
+    """A Jinja template, compiled on first use so that a broken one does not block raw text."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -49,5 +49,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
+    """The `tojson` filter as transformers has it. Jinja's own escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -34,12 +34,18 @@ class Tokenizer:
         return self.template is not None
 
     def encode(self, text: str) -> list[int]:
-        """Raw text, in which special tokens may be spelled out. It gets at most one BOS."""
+        """The ids of raw text, in which special tokens may be spelled out.
+
+        At most one BOS leads.
+        """
         ids = _encode(self._core, text)
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """A conversation, ready for the answer. Only the template can add special tokens."""
+        """The ids of a conversation, ready for the answer.
+
+        Only the template adds special tokens.
+        """
         if self.template is None:
             raise ModelError("this model has no chat template: give it raw text (--raw)")
         _check_messages(messages)

@@ -21,7 +21,7 @@ __all__ = ["open_gguf"]
 def open_gguf(
     path: Path, supported: Sequence[Architecture], fetch: Fetch | None = None
 ) -> Checkpoint:
-    """`path` is the model's file, or any of its parts."""
+    """Opens a model from its file, or from any of its parts."""
     first = first_part(open_part(path), fetch)
     metadata = first.metadata
     architecture = read_architecture(metadata, supported)  # before more parts are downloaded

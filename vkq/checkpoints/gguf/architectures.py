@@ -31,7 +31,7 @@ class Architecture:
     rstrip_tokens: tuple[str, ...] = ()  # tokens that swallow the whitespace after them
 
     def rename(self, tensor: str) -> str:
-        """A name that is not known stays, and is then refused as unused."""
+        """Hugging Face's name for a tensor. An unknown name stays, and is refused as unused."""
         match = _TENSOR_NAME.fullmatch(tensor)
         if not match:
             return tensor

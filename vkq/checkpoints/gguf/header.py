@@ -43,7 +43,7 @@ class Header:
 
 
 def parse_header(data: bytes | mmap.mmap, path: Path) -> Header:
-    """`data` is the whole file."""
+    """The metadata and the list of tensors. `data` is the whole file."""
     if not b"GGUF".startswith(data[:4]):
         raise ModelError(f"{path} is not a GGUF file (it starts {data[:4]!r}): check the download")
     cursor = _Cursor(data, path)

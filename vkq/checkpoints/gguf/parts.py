@@ -51,7 +51,7 @@ def all_parts(first: Part, fetch: Fetch | None) -> list[Part]:
 
 
 def _count(part: Part) -> int:
-    """Some tools write a count of 0 for a model that is not split."""
+    """The number of parts. Some tools write 0 for a model that is not split."""
     return part.metadata.count("split.count") if part.header.metadata.get("split.count") else 1
 
 

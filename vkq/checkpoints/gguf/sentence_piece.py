@@ -14,7 +14,7 @@ _LONGEST_PIECE = 512  # the most that SentencePiece trains; finding merges is qu
 def build(
     metadata: Config, ids: Mapping[str, int], scores: Mapping[str, float], unknown: str | None
 ) -> tokenizers.Tokenizer:
-    """`scores` has the ordinary pieces alone."""
+    """The tokenizer of a vocabulary. `scores` has the ordinary pieces alone."""
     model = models.BPE(
         dict(ids), _merges(scores), unk_token=unknown, fuse_unk=True, byte_fallback=True
     )

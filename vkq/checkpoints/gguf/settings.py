@@ -42,7 +42,10 @@ _NEUTRAL_VALUES = {"attention.causal": True, "rope.scaling.attn_factor": 1}
 
 
 def require_known_keys(metadata: Config, architecture: Architecture) -> None:
-    """With a key such as `expert_count` or `logit_scale` ignored, a model would talk nonsense."""
+    """Refuses unknown keys.
+
+    With one such as `expert_count` ignored, a model would talk nonsense.
+    """
     for key, value in metadata.values.items():
         if key.startswith("prism.hadamard."):
             raise ModelError(

@@ -35,7 +35,7 @@ _ENDINGS = {
 def read_tokenizer(
     metadata: Config, pre_tokenizer: str = "gpt-2", rstrip_tokens: tuple[str, ...] = ()
 ) -> Tokenizer | None:
-    """`pre_tokenizer` serves if the file names none."""
+    """The file's tokenizer, if it has one. `pre_tokenizer` serves if the file names none."""
     kind = metadata.text("tokenizer.ggml.model", "none")
     if kind in ("none", "no_vocab"):
         return None

@@ -15,7 +15,7 @@ FLOATS = ("F32", "F16", "BF16")
 
 
 class FloatWeights:
-    """Also the base of the quantized formats, which keep their other tensors as floats."""
+    """Float tensors. The quantized formats build on this for the tensors that they leave alone."""
 
     def __init__(self, shards: Shards) -> None:
         self._tensors = shards.tensors

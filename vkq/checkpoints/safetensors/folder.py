@@ -47,8 +47,8 @@ def open_folder(
 def _reader(config: Config) -> Reader:
     settings = config.section("quantization_config")
     if not settings.values:
-        is_falcon_e = config.flag("is_bitnet_config", False)
-        return read_bitnet(settings) if is_falcon_e else _float_weights
+        is_ternary = config.flag("is_bitnet_config", False)
+        return read_bitnet(settings) if is_ternary else _float_weights
     method = settings.text("quant_method", "unnamed")
     if method not in _BY_METHOD:
         raise ModelError(

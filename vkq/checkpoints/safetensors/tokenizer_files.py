@@ -80,7 +80,10 @@ def _named_tokens(settings: Config) -> dict[str, str]:
 
 
 def _added_bos(core: tokenizers.Tokenizer) -> int | None:
-    """As in transformers 5, tokenizer.json decides this, whatever `add_bos_token` says."""
+    """The BOS that starts each text, if any.
+
+    As in transformers 5, tokenizer.json decides this, whatever `add_bos_token` says.
+    """
     probe = core.encode("a")
     return probe.ids[0] if probe.special_tokens_mask[:2] == [1, 0] else None
 

@@ -69,7 +69,10 @@ class ZeroPointWeights(FloatWeights):
     def _scan(
         self, layer: str, shape: tuple[int, int], scales: np.ndarray, zeros: np.ndarray
     ) -> Convert:
-        """With v = 2 * code - top, scale * (code - zero) is scale / 2 * (v - (2 * zero - top))."""
+        """Checks a layer's tables, and gives the function that packs its rows.
+
+        With v = 2 * code - top, scale * (code - zero) is scale / 2 * (v - (2 * zero - top)).
+        """
         require_finite(f"{layer}.scales", scales)
         mode, bits, (rows, columns) = bipolar(self._bits), self._bits, shape
         group = self._group and max(size for size in GROUPS if self._group % size == 0)
