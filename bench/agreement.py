@@ -5,6 +5,7 @@
 It fails if relative L2 with float activations, or mean KL with 8-bit ones, reaches 0.01.
 """
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
@@ -40,20 +41,24 @@ def log_softmax(x: np.ndarray) -> np.ndarray:
 @click.option("--bits", type=float)
 @click.option("--backend", default="vulkan")
 @click.option("--profile")
-def main(model: str, bits: float | None, backend: str, profile: str | None) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def main(model: str, bits: float | None, backend: str, profile: str | None, as_json: bool) -> None:
     errors = {}
     for act_bits in 16, 8:
         options = Options(bits, act_bits=act_bits)
         got, device = logits(model, options, backend=backend, profile=profile)
         wanted, _ = logits(model, options, backend="numpy")
         if act_bits == 16:
-            errors["relative L2, floats"] = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+            errors["relative_l2"] = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
         else:
             ours, theirs = log_softmax(got), log_softmax(wanted)
-            errors["mean KL, 8 bits"] = (np.exp(theirs) * (theirs - ours)).sum(1).mean()
-    click.echo(f"{backend} on {device}, {sum(STEPS)} positions")
-    for name, error in errors.items():
-        click.echo(f"{name}: {error:.2g}")
+            errors["kl_divergence"] = (np.exp(theirs) * (theirs - ours)).sum(1).mean()
+    if as_json:
+        click.echo(json.dumps({"backend": backend, "device": device} | errors))
+    else:
+        click.echo(f"{backend} on {device}, {sum(STEPS)} positions")
+        click.echo(f"relative L2, floats: {errors['relative_l2']:.2g}")
+        click.echo(f"mean KL, 8 bits: {errors['kl_divergence']:.2g}")
     if not all(error < LIMIT for error in errors.values()):
         raise click.ClickException(f"the backends differ by {LIMIT} or more")
 

@@ -2,7 +2,7 @@
 
     python bench/leaks.py MODEL --mode binary
 
-It needs Linux and glibc. It fails if anything grows. docs/devices.md has the results.
+It needs Linux and glibc. It fails if anything grows.
 """
 
 import ctypes

@@ -3,15 +3,17 @@
     python bench/load.py MODEL
     python bench/load.py --shape llama-8b
 
-docs/models.md has the results.
+docs/results.md has the results.
 """
 
+import json
 import multiprocessing
 import tempfile
 import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import click
 from synthetic_gguf import write_gguf
@@ -19,9 +21,14 @@ from synthetic_gguf import write_gguf
 from vkq.api.loader import Loader
 from vkq.api.options import Options
 from vkq.errors import Error
+from vkq.tools.profile.breakdown import allocated_bytes
 from vkq.tools.random_weights import SHAPES
 
 _SAMPLE_SECONDS = 0.005
+_REPORT = """Device: {device}
+Opened in {open_s:.1f} s, loaded in {load_s:.1f} s
+Device buffers: {device_mb:,.0f} MB
+Peak host memory (RssAnon): {host_mb:,.0f} MB"""
 
 
 def anonymous_bytes() -> int:
@@ -30,7 +37,7 @@ def anonymous_bytes() -> int:
     return int(status.partition("RssAnon:")[2].split()[0]) << 10
 
 
-def measure(model: str, head_bits: int | None) -> None:
+def measure(model: str, head_bits: int | None) -> dict[str, Any]:
     samples, done = [anonymous_bytes()], threading.Event()
 
     def watch() -> None:  # the kernel keeps no peak of this figure
@@ -41,20 +48,24 @@ def measure(model: str, head_bits: int | None) -> None:
     start = time.perf_counter()
     with closing(Loader(model, Options(head_bits=head_bits, backend="vulkan"))) as loader:
         opened = time.perf_counter() - start
-        runner = loader.start().runner
+        engine = loader.start()
         loaded = time.perf_counter() - start
         done.set()
-        click.echo(f"Device: {loader.backend.device}")
-        click.echo(f"Opened in {opened:.1f} s, loaded in {loaded:.1f} s")
-        click.echo(f"Device buffers: {runner.device.space.heap.allocated / 1e6:,.0f} MB")
-        click.echo(f"Peak host memory (RssAnon): {max(samples) / 1e6:,.0f} MB")
+        return {
+            "device": loader.backend.device,
+            "open_s": opened,
+            "load_s": loaded,
+            "device_mb": allocated_bytes(engine) / 1e6,
+            "host_mb": max(samples) / 1e6,
+        }
 
 
 @click.command()
 @click.argument("model", required=False)
 @click.option("--shape", type=click.Choice(list(SHAPES)), help="Load a temporary Q4_0 GGUF.")
 @click.option("--head-bits", type=int, help="As in `vkq run`.")
-def main(model: str | None, shape: str | None, head_bits: int | None) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def main(model: str | None, shape: str | None, head_bits: int | None, as_json: bool) -> None:
     """Loads MODEL, or random weights of a --shape, and runs nothing."""
     if (model is None) == (shape is None):
         raise click.UsageError("give either a MODEL or --shape")
@@ -65,9 +76,10 @@ def main(model: str | None, shape: str | None, head_bits: int | None) -> None:
             with multiprocessing.Pool(1) as pool:
                 pool.apply(write_gguf, (Path(model), SHAPES[shape], "Q4_0"))
         try:
-            measure(str(model), head_bits)
+            result = measure(str(model), head_bits)
         except Error as error:
             raise click.ClickException(str(error)) from None
+    click.echo(json.dumps(result) if as_json else _REPORT.format_map(result))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Perplexity against bits for `vkq quantize`: the tables and the plot in docs/quantizing.md.
+"""Perplexity against bits for `vkq quantize`: the tables and the plot in docs/results.md.
 
     python bench/quality.py MODEL CALIBRATION_FILE TEST_FILE --results FILE --plot FILE
 
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--peer", nargs="*", default=[], metavar="BITS=PERPLEXITY")
     parser.add_argument("--original", type=float, help="the float model's perplexity, to plot")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
     options = parser.parse_args()
     if wrong := [case for case in options.cases if not re.match(r"(file|sampled):\w", case)]:
         parser.error(f"case {wrong[0]} must be like file:4.5 or sampled:bipolar3")
@@ -98,16 +99,26 @@ def main() -> None:
     kept = options.results and options.results.exists()
     results = json.loads(options.results.read_text()) if kept else {}
     columns = "bits_per_weight", "perplexity", "kl_divergence", "wall_s", "cpu_s", "peak_mb"
-    print("case", *columns, sep="\t")
+    out = sys.stderr if options.json else sys.stdout
+    print("case", *columns, sep="\t", file=out)
     for case in options.cases:
         if case not in results:
             results[case] = measure(case, options)
             if options.results:
                 with atomic_write(options.results) as file:
                     file.write(json.dumps(results, indent=1).encode())
-        print(case, *(f"{results[case][key]:.4g}" for key in columns), sep="\t", flush=True)
+        print(
+            case, *(f"{results[case][key]:.4g}" for key in columns), sep="\t", file=out, flush=True
+        )
     if options.plot:
         plot({case: results[case] for case in options.cases}, options)
+    if options.json:
+        rows = [
+            dict(zip(("text", "size"), case.split(":", 1), strict=True))
+            | {key: results[case][key] for key in columns}
+            for case in options.cases
+        ]
+        print(json.dumps({"rows": rows}))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python bench/race.py --llama-bench PATH --out FOLDER
 
-It writes race.md and race.png. docs/benchmarks.md has the method.
+It writes race.png, and without --json also race.md. docs/guides/measuring.md has the method.
 """
 
 import json
@@ -98,8 +98,16 @@ def run_vkq(shape: str, options: list[str], device: int) -> dict[str, Any]:
 @click.option("--prompt", "-p", default=512)
 @click.option("--tokens", "-n", default=128)
 @click.option("--repeats", "-r", default=9, help="Runs to take the median of, after warming up.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def main(
-    program: str, out: Path, device: int, shape: str | None, prompt: int, tokens: int, repeats: int
+    program: str,
+    out: Path,
+    device: int,
+    shape: str | None,
+    prompt: int,
+    tokens: int,
+    repeats: int,
+    as_json: bool,
 ) -> None:
     if shutil.which(program) is None:
         raise click.ClickException(
@@ -108,6 +116,7 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     check_plot(out / "race.png")
     lines: dict[str, list[str]] = {"decode": [], "prefill": []}
+    rows = []
     bars: dict[str, dict[tuple[str, str], float]] = {"decode": {}, "prefill": {}}
     with tempfile.TemporaryDirectory() as folder:
         for heat in [heat for heat in HEATS if shape in (None, heat.shape)]:
@@ -132,6 +141,13 @@ def main(
                         f" after {heat.depth:,}" if heat.depth else ""
                     )
                     speed = ours[f"{phase}_tokens_per_s"]
+                    rows.append(
+                        {"shape": heat.shape, "phase": phase, "depth": heat.depth}
+                        | {"options": options, "bits": ours["bits_per_weight"]}
+                        | {"tokens_per_s": speed, "peer": heat.peer_type}
+                        | {"peer_bits": bits_of(heat.peer_type), "peer_tokens_per_s": peer[phase]}
+                        | {"ratio": speed / peer[phase]}
+                    )
                     cells = [work, f"`{options}`", f"{ours['bits_per_weight']:.3f}", number(speed)]
                     cells += [heat.peer_type, f"{bits_of(heat.peer_type):.3f}", number(peer[phase])]
                     cells.append(f"**{speed / peer[phase]:.2f}×**")
@@ -139,6 +155,10 @@ def main(
                     click.echo(lines[phase][-1], err=True)
                     bars[phase][work, f"llama.cpp {heat.peer_type}"] = peer[phase]
                     bars[phase][work, f"vkq {options}"] = speed
+    plot_bars(out / "race.png", bars["decode"] | bars["prefill"], ours["device"], "tokens/s")
+    if as_json:
+        click.echo(json.dumps({"device": ours["device"], "rows": rows}))
+        return
     table = [
         f"{ours['device']}.",
         f"Medians of {repeats}: prefill of {prompt} tokens, decode of {tokens}.",
@@ -151,7 +171,6 @@ def main(
     ]
     with atomic_write(out / "race.md") as file:
         file.write("\n".join([*table, ""]).encode())
-    plot_bars(out / "race.png", bars["decode"] | bars["prefill"], ours["device"], "tokens/s")
     click.echo("\n".join(table))
 
 

@@ -3,7 +3,7 @@
     python bench/serving.py MODEL [--bits B]
     python bench/serving.py --shape llama-8b --mode quaternary
 
-docs/serving.md has the method and the results.
+docs/results.md has the results.
 """
 
 import json

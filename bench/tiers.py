@@ -2,32 +2,28 @@
 
     python bench/tiers.py
 
-It prints a Markdown table. docs/devices.md has the results.
+docs/results.md has the results.
 """
 
 import json
-import subprocess
-import sys
-from typing import Any
 
 import click
+from json_output import vkq_json
+from results_page import table
 
 from vkq.tools.random_weights import SHAPES
 
-COLUMNS = {"Portable": "portable", "Portable, at the floor": "android-baseline", "Default": None}
-
-
-def decode(profile: str | None, arguments: list[str]) -> dict[str, Any]:
-    command = [sys.executable, "-m", "vkq", "bench", "model", "--backend", "vulkan", "--json"]
-    command += [*arguments, *(["--profile", profile] if profile else [])]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise click.ClickException(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    for line in done.stderr.splitlines():
-        if line.startswith("Warning"):  # such as a tier that the self-test took away
-            click.echo(line, err=True)
-    result: dict[str, Any] = json.loads(done.stdout)
-    return result
+PROFILES = {
+    "portable": ["--profile", "portable"],
+    "floor": ["--profile", "android-baseline"],
+    "default": [],
+}
+COLUMNS = {
+    "Mode": "{mode}",
+    "Portable": "{portable:,.1f}",
+    "Portable, at the floor": "{floor:,.1f}",
+    "Default": "{default:,.1f}",
+}
 
 
 @click.command(help=__doc__)
@@ -36,16 +32,34 @@ def decode(profile: str | None, arguments: list[str]) -> dict[str, Any]:
 @click.option("--device", help="An index or part of a name, from `vkq devices`.")
 @click.option("--tokens", "-n", default=128)
 @click.option("--repeats", "-r", default=9, help="Runs to take the median of, after warming up.")
-def main(shape: str, modes: list[str], device: str | None, tokens: int, repeats: int) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def main(
+    shape: str, modes: list[str], device: str | None, tokens: int, repeats: int, as_json: bool
+) -> None:
     # The head is race.py's, so these figures can be set beside llama.cpp's from there.
-    common = ["--shape", shape, "--head-bits", "4", "-p", "0", "-n", str(tokens)]
+    common = [
+        "--backend",
+        "vulkan",
+        "--shape",
+        shape,
+        "--head-bits",
+        "4",
+        "-p",
+        "0",
+        "-n",
+        str(tokens),
+    ]
     common += ["-r", str(repeats), *(["--device", device] if device else [])]
-    click.echo(f"| Mode | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
-    for mode in modes:
-        results = [decode(profile, [*common, "--mode", mode]) for profile in COLUMNS.values()]
-        speeds = (f"{result['decode_tokens_per_s']:,.1f}" for result in results)
-        click.echo(f"| {mode} | {' | '.join(speeds)} |")
-    click.echo(f"\nTokens/s of {shape} on {results[-1]['device']}, medians of {repeats}.")
+    rows = [{"mode": mode} for mode in modes]
+    for row in rows:
+        for name, profile in PROFILES.items():
+            result = vkq_json("bench", "model", *common, "--mode", row["mode"], *profile)
+            row[name] = result["decode_tokens_per_s"]
+    if as_json:
+        click.echo(json.dumps({"device": result["device"], "rows": rows}))
+    else:
+        click.echo(table(rows, COLUMNS))
+        click.echo(f"\nTokens/s of {shape} on {result['device']}, medians of {repeats}.")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
     python bench/training.py
     python bench/training.py --model openai-community/gpt2 --text FILE
 
-PyTorch drives it, and vkq's CUDA plugin does every linear layer's three products. Without --model
+PyTorch drives it, and vkq's CUDA plugin does every linear layer's three matmuls. Without --model
 the weights are a seeded initialization, and without --text the tokens are drawn by Zipf's law.
-It prints a Markdown table. docs/cuda-products.md has the results.
+docs/results.md has the results.
 """
 
 import json
@@ -18,6 +18,7 @@ from typing import Any
 import click
 import gpt2
 import torch
+from results_page import table
 from torch import Tensor
 
 import vkq
@@ -27,20 +28,30 @@ from vkq.backends.cuda.launch import Pointer
 # The precision of most layers, and that of each MLP's first. The first run is the reference.
 RUNS = {
     "FP32": ("fp32", "fp32"),
-    "FP32, PyTorch's products": None,  # a check, and the measure of run-to-run noise
+    "FP32, PyTorch's own": None,  # a check, and the measure of run-to-run noise
     "TF32": ("tf32", "tf32"),
     "FP32, first MLP layer FP16": ("fp32", "fp16"),
     "TF32, first MLP layer FP16": ("tf32", "fp16"),
 }
+COLUMNS = {
+    "Batch": "{batch:d}",
+    "Matmuls": "{matmuls}",
+    "Tokens/s": "{tokens_per_s:,.0f}",
+    "Gain": "{gain:+.0%}",
+    "First loss": "{first_loss:.4f}",
+    "Last loss": "{last_loss:.4f}",
+    "Cosine": "{cosine:.10f}",
+    "Relative L2": "{relative_l2:.1e}",
+    "Largest difference": "{largest_difference:.1e}",
+    "Cosine of the change": "{cosine_of_change:.7f}",
+}
 LOSS_SCALE = 4096  # keeps gradients within FP16's range; Adam divides it out again
-MatmulProblem = Callable[[Tensor, Tensor, str], Tensor]
+Matmul = Callable[[Tensor, Tensor, str], Tensor]
 
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, x: Tensor, w: Tensor, product: MatmulProblem, precision: str
-    ) -> Tensor:
+    def forward(context: Any, x: Tensor, w: Tensor, product: Matmul, precision: str) -> Tensor:
         if precision == "fp16":
             x, w = x.half(), w.half()
         context.save_for_backward(x, w)
@@ -55,7 +66,7 @@ class Linear(torch.autograd.Function):
         return context.product(slope, w.T), by_w, None, None
 
 
-def plugin_product(device: Any) -> MatmulProblem:
+def plugin_product(device: Any) -> Matmul:
     from vkq.backends.cuda.blas import Gemm
 
     def product(a: Tensor, b: Tensor, precision: Any) -> Tensor:
@@ -70,7 +81,7 @@ def plugin_product(device: Any) -> MatmulProblem:
     return product
 
 
-def multiplier(product: MatmulProblem, precisions: tuple[str, str] | None) -> gpt2.Multiply:
+def multiplier(product: Matmul, precisions: tuple[str, str] | None) -> gpt2.Multiply:
     if precisions is None:
         return lambda name, x, w: x @ w
     return lambda name, x, w: Linear.apply(x, w, product, precisions[name.endswith("mlp.c_fc")])
@@ -117,15 +128,15 @@ def train(shape: gpt2.Shape, start: gpt2.Weights, data: Tensor, multiply: gpt2.M
     return Trained(flat(weights), tokens[:, 1:].numel() / seconds, torch.stack(losses).tolist())
 
 
-def compare(run: Tensor, reference: Tensor, start: Tensor) -> list[str]:
+def compare(run: Tensor, reference: Tensor, start: Tensor) -> dict[str, float]:
     """Weights that have hardly moved agree whatever happened, so their changes are compared too."""
     gap = run - reference
-    return [
-        f"{torch.cosine_similarity(run, reference, 0):.10f}",
-        f"{gap.norm() / reference.norm():.1e}",
-        f"{gap.abs().max():.1e}",
-        f"{torch.cosine_similarity(run - start, reference - start, 0):.7f}",
-    ]
+    return {
+        "cosine": torch.cosine_similarity(run, reference, 0).item(),
+        "relative_l2": (gap.norm() / reference.norm()).item(),
+        "largest_difference": gap.abs().max().item(),
+        "cosine_of_change": torch.cosine_similarity(run - start, reference - start, 0).item(),
+    }
 
 
 def model_file(model: str, name: str) -> Path:
@@ -166,7 +177,10 @@ def read_tokens(model: str | None, text: Path | None, vocabulary: int, count: in
 @click.option("--text", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--batch", "batches", type=click.IntRange(1), multiple=True, default=[1, 2, 4, 8])
 @click.option("--steps", type=click.IntRange(2), default=10)
-def main(model: str | None, text: Path | None, batches: list[int], steps: int) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def main(
+    model: str | None, text: Path | None, batches: list[int], steps: int, as_json: bool
+) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException("this needs an NVIDIA GPU, and a PyTorch built for CUDA")
     shape = gpt2.Shape()
@@ -176,9 +190,7 @@ def main(model: str | None, text: Path | None, batches: list[int], steps: int) -
     length = shape.n_positions + 1
     tokens = read_tokens(model, text, shape.vocab_size, steps * max(batches) * length).cuda()
     torch.cuda.synchronize()
-    titles = ["Batch", "Products", "Tokens/s", "Gain", "Last loss"]
-    titles += ["Cosine", "Relative L2", "Largest difference", "Cosine of the change"]
-    click.echo(f"| {' | '.join(titles)} |\n|--:|---|{'--:|' * (len(titles) - 2)}")
+    rows = []
     with closing(open_device(0)) as device, torch.cuda.stream(torch.cuda.Stream()):
         for batch in batches:
             data, reference = tokens[: steps * batch * length].view(steps, batch, length), None
@@ -187,15 +199,15 @@ def main(model: str | None, text: Path | None, batches: list[int], steps: int) -
                 if not run.weights.isfinite().all():
                     raise click.ClickException(f"{name} gave weights that are not finite")
                 reference = reference or run
-                gain = run.tokens_per_s / reference.tokens_per_s - 1
-                cells = [str(batch), name, f"{run.tokens_per_s:,.0f}", f"{gain:+.0%}"]
-                cells += [
-                    f"{run.losses[-1]:.4f}",
-                    *compare(run.weights, reference.weights, flat(start)),
-                ]
-                click.echo(f"| {' | '.join(cells)} |")
-    click.echo(f"\n{steps} steps of {length - 1} tokens a sequence on {device.name}.")
-    click.echo(f"The first loss at batch {batch} was {run.losses[0]:.4f}.")
+                row = {"batch": batch, "matmuls": name, "tokens_per_s": run.tokens_per_s}
+                row["gain"] = run.tokens_per_s / reference.tokens_per_s - 1
+                row |= {"first_loss": run.losses[0], "last_loss": run.losses[-1]}
+                rows.append(row | compare(run.weights, reference.weights, flat(start)))
+    if as_json:
+        click.echo(json.dumps({"device": device.name, "rows": rows}))
+    else:
+        click.echo(table(rows, COLUMNS))
+        click.echo(f"\n{steps} steps of {length - 1} tokens a sequence on {device.name}.")
 
 
 if __name__ == "__main__":
