@@ -41,7 +41,7 @@ kompute-test: $(KOMPUTE)/.installed $(TOOLS)
 	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest \
 		tests/backends/test_conformance.py tests/backends/test_ops.py
 
-# An environment of its own, as `kp` holds NumPy below 2. docs/backends.md lists what it builds with.
+# Kompute has its own environment, as `kp` holds NumPy below 2. See docs/guides/backends.md.
 $(KOMPUTE)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(KOMPUTE)
 	VIRTUAL_ENV="$(CURDIR)/$(KOMPUTE)" CMAKE_TOOLCHAIN_FILE="$(CURDIR)/scripts/kompute.cmake" \

@@ -1,4 +1,4 @@
-"""Run low-bit language models on any Vulkan GPU. docs/python.md describes these names."""
+"""Run low-bit language models on any Vulkan GPU. docs/reference/python.md describes these names."""
 
 from typing import TYPE_CHECKING
 

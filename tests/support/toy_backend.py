@@ -86,6 +86,7 @@ def toy_engine(sequences, rule=scramble, cost=lambda rows: 1, context=400, max_r
     backend = SimpleNamespace(
         load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads)
     )
-    engine = Engine(backend, SimpleNamespace(vocabulary=VOCABULARY), context, sequences=sequences)
+    graph = SimpleNamespace(vocabulary=VOCABULARY, map_blocks=lambda change: graph)  # no ops
+    engine = Engine(backend, graph, context, sequences=sequences)
     engine.scheduler.clock = lambda: engine.runner.now
     return engine

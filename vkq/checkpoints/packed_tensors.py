@@ -1,4 +1,4 @@
-"""Packed projections as named arrays and an index. docs/quantizing.md describes them."""
+"""Packed projections as named arrays and an index: see docs/reference/saved-format.md."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""The folder that `vkq quantize` writes. docs/quantizing.md describes it.
+"""The folder that `vkq quantize` writes. docs/reference/saved-format.md describes it.
 
 Every later version of vkq must open format versions 1 and 2, as tests/data holds them.
 """

@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API over an engine. docs/serving.md describes it."""
+"""OpenAI's HTTP API over an engine. docs/reference/http.md describes it."""
 
 from vkq.server.listening import listen
 from vkq.server.server import Server

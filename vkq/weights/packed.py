@@ -1,4 +1,4 @@
-"""The low-bit weight format. docs/format.md describes it."""
+"""The low-bit weight format. docs/reference/weight-format.md describes it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -34,5 +34,5 @@ def _require_kp() -> None:
     if find_spec("kp") is None:
         raise DeviceError(
             'Kompute is not installed: in a clone of vkq, pip install ".[kompute]". '
-            "It builds from source, with what docs/backends.md lists"
+            "It builds from source, with what docs/guides/backends.md lists"
         )

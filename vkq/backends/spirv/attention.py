@@ -1,4 +1,4 @@
-"""FairLock an Attention into tasks."""
+"""Turns an Attention into tasks."""
 
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities

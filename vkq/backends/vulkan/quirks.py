@@ -33,7 +33,7 @@ class Quirk:
         return f"no {what}{' without --profile matrix' * self.only_slow}: {self.reason}"
 
 
-# docs/devices.md gives the evidence for each.
+# docs/guides/devices.md gives the evidence for each.
 QUIRKS = (
     Quirk(
         lambda driver: driver.kind == _LAVAPIPE and driver.narrowest_subgroup != 8,

@@ -1,4 +1,4 @@
-"""Models in GGUF, the format of llama.cpp. docs/gguf.md lists what is supported."""
+"""Models in GGUF, the format of llama.cpp. docs/reference/gguf.md lists what is supported."""
 
 from collections.abc import Sequence
 from pathlib import Path
