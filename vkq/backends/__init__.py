@@ -30,7 +30,10 @@ _WITH_PROFILES = "vulkan"
 def open_backend(
     name: str = "auto", device: int | str | None = None, profile: str | None = None
 ) -> "Backend":
-    """`device` is an index or part of a name. A backend asked for by name runs or fails."""
+    """Opens a backend on a device, given by index or part of its name.
+
+    One that is asked for by name runs or fails.
+    """
     check_choice(name, device, profile)
     backend: Backend
     if profile is None:
@@ -78,7 +81,7 @@ def is_named(info: "DeviceInfo", device: int | str | None) -> bool:
 
 
 def choose_backend(device: int | str | None) -> str:
-    """What `auto` means here."""
+    """The name of the backend that `auto` stands for on this machine."""
     candidates = []
     for name in BACKENDS:  # one at a time, as starting a driver is slow
         candidates += [info for info in _devices_of(name) if info.usable and is_named(info, device)]

@@ -34,7 +34,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in llama.cpp's order: penalty, top-k, top-p, min-p, then temperature."""
+    """The sampler's settings.
+
+    They apply in llama.cpp's order: penalty, top-k, top-p, min-p, then temperature.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
@@ -55,7 +58,7 @@ class Runner(Protocol):
         """Run the body on the step's rows, and store their keys and values."""
 
     def logits(self, rows: Sequence[int]) -> np.ndarray:
-        """float32 [len(rows), vocabulary], for these rows of the last `forward`."""
+        """The logits of these rows of the last `forward`, as float32 [len(rows), vocabulary]."""
 
     def generate(
         self, rows: Sequence[int], sampling: Sequence[Sampling], count: int
@@ -81,7 +84,10 @@ class Backend(Protocol):
         """The projection of float32 [M, K], as float32 [M, N]."""
 
     def multiply(self, x: np.ndarray, grid: Mode, matrix: PackedMatrix) -> np.ndarray:
-        """int8 [M, K], all on `grid`, times the matrix: exact int32, or float32 if it is scaled."""
+        """Multiplies int8 [M, K], all on `grid`, by the matrix.
+
+        The result is exact int32, or float32 if the matrix has scales.
+        """
 
     def close(self) -> None: ...
 

@@ -11,7 +11,7 @@ from vkq.weights.transform import INT8
 
 
 def wrong_matmul(backend: Backend) -> str | None:
-    """Compares packed products with plain integer ones, and closes the backend."""
+    """Compares packed matmuls with plain integer ones, and closes the backend."""
     random = np.random.default_rng(0)
     with closing(backend):
         for mode in (BINARY, TERNARY, QUATERNARY, bipolar(4)):

@@ -32,7 +32,7 @@ class KomputeDevice:
         return at, lambda: self._tensors.read(at)
 
     def reserve(self, waves: Sequence[Wave]) -> None:
-        """There is no arena: Kompute binds whole tensors, so each program has its own."""
+        """Does nothing: Kompute binds whole tensors, so each program has its own scratch."""
 
     def record(self, key: StepKey, plan: Plan) -> Program:
         return Program(self._tensors, self.lowering.caps, plan(self.lowering))

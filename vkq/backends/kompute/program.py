@@ -42,7 +42,7 @@ class Program:
         self.run()
 
     def wait(self, fence: None) -> None:
-        """`start` has done the work."""
+        """Returns at once, as `start` has done the work."""
 
     def _algorithm(self, task: Task) -> Any:
         code, chosen = pipeline(task.kernel).code, specialization(task, self._device)

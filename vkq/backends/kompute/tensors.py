@@ -26,7 +26,7 @@ def reported(action: str) -> Iterator[None]:
 
 
 class Tensors:
-    """The `Memory` of one model or product. Writes reach the device at the next `flush`."""
+    """The `Memory` of one model or matmul. Writes reach the device at the next `flush`."""
 
     def __init__(self, manager: Any) -> None:
         self.manager, self.closed = manager, False
@@ -35,7 +35,7 @@ class Tensors:
         self._sequence = self.own(manager.sequence())
 
     def own(self, resource: Any) -> Any:
-        """It is destroyed with the tensors."""
+        """Keeps a resource, which is destroyed with the tensors."""
         self._owned.append(resource)
         return resource
 
@@ -57,7 +57,10 @@ class Tensors:
         return at
 
     def write(self, writes: Writes, copies: Copies = ()) -> None:
-        """The rest of each tensor goes back to what the host last saw of it."""
+        """Writes and copies ranges.
+
+        The rest of each tensor goes back to what the host last saw of it.
+        """
         self.require_open()
         for buffer in {source.buffer for source, _ in copies}:  # only the host can copy a part
             self._fetch(buffer)

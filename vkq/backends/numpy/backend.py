@@ -20,7 +20,7 @@ class NumpyBackend:
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> NumpyRunner:
-        """Nothing overlaps here, so both orders are the same."""
+        """A runner for the graph. Nothing overlaps here, so both orders are the same."""
         # Matrices beyond the cap are decoded at every step, so they are converted once, here.
         graph = graph.map_projections(lambda p: replace(p, matrix=converted(p.matrix)))
         return NumpyRunner(graph, cache, FloatCache(cache_cap()))
@@ -40,4 +40,4 @@ class NumpyBackend:
         return out
 
     def close(self) -> None:
-        """Runners hold all the memory."""
+        """Does nothing, as runners hold all the memory."""

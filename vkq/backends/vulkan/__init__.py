@@ -30,7 +30,7 @@ def _info(index: int, found: PhysicalDevice) -> DeviceInfo:
 
 
 def find_device(device: int | str | None = None) -> PhysicalDevice:
-    """By index, or by part of its name. Of several, a discrete GPU comes first."""
+    """The device with this index or part of a name. Of several, a discrete GPU comes first."""
     found = matching = physical_devices()
     if isinstance(device, int) or (device is not None and device.isdecimal()):
         matching = [one for index, one in enumerate(found) if index == int(device)]

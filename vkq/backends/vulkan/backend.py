@@ -30,7 +30,7 @@ from vkq.weights.transform import InputTransform
 
 
 class VulkanBackend:
-    """`capabilities` may hold the device to less than it can do."""
+    """An open Vulkan device. `capabilities` may hold it to less than it can do."""
 
     name = "vulkan"
 

@@ -29,7 +29,10 @@ class _Specialized:
 
 
 class Kernels:
-    """Every pipeline has the same layout: eight storage buffers and a few push constants."""
+    """A device's compiled pipelines.
+
+    Every pipeline has the same layout: eight storage buffers and a few push constants.
+    """
 
     def __init__(self, device: LogicalDevice) -> None:
         self._device = device
@@ -143,7 +146,7 @@ class Kernels:
             self._refused[key] = result
 
     def _read_cache(self) -> bytes:
-        """Drivers trust this data, so it is used only if its checksum holds."""
+        """The saved pipeline cache, if its checksum holds: drivers trust this data."""
         try:
             stored = self._path.read_bytes()
         except OSError:

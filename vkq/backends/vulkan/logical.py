@@ -62,9 +62,10 @@ _closing: list["LogicalDevice"] = []
 
 
 class LogicalDevice:
-    """Only the features in `capabilities` are enabled, so nothing can use another by accident.
+    """A VkDevice and its queue.
 
-    After it is lost or has timed out, it refuses all work with the same error.
+    Only the features in `capabilities` are enabled, so nothing can use another by accident. After
+    it is lost or has timed out, it refuses all work with the same error.
     """
 
     def __init__(self, physical: PhysicalDevice, capabilities: Capabilities) -> None:
@@ -122,7 +123,7 @@ class LogicalDevice:
             return self._submit(submission)
 
     def wait(self, fence: Any) -> float:
-        """Returns the seconds that it waited."""
+        """Waits for the fence, and returns the seconds that this took."""
         began, waited = time.perf_counter(), 0.0
         with self.lock:
             self.require_working()

@@ -54,7 +54,7 @@ class Slab:
         return Buffer(self.size, Place(self, 0)).whole()
 
     def write(self, start: int, data: np.ndarray) -> None:
-        """No queued work may be using the slab."""
+        """Writes through the host's mapping. No queued work may be using the slab."""
         # A cache line that is only partly written would carry stale bytes back with it.
         self._synchronize(lib.vkInvalidateMappedMemoryRanges, start, len(data))
         self.host[start : start + len(data)] = data
@@ -70,7 +70,7 @@ class Slab:
         lib.vkFreeMemory(self._device.handle, self._memory, NULL)
 
     def _allocate(self, use: Use) -> int:
-        """Returns the flags of the memory that it got."""
+        """Allocates the slab's memory, and returns the flags of the type that it got."""
         device, physical = self._device.handle, self._device.physical
         needs, memory = ffi.new("VkMemoryRequirements*"), ffi.new("VkDeviceMemory*")
         lib.vkGetBufferMemoryRequirements(device, self.buffer, needs)
@@ -119,9 +119,10 @@ def locate(at: Range) -> tuple[Any, int]:
 
 
 class Transfers:
-    """Each call returns when its copies are done.
+    """Copies between the host and the device.
 
-    Memory that the host can reach is written directly. The rest goes through one staging buffer.
+    Each call returns when its copies are done. Memory that the host can reach is written directly.
+    The rest goes through one staging buffer.
     """
 
     def __init__(self, device: LogicalDevice) -> None:
@@ -157,7 +158,7 @@ class Transfers:
             self._copy(pending)
 
     def read(self, source: Range) -> np.ndarray:
-        """Always through the staging buffer: memory that suits kernels is slow for the host."""
+        """Reads a range through the staging buffer, as the host reads kernels' memory slowly."""
         out = np.empty(source.size, np.uint8)
         with self._device.lock:
             for start in range(0, source.size, _STAGING_BYTES):
@@ -241,7 +242,7 @@ class Heap:
         return slab.whole(), slab.host
 
     def arena(self, size: int) -> Range:
-        """Scratch space. Programs never run side by side, so they share it."""
+        """The scratch space. Programs never run side by side, so they share it."""
         if not self._arenas or self._arenas[-1].size < size:
             self._arenas.append(self.allocate(max(size, 4)))
         return self._arenas[-1]

@@ -64,7 +64,7 @@ def memory_of(physical: PhysicalDevice) -> tuple[list[MemoryType], list[MemoryHe
 
 
 def preferences(types: list[MemoryType], use: Use, is_discrete: bool) -> list[MemoryType]:
-    """The types to try, in order."""
+    """The memory types to try for this use, in order."""
     if use == "device" and is_discrete:  # weights across the bus would be slow, in silence
         return [one for one in types if one.flags & LOCAL][:1] or types
     wishes = _UNIFIED if use == "device" else _WISHES[use]
@@ -72,7 +72,7 @@ def preferences(types: list[MemoryType], use: Use, is_discrete: bool) -> list[Me
 
 
 def free_bytes(physical: PhysicalDevice) -> int:
-    """What a model may take."""
+    """The bytes of device memory that a model may take."""
     if setting := os.environ.get("VKQ_MEMORY_MB", "").strip():
         if not setting.isdecimal():
             raise InputError(f"VKQ_MEMORY_MB must be a whole number of MiB, not {setting!r}")
@@ -88,7 +88,10 @@ def free_bytes(physical: PhysicalDevice) -> int:
 
 
 def _free_on_host() -> int | None:
-    """With swap, as Android makes room by compressing other programs into it."""
+    """The host's free bytes.
+
+    They include swap, as Android makes room by compressing other programs into it.
+    """
     try:
         lines = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
         return sum(int(lines[name].split()[0]) for name in ("MemAvailable", "SwapFree")) << 10

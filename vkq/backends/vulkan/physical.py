@@ -72,7 +72,7 @@ _starting = threading.RLock()  # or two threads could each make an instance
 
 
 def instance() -> Any:
-    """One for the process. It is never destroyed, so no order of shutdown can go wrong."""
+    """The process's one VkInstance. It is never destroyed, so no order of shutdown can go wrong."""
     with _starting:
         return _instance()
 
@@ -184,7 +184,10 @@ def _version(number: int) -> str:
 def _with_details(
     driver: Driver, handle: Any, properties: Any, extensions: frozenset[str], caps: Capabilities
 ) -> Driver:
-    """Each struct may be asked for only if its extension is there."""
+    """The driver, with the details that extensions report.
+
+    Each struct may be asked for only if its extension is there.
+    """
     driver = replace(driver, name=f"driver {properties.driverVersion:#x}")
     if "VK_KHR_driver_properties" in extensions:
         about = _query(handle, "DriverProperties")

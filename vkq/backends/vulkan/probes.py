@@ -34,7 +34,7 @@ Probe = tuple[str, Callable[[], bool]]
 
 
 def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
-    """Each must be called before the next is asked for."""
+    """Yields the self-test's probes. Each must be called before the next is asked for."""
     for rows in 1, 16, _MANY_ROWS:
         yield f"scaled product, M = {rows}", partial(_scaled_product, backend, rows)
     for rows in 4, 16, _MANY_ROWS:
@@ -55,14 +55,14 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
 
 
 def _is_close(got: np.ndarray, wanted: np.ndarray) -> bool:
-    """Row by row, so that one wrong row is not lost among many. NaN is never close."""
+    """Whether each row is close, so that one wrong row is not lost among many. NaN never is."""
     with np.errstate(all="ignore"):
         errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
     return bool((errors <= _TOLERANCE).all())
 
 
 def _mixed_values() -> np.ndarray:
-    """Each of the four pipelines has blocks, and the last tile is not full."""
+    """Weights with blocks for each of the four pipelines, and a last tile that is not full."""
     random, modes = np.random.default_rng(0), [BINARY, TERNARY, QUATERNARY, bipolar(4)]
     blocks = [
         [random.integers(mode.levels, size=(32, 128)) * mode.step - mode.zero for mode in row]
@@ -88,7 +88,10 @@ def _exact_product(backend: VulkanBackend, rows: int) -> bool:
 
 
 def _split_product(backend: VulkanBackend) -> bool:
-    """The kernels of the probe before, so only the splitting can be at fault."""
+    """Probes split dispatches.
+
+    The kernels are those of the probe before, so only the splitting can be at fault.
+    """
     values = _mixed_values()
     x = np.random.default_rng(3).integers(-128, 128, (_MANY_ROWS, values.shape[1]))
     projection = Projection("probe", pack(values), InputTransform())
@@ -139,7 +142,7 @@ def _step(runner: Runner, reference: Runner, shape: CacheShape, first: int, rows
 
 
 def _sampling(runner: Runner) -> bool:
-    """From the device's own logits, after the decode step."""
+    """Probes the sampler on the device's own logits, after the decode step."""
     (logits,), history = runner.logits([0]), np.arange(_PREFILL_ROWS + 1) * 17 % _VOCABULARY
     settings = [Sampling(), Sampling(3.0, top_p=0.9, seed=1), Sampling(3.0, min_p=0.01, seed=2)]
     settings.append(Sampling(3.0, top_k=40, top_p=0.95, repeat_penalty=1.5, seed=3))

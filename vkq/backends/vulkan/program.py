@@ -29,10 +29,11 @@ _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 
 
 class Program:
-    """With `stamp_every`, a device timestamp is taken first and after each such run of waves.
+    """Waves that are ready to run on a device.
 
-    A run's time depends on `positions`, how many a row attends to, and on `live`, the share of
-    the recorded rows that are in use. Neither changes the result.
+    With `stamp_every`, a device timestamp is taken first and after each such run of waves. A run's
+    time depends on `positions`, how many a row attends to, and on `live`, the share of the recorded
+    rows that are in use. Neither changes the result.
     """
 
     def __init__(
@@ -71,12 +72,15 @@ class Program:
             raise
 
     def is_short(self, positions: float = 1) -> bool:
-        """Whether it goes in one submission."""
+        """Whether the program goes in one submission."""
         work = self._fixed_work + self._work_a_position * positions
         return work <= segments.SLACK * self.pace.budget
 
     def start(self, positions: float = 1, live: float = 1) -> Any:
-        """Returns a fence for `wait`. A short program is only queued; a long one runs now."""
+        """Starts a run, and returns a fence for `wait`.
+
+        A short program is only queued; a long one runs now.
+        """
         if self.is_short(positions):
             self._started_work = live * (self._fixed_work + self._work_a_position * positions)
             return self._device.submit(self._whole)
@@ -96,14 +100,14 @@ class Program:
             self.wait(fence)
 
     def run_by_workgroup(self) -> None:
-        """Splits every dispatch as finely as it can be, to test that."""
+        """Runs with every dispatch split as finely as it can be, to test the splitting."""
         cutter, parts = Cutter(self._parts, 1, 1), []
         while not cutter.done:
             parts += cutter.take(0)[0]
         self._device.run_once(self._record(parts, first=True))
 
     def timed_run(self) -> np.ndarray:
-        """The seconds from each timestamp to the next."""
+        """Runs once, and returns the seconds from each timestamp to the next."""
         self.run()
         ticks = np.empty(self._stamps, np.uint64)
         result = lib.vkGetQueryPoolResults(
@@ -131,7 +135,10 @@ class Program:
         self._whole, self._pool, self._queries = NO_WORK, NULL, NULL
 
     def _run_in_segments(self, positions: float, live: float) -> None:
-        """Each is sized by the times so far, and recorded while the one before it runs."""
+        """Runs a segment at a time.
+
+        Each is sized by the times so far, and recorded while the one before it runs.
+        """
         device, caps = self._device, self._device.capabilities
         fewest = caps.units if device.physical.is_discrete else min(caps.units, MIN_GROUPS)
         cutter = Cutter(self._parts, positions, fewest if caps.dispatch_base else math.inf)

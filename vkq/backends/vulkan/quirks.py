@@ -71,7 +71,7 @@ QUIRKS = (
 
 
 def quirks_of(driver: Driver, features: frozenset[str]) -> list[Quirk]:
-    """Those that take something from this device."""
+    """The quirks that take something from this device."""
     found = []
     for quirk in QUIRKS:
         if quirk.applies(driver) and quirk.features & features:

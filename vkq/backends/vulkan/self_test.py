@@ -47,7 +47,7 @@ def trusted(physical: PhysicalDevice) -> Capabilities:
 
 
 def remembered(physical: PhysicalDevice) -> Verdict | None:
-    """A damaged file counts as absent."""
+    """The stored verdict on this device, if any. A damaged file counts as absent."""
     try:
         failures = json.loads(_path(physical).read_bytes())["failures"]
         return _verdict(physical, [(kernel, fault) for kernel, fault in failures])
@@ -72,7 +72,7 @@ def examine(physical: PhysicalDevice) -> Verdict:
 
 
 def run_probes(physical: PhysicalDevice, caps: Capabilities) -> list[Outcome]:
-    """Up to the first that fails."""
+    """Runs the probes, up to the first that fails."""
     from vkq.backends.vulkan.probes import probes
 
     outcomes = []

@@ -1,4 +1,4 @@
-"""Single matrix products on a Vulkan device."""
+"""Standalone matmuls on a Vulkan device."""
 
 import copy
 from dataclasses import replace
@@ -28,7 +28,7 @@ class VulkanMatmul(StandaloneMatmul):
         self._space = space
 
     def copy(self) -> "VulkanMatmul":
-        """The same product, input and output, with the weights at another address."""
+        """The same matmul, input and output, with the weights at another address."""
         twin = copy.copy(self)
         twin.loaded = copy.copy(self.loaded)
         shards = self.loaded.weights.shards
@@ -44,7 +44,7 @@ class VulkanMatmul(StandaloneMatmul):
 def run_matmul(
     space: Workspace, x: np.ndarray, projection: Projection, grid: Mode | None, choose: Chooser
 ) -> np.ndarray:
-    """x times a projection of which one row of input and of output fits a binding."""
+    """Multiplies x by a projection of which one row of input and of output fits a binding."""
     tokens = tokens_at_once(len(x), projection, space.device.capabilities)
     matmul = VulkanMatmul(space, projection, x.shape[1], tokens, grid)
     program = space.record_best(lambda caps: schedule(matmul.tasks(choose, caps)))

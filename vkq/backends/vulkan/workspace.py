@@ -1,4 +1,4 @@
-"""The memory and programs of one model or one product, released together."""
+"""The memory and programs of one model or one matmul, released together."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -32,7 +32,10 @@ class Workspace:
         return self._programs[-1]
 
     def record_best(self, plan: Callable[[Capabilities], Sequence[Wave]]) -> Program:
-        """As `record`. If the driver cannot build a kernel, the waves are planned without it."""
+        """Records the planned waves.
+
+        If the driver cannot build a kernel, they are planned again without it.
+        """
         caps, kernels = self.device.capabilities, self.kernels
         while True:
             try:
@@ -48,7 +51,7 @@ class Workspace:
                     _log.warning("%s, so that step does without %s", failure, lost)
 
     def require_open(self) -> None:
-        """Freed handles would crash the driver."""
+        """Raises if the workspace is closed, as freed handles would crash the driver."""
         if self.closed:
             raise DeviceError("the model's device is closed: load the model again")
 

@@ -1,4 +1,4 @@
-"""Variants of the product kernels, each checked and then timed."""
+"""Variants of the matmul kernels, each checked and then timed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ class Ablation:
         self._backend, self._size, self._act_bits = backend, size, act_bits
 
     def branching(self, batches: Sequence[int]) -> Study:
-        """How a mixed matrix's kernel picks the code for each block's width."""
+        """Variants of how a mixed matrix's kernel picks the code for each block's width."""
         kernels = "decode_fused", "decode_dot", "prefill_matrix", "prefill_dot"
         return self._toggle(MIXED, batches, kernels, "USE_SWITCH", {"if-cascade": 0, "switch": 1})
 
@@ -31,7 +31,7 @@ class Ablation:
         return self._toggle("quaternary", batches, ["prefill_matrix"], "PADDED", variants)
 
     def pipelines(self, batches: Sequence[int], modes: Sequence[str]) -> Study:
-        """On the kernel that a model would get, and on the portable popcount kernel."""
+        """Times each mode on the kernel that a model would get, and on the popcount kernel."""
         study: Study = {}
         for batch in batches:
             for mode in modes:
