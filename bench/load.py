@@ -8,14 +8,15 @@ docs/results.md has the results.
 
 import json
 import multiprocessing
+import os
 import tempfile
-import threading
 import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
+from host_memory import HostMemory
 from synthetic_gguf import write_gguf
 
 from vkq.api.loader import Loader
@@ -24,39 +25,26 @@ from vkq.errors import Error
 from vkq.tools.profile.breakdown import allocated_bytes
 from vkq.tools.random_weights import SHAPES
 
-_SAMPLE_SECONDS = 0.005
 _REPORT = """Device: {device}
 Opened in {open_s:.1f} s, loaded in {load_s:.1f} s
 Device buffers: {device_mb:,.0f} MB
 Peak host memory (RssAnon): {host_mb:,.0f} MB"""
 
 
-def anonymous_bytes() -> int:
-    """This leaves out mapped files, and lavapipe's device memory, which is one."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) << 10
-
-
 def measure(model: str, head_bits: int | None) -> dict[str, Any]:
-    samples, done = [anonymous_bytes()], threading.Event()
-
-    def watch() -> None:  # the kernel keeps no peak of this figure
-        while not done.wait(_SAMPLE_SECONDS):
-            samples.append(anonymous_bytes())
-
-    threading.Thread(target=watch, daemon=True).start()
+    memory = HostMemory(os.getpid())
     start = time.perf_counter()
     with closing(Loader(model, Options(head_bits=head_bits, backend="vulkan"))) as loader:
         opened = time.perf_counter() - start
         engine = loader.start()
         loaded = time.perf_counter() - start
-        done.set()
+        memory.close()
         return {
             "device": loader.backend.device,
             "open_s": opened,
             "load_s": loaded,
             "device_mb": allocated_bytes(engine) / 1e6,
-            "host_mb": max(samples) / 1e6,
+            "host_mb": memory.peak(time.time()) / 1e6,
         }
 
 

@@ -1,181 +1,187 @@
-"""Times vkq and llama.cpp's Vulkan back end in turn, on the same device.
+"""Gives vkq and llama.cpp the same GGUF files, on the same device, and compares them.
 
-    python bench/race.py --llama-bench PATH --out FOLDER
+\b
+    python bench/race.py FILE.gguf... --out FOLDER
 
-It writes race.png, and without --json also race.md. docs/guides/measuring.md has the method.
+llama.cpp is llama-bench or llama-cpp-python. Each heat, which is one file on one backend, is added
+to FOLDER/race.json as it ends. docs/guides/measuring.md has the method.
 """
 
 import json
-import math
-import os
+import shlex
 import shutil
-import statistics
-import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
-from synthetic_gguf import HEAD_TYPE, bits_of, write_gguf
+from race_process import Heat, HeatError
+from race_sides import Figures, choose_peer, run_peer, run_vkq
+from results_page import environment
+from results_record import current_commit, new_record, record_text, write
 
-from vkq.files import atomic_write
-from vkq.tools.plots.bars import check_plot, plot_bars
+from vkq.backends import list_devices
+from vkq.checkpoints.gguf.parts import all_parts, first_part, open_part
+from vkq.errors import Error
 from vkq.tools.random_weights import SHAPES
 from vkq.tools.speed import WARM_UP_SECONDS
 
+BACKENDS = {"vulkan": "Vulkan", "cuda": "CUDA"}
 
-@dataclass(frozen=True)
-class Heat:
-    """One run of llama.cpp, and the vkq formats that are set against it."""
-
-    shape: str
-    peer_type: str
-    formats: tuple[str, ...]
-    depth: int = 0
+Row = dict[str, Any]
 
 
-HEATS = [
-    Heat("llama-8b", "Q1_0", ("--mode binary",)),
-    Heat(
-        "llama-8b", "Q2_K", ("--mode ternary", "--mode quaternary", "--mode mixed", "--bits 2.63")
-    ),
-    Heat("llama-8b", "Q4_0", ("--mode bipolar4", "--bits 4.5")),
-    Heat("llama-8b", "Q2_K", ("--mode quaternary",), depth=4096),
-    Heat("smollm2-135m", "Q4_0", ("--mode bipolar4", "--bits 4.5")),
-]
-
-
-def output_of(command: list[str], **environment: str) -> Any:
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    if done.returncode:
-        raise click.ClickException(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout)
-
-
-def run_peer(program: str, model: Path, counts: dict[str, int], device: int) -> dict[str, Any]:
-    """Medians of the runs that follow a warm-up as long as vkq's."""
-
-    def bench(changes: dict[str, int]) -> Any:
-        command = [program, "-m", str(model), "-fa", "1", "-o", "json", *words(counts | changes)]
-        return output_of(command, GGML_VK_VISIBLE_DEVICES=str(device))
-
-    repeats = counts["-r"]
-    runs = bench({"-r": repeats + 4})
-    # With no Vulkan device it quietly uses the CPU.
-    if "Vulkan" not in runs[0]["backends"] or not runs[0]["gpu_info"]:
-        raise click.ClickException(f"{program} found no Vulkan device: try it with --list-devices")
-    result = {"device": runs[0]["gpu_info"]}
-    for run in runs:
-        phase, other = ("prefill", "-n") if run["n_prompt"] else ("decode", "-p")
-        if sum(run["samples_ns"][:-repeats]) < WARM_UP_SECONDS * 1e9:
-            extra = math.ceil(WARM_UP_SECONDS * 1e9 / min(run["samples_ns"]))
-            (run,) = bench({"-r": repeats + extra, other: 0})
-        result[phase] = statistics.median(run["samples_ts"][-repeats:])
-    return result
-
-
-def words(counts: dict[str, int]) -> list[str]:
-    return [str(word) for pair in counts.items() for word in pair]
-
-
-def run_vkq(shape: str, options: list[str], device: int) -> dict[str, Any]:
-    command = [sys.executable, "-m", "vkq", "bench", "model", "--shape", shape, "--head-bits", "4"]
-    result: dict[str, Any] = output_of(
-        [*command, *options, "--backend", "vulkan", "--device", str(device), "--json"]
+def run_heat(heat: Heat, programs: list[str]) -> Row:
+    """A row of the record. The peer's figures have the same keys as vkq's, after `peer_`."""
+    parts = all_parts(first_part(open_part(Path(heat.file)), None), None)
+    size = sum(part.path.stat().st_size for part in parts)
+    program = choose_peer(heat, programs)
+    ours = run_vkq(heat)
+    click.echo(f"  vkq: {json.dumps(_columns(ours, size))}", err=True)
+    peer = run_peer(heat, program)
+    click.echo(f"  {peer['name']}: {json.dumps(_columns(peer, size))}", err=True)
+    if ours["device"] not in peer["device"]:
+        raise HeatError(
+            f"vkq ran on {ours['device']}, but llama.cpp on {peer['device']}: give --device"
+        )
+    return (
+        {"file": Path(heat.file).name, "file_mb": size / 1e6, "backend": BACKENDS[heat.backend]}
+        | {"device": ours["device"], "peer": peer["name"]}
+        | {"prompt": heat.prompt, "tokens": heat.tokens, "repeats": heat.repeats}
+        | _columns(ours, size)
+        | {f"peer_{key}": value for key, value in _columns(peer, size).items()}
+        | {f"{phase}_ratio": round(ours[phase] / peer[phase], 3) for phase in ("decode", "prefill")}
     )
-    return result
 
 
-@click.command(help=__doc__)
-@click.option("--llama-bench", "program", default="llama-bench", help="Built with Vulkan.")
-@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".")
-@click.option("--device", default=0, help="A Vulkan index, from `vkq devices`.")
+def _columns(figures: Figures, file_bytes: int) -> dict[str, float]:
+    """A side's figures in the record's units, without those that could not be had."""
+    units = {
+        "decode_tokens_per_s": ("decode", 1),
+        "prefill_tokens_per_s": ("prefill", 1),
+        "load_s": ("load_s", 1),
+        "first_token_s": ("first_token_s", 1),
+        "device_mb": ("device_bytes", 1e6),
+        "weights_to_file": ("weight_bytes", file_bytes),
+        "host_mb": ("host_bytes", 1e6),
+    }
+    known = {key: unit for key, unit in units.items() if figures.get(unit[0]) is not None}
+    return {key: round(figures[name] / unit, 3) for key, (name, unit) in known.items()}
+
+
+def add_heat(path: Path, row: Row, hardware: str | None) -> None:
+    """Keeps the record's other heats on this device, so that one heat can be run again alone."""
+    earlier = json.loads(path.read_bytes())["rows"] if path.exists() else []
+    heats = {
+        (r["file"], r["backend"]): r for r in [*earlier, row] if r.get("device") == row["device"]
+    }
+    rows = list(heats.values())
+    commands, commits = (list(dict.fromkeys(r[key] for r in rows)) for key in ("command", "commit"))
+    record = new_record(commands, hardware or row["device"], ", ".join(commits), rows)
+    write(path, record_text(record))
+
+
+def random_files(shape: str, folder: Path) -> list[Path]:
+    from synthetic_gguf import write_gguf
+
+    paths = {kind: folder / f"{shape}-{kind}.gguf" for kind in ("Q1_0", "Q2_K", "Q4_0")}
+    for kind, path in paths.items():
+        write_gguf(path, SHAPES[shape], kind)
+    return list(paths.values())
+
+
+def _command() -> str:
+    """This command for the record, with each path cut down to its last name."""
+    words = (Path(word).name if Path(word).is_absolute() else word for word in sys.argv[1:])
+    return shlex.join(["python", "bench/race.py", *words])
+
+
+def _programs(given: tuple[str, ...]) -> list[str]:
+    for program in given:
+        if shutil.which(program) is None:
+            raise click.ClickException(f"cannot run {program}: check --llama-bench")
+    programs = [program for program in given or ["llama-bench"] if shutil.which(program)]
+    if not programs and find_spec("llama_cpp") is None:
+        raise click.ClickException(
+            "llama.cpp is missing: give --llama-bench, or install llama-cpp-python"
+        )
+    return programs
+
+
+def _usable_backends() -> list[str]:
+    usable = {info.backend for info in list_devices() if info.usable}
+    if not usable & BACKENDS.keys():
+        raise click.ClickException("there is no Vulkan or CUDA device: see `vkq devices`")
+    return [name for name in BACKENDS if name in usable]
+
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option(
-    "--shape", type=click.Choice(sorted({heat.shape for heat in HEATS})), help="Only this one."
+    "--shape",
+    type=click.Choice(list(SHAPES)),
+    default="llama-8b",
+    help="With no FILES: of temporary ones with random weights.",
 )
-@click.option("--prompt", "-p", default=512)
-@click.option("--tokens", "-n", default=128)
-@click.option("--repeats", "-r", default=9, help="Runs to take the median of, after warming up.")
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    type=click.Choice(list(BACKENDS)),
+    help="[default: each that has a device]",
+)
+@click.option("--device", type=int, help="An index, from `vkq devices`.")
+@click.option("--llama-bench", "given", multiple=True, help="Repeat it for each backend's build.")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".")
+@click.option("--prompt", "-p", type=_COUNT, default=512)
+@click.option("--tokens", "-n", type=_COUNT, default=128)
+@click.option("--repeats", "-r", type=_COUNT, default=5, help="Runs to take the median of.")
+@click.option("--warm-up", default=WARM_UP_SECONDS, help="Seconds of work before those runs.")
+@click.option("--timeout", default=900.0, help="Seconds after which a process is stopped.")
+@click.option("--hardware", help="What the record calls this machine.  [default: the device]")
+@click.option("--commit", help="Of the code that is measured.  [default: from git]")
+@click.option("--note", help="A sentence about the files, for the results page.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def main(
-    program: str,
+    files: tuple[Path, ...],
+    shape: str,
+    backends: tuple[str, ...],
+    given: tuple[str, ...],
     out: Path,
-    device: int,
-    shape: str | None,
-    prompt: int,
-    tokens: int,
-    repeats: int,
+    hardware: str | None,
+    commit: str | None,
+    note: str | None,
     as_json: bool,
+    **work: Any,
 ) -> None:
-    if shutil.which(program) is None:
-        raise click.ClickException(
-            f"cannot run {program}: install llama.cpp, or give --llama-bench"
-        )
+    programs, chosen = _programs(given), backends or _usable_backends()
+    note = note or ("" if files else "The files hold random weights.")
+    source = {"note": note, "commit": commit or current_commit(), "command": _command()}
     out.mkdir(parents=True, exist_ok=True)
-    check_plot(out / "race.png")
-    lines: dict[str, list[str]] = {"decode": [], "prefill": []}
-    rows = []
-    bars: dict[str, dict[tuple[str, str], float]] = {"decode": {}, "prefill": {}}
+    rows, failed = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for heat in [heat for heat in HEATS if shape in (None, heat.shape)]:
-            model = Path(folder, f"{heat.shape}-{heat.peer_type}.gguf")
-            if not model.exists():
-                write_gguf(model, SHAPES[heat.shape], heat.peer_type)
-            counts = {
-                "-p": 0 if heat.depth else prompt,
-                "-n": tokens,
-                "-d": heat.depth,
-                "-r": repeats,
-            }
-            peer = run_peer(program, model, counts, device)
-            for options in heat.formats:
-                ours = run_vkq(heat.shape, options.split() + words(counts), device)
-                if ours["device"] not in peer["device"]:
-                    raise click.ClickException(
-                        f"vkq ran on {ours['device']}, but llama.cpp on {peer['device']}"
-                    )
-                for phase in lines.keys() & peer.keys():
-                    work = f"{heat.shape} {phase}" + (
-                        f" after {heat.depth:,}" if heat.depth else ""
-                    )
-                    speed = ours[f"{phase}_tokens_per_s"]
-                    rows.append(
-                        {"shape": heat.shape, "phase": phase, "depth": heat.depth}
-                        | {"options": options, "bits": ours["bits_per_weight"]}
-                        | {"tokens_per_s": speed, "peer": heat.peer_type}
-                        | {"peer_bits": bits_of(heat.peer_type), "peer_tokens_per_s": peer[phase]}
-                        | {"ratio": speed / peer[phase]}
-                    )
-                    cells = [work, f"`{options}`", f"{ours['bits_per_weight']:.3f}", number(speed)]
-                    cells += [heat.peer_type, f"{bits_of(heat.peer_type):.3f}", number(peer[phase])]
-                    cells.append(f"**{speed / peer[phase]:.2f}×**")
-                    lines[phase].append(f"| {' | '.join(cells)} |")
-                    click.echo(lines[phase][-1], err=True)
-                    bars[phase][work, f"llama.cpp {heat.peer_type}"] = peer[phase]
-                    bars[phase][work, f"vkq {options}"] = speed
-    plot_bars(out / "race.png", bars["decode"] | bars["prefill"], ours["device"], "tokens/s")
-    if as_json:
-        click.echo(json.dumps({"device": ours["device"], "rows": rows}))
-        return
-    table = [
-        f"{ours['device']}.",
-        f"Medians of {repeats}: prefill of {prompt} tokens, decode of {tokens}.",
-        f"Head: {ours['head_bits_per_weight']:.1f} bits, against {bits_of(HEAD_TYPE):.1f}.",
-        "",
-        "| Work | vkq | Bits | Tokens/s | llama.cpp | Bits | Tokens/s | Ratio |",
-        "|---|---|--:|--:|---|--:|--:|--:|",
-        *lines["decode"],
-        *lines["prefill"],
-    ]
-    with atomic_write(out / "race.md") as file:
-        file.write("\n".join([*table, ""]).encode())
-    click.echo("\n".join(table))
-
-
-def number(speed: float) -> str:
-    return f"{speed:,.{0 if speed >= 100 else 2}f}"
+        for file in files or random_files(shape, Path(folder)):
+            for backend in chosen:
+                click.echo(title := f"{file.name} on {BACKENDS[backend]}", err=True)
+                try:
+                    rows.append(run_heat(Heat(str(file), backend, **work), programs) | source)
+                except (HeatError, Error) as error:
+                    click.echo(f"  failed: {error}", err=True)
+                    failed.append(title)
+                else:
+                    add_heat(out / "race.json", rows[-1], hardware)
+    if rows and as_json:
+        click.echo(json.dumps({"device": rows[0]["device"], "rows": rows}))
+    elif rows:
+        tables = environment().get_template("race-tables.md.j2").module
+        click.echo(f"{tables.speed(rows)}\n\n{tables.loading(rows)}")
+    if failed:
+        raise click.ClickException(f"these heats failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -6,55 +6,22 @@
     python bench/results.py --list
 """
 
-import json
 import platform
 import shlex
-import subprocess
-from pathlib import Path
 from typing import Any
 
 import click
-from results_page import RECORDS, ROOT, rendered_pages
+from results_page import RECORDS, rendered_pages
+from results_record import current_commit, new_record, record_text, write
 from results_suite import BENCHMARKS, Inputs, Run
-
-from vkq.files import atomic_write
-
-
-def current_commit() -> str:
-    command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):
-        raise click.UsageError("git cannot name this commit: give --commit") from None
 
 
 def measure(name: str, inputs: Inputs, hardware: str | None, commit: str) -> dict[str, Any]:
     """A record: the benchmark's rows, and how they were obtained."""
     run = Run(inputs)
     rows = list(BENCHMARKS[name](run))
-    return {
-        "commands": [shlex.join(command) for command in run.commands],
-        "hardware": hardware or ", ".join(dict.fromkeys(run.devices)) or platform.machine(),
-        "commit": commit,
-        "carried_over": False,
-        "rows": rows,
-    }
-
-
-def record_text(record: dict[str, Any]) -> str:
-    """JSON with a line for each command and each row, so that a diff is easy to read."""
-
-    def text(value: object) -> str:
-        if not isinstance(value, list):
-            return json.dumps(value, ensure_ascii=False)
-        return "[\n" + ",\n".join(f"    {text(item)}" for item in value) + "\n  ]"
-
-    return "{\n" + ",\n".join(f'  "{key}": {text(v)}' for key, v in record.items()) + "\n}\n"
-
-
-def write(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())
+    hardware = hardware or ", ".join(dict.fromkeys(run.devices)) or platform.machine()
+    return new_record([shlex.join(command) for command in run.commands], hardware, commit, rows)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -64,7 +31,8 @@ def write(path: Path, text: str) -> None:
 @click.option("--commit", help="Of the code that is measured.  [default: from git]")
 @click.option("--test-text", default=Inputs.test_text, help="For perplexity.")
 @click.option("--calibration-text", default=Inputs.calibration_text)
-@click.option("--llama-bench", default=Inputs.llama_bench, help="Built with Vulkan, for the race.")
+@click.option("--llama-bench", multiple=True, help="For the race, as bench/race.py takes it.")
+@click.option("--race-file", multiple=True, help="A GGUF for the race.  [default: random weights]")
 @click.option("--render/--no-render", default=True, help="Write the pages afterwards.")
 def main(
     names: tuple[str, ...],
@@ -72,7 +40,7 @@ def main(
     hardware: str | None,
     commit: str | None,
     render: bool,
-    **inputs: str,
+    **inputs: Any,
 ) -> None:
     if listing:
         for name, benchmark in BENCHMARKS.items():

@@ -14,10 +14,11 @@ BEGIN, END = "<!-- bench/results.py writes from here -->\n", "<!-- to here -->\n
 Row = Mapping[str, Any]
 
 
-def table(rows: Iterable[Row], columns: Mapping[str, str]) -> str:
+def table(rows: Iterable[Row], columns: Mapping[str, str], sparse: bool = False) -> str:
     """A Markdown table. Each column has a title, and a format string over a row's keys.
 
     A cell is empty if its row lacks a key. A column is set to the right if it formats a number.
+    Only a `sparse` table may have a column that is all empty.
     """
 
     def cell(form: str, row: Row) -> str:
@@ -27,7 +28,8 @@ def table(rows: Iterable[Row], columns: Mapping[str, str]) -> str:
             return ""
 
     cells = [[cell(form, row) for form in columns.values()] for row in rows]
-    if unfilled := [title for i, title in enumerate(columns) if not any(c[i] for c in cells)]:
+    unfilled = [title for i, title in enumerate(columns) if not any(c[i] for c in cells)]
+    if unfilled and not sparse:
         raise ValueError(f"no row has a value for {unfilled}")
     head, *body = (f"| {' | '.join(line)} |" for line in [list(columns), *cells])
     rule = "".join("--:|" if ":" in form else "---|" for form in columns.values())
@@ -61,18 +63,22 @@ def scaled(rows: Iterable[Row], key: str, factor: float) -> list[Row]:
     return [{**row, key: row[key] * factor} for row in rows]
 
 
-def rendered_pages() -> dict[Path, str]:
-    """What docs/results.md and the README should hold."""
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "bench" / "templates"),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,
     )
-    environment.filters |= {"table": table, "grid": grid, "where": where, "scaled": scaled}
+    made.filters |= {"table": table, "grid": grid, "where": where, "scaled": scaled}
+    return made
+
+
+def rendered_pages() -> dict[Path, str]:
+    """What docs/results.md and the README should hold."""
     records = {path.stem: json.loads(path.read_bytes()) for path in RECORDS.glob("*.json")}
     page, headline = (
-        environment.get_template(name).render(records=records)
+        environment().get_template(name).render(records=records)
         for name in ("results.md.j2", "headline.md.j2")
     )
     before, rest = (ROOT / "README.md").read_text(encoding="utf-8").split(BEGIN)

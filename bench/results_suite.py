@@ -22,7 +22,8 @@ class Inputs:
 
     test_text: str = "wikitext2-test.txt"
     calibration_text: str = "wikitext2-valid.txt"
-    llama_bench: str = "llama-bench"
+    llama_bench: tuple[str, ...] = ()
+    race_file: tuple[str, ...] = ()
 
 
 @dataclass
@@ -83,9 +84,10 @@ def cuda(run: Run) -> Rows:
 
 @benchmark
 def race(run: Run) -> Rows:
-    """vkq beside llama.cpp, on Vulkan. Needs --llama-bench."""
-    options = "--llama-bench", run.inputs.llama_bench, "--out", os.path.relpath(RECORDS)
-    yield from run.script("race.py", *options)["rows"]
+    """vkq beside llama.cpp, on the same files. Needs llama-bench or llama-cpp-python."""
+    options = [word for path in run.inputs.llama_bench for word in ("--llama-bench", path)]
+    options += ["--out", os.path.relpath(RECORDS)]
+    yield from run.script("race.py", *run.inputs.race_file, *options)["rows"]
 
 
 @benchmark

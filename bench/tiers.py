@@ -36,7 +36,6 @@ COLUMNS = {
 def main(
     shape: str, modes: list[str], device: str | None, tokens: int, repeats: int, as_json: bool
 ) -> None:
-    # The head is race.py's, so these figures can be set beside llama.cpp's from there.
     common = [
         "--backend",
         "vulkan",

@@ -13,9 +13,10 @@ SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1)  
 WARM_UP_SECONDS = 1.5  # an idle GPU runs at a fraction of its clock, and short bursts don't wake it
 
 
-def warm_median(measure: Callable[[], float], repeats: int) -> float:
+def warm_median(measure: Callable[[], float], repeats: int, warm_up: float | None = None) -> float:
+    """`warm_up` is in seconds. A device that has only just been busy needs none."""
     measure()  # compiles and records
-    deadline = time.perf_counter() + WARM_UP_SECONDS
+    deadline = time.perf_counter() + (WARM_UP_SECONDS if warm_up is None else warm_up)
     while time.perf_counter() < deadline:
         measure()
     return statistics.median(measure() for _ in range(repeats))
@@ -26,7 +27,7 @@ def random_prompt(engine: Engine, length: int) -> list[int]:
     return ids
 
 
-def prefill_speed(engine: Engine, tokens: int, repeats: int) -> float:
+def prefill_speed(engine: Engine, tokens: int, repeats: int, warm_up: float | None = None) -> float:
     """Tokens a second, from an empty cache until the first sampled token has been read."""
     prompt = random_prompt(engine, tokens)
 
@@ -36,10 +37,12 @@ def prefill_speed(engine: Engine, tokens: int, repeats: int) -> float:
         list(engine.generate(prompt, SAMPLING, 1))
         return tokens / (time.perf_counter() - start)
 
-    return warm_median(measure, repeats)
+    return warm_median(measure, repeats, warm_up)
 
 
-def decode_speed(engine: Engine, tokens: int, depth: int, repeats: int) -> float:
+def decode_speed(
+    engine: Engine, tokens: int, depth: int, repeats: int, warm_up: float | None = None
+) -> float:
     """Tokens a second, with `depth` tokens in the cache. Each is a whole pass, with sampling."""
     prompt = random_prompt(engine, depth + 1)  # all but its last token stay cached between runs
 
@@ -48,4 +51,4 @@ def decode_speed(engine: Engine, tokens: int, depth: int, repeats: int) -> float
         made = len(list(engine.generate(prompt, SAMPLING, tokens)))
         return made / (time.perf_counter() - start)
 
-    return warm_median(measure, repeats)
+    return warm_median(measure, repeats, warm_up)

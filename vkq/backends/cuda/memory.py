@@ -24,7 +24,7 @@ class Heap:
     """A `Memory`. It can also keep graphs and events until it is closed."""
 
     def __init__(self, device: Gpu) -> None:
-        self.device = device
+        self.device, self.allocated = device, 0
         self._kept: list[Any] = []
 
     def keep(self, thing: Any) -> Any:
@@ -32,6 +32,7 @@ class Heap:
         return thing
 
     def allocate(self, size: int) -> Range:
+        self.allocated += size
         return range_at(self.keep(self.device.allocate(size)), size)
 
     def zeros(self, size: int) -> Range:
@@ -50,6 +51,7 @@ class Heap:
 
     def upload(self, arrays: Sequence[np.ndarray]) -> Range:
         data = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+        self.allocated += data.size
         return range_at(self.keep(self.device.upload(data)), data.size)
 
     def close(self) -> None:

@@ -1,0 +1,82 @@
+"""llama-cpp-python's side of a heat: llama-bench's work, by the C API. bench/race.py starts it."""
+
+import ctypes
+import json
+import os
+import random
+import sys
+import time
+from typing import Any
+
+import llama_cpp as llama
+from llama_cpp._ggml import libggml  # only ggml can name a device
+from race_process import Heat
+
+from vkq.tools.speed import warm_median
+
+
+@llama.llama_log_callback
+def _log(level: int, text: bytes, _: object) -> None:
+    """Passes on the log, which has the device's name and the buffers' sizes."""
+    sys.stderr.buffer.write(text)
+    sys.stderr.buffer.flush()
+
+
+def open_model(file: str, device_name: str) -> Any:
+    find = libggml.ggml_backend_dev_by_name
+    find.argtypes, find.restype = [ctypes.c_char_p], ctypes.c_void_p
+    if not (device := find(device_name.encode())):
+        sys.exit(f"this build of llama-cpp-python has no device {device_name}")
+    only = (ctypes.c_void_p * 2)(device, None)
+    settings = llama.llama_model_default_params()
+    settings.devices, settings.n_gpu_layers = ctypes.addressof(only), 999
+    if not (model := llama.llama_model_load_from_file(os.fsencode(file), settings)):
+        sys.exit(f"llama.cpp cannot load {file}")
+    return model
+
+
+def open_context(model: Any, heat: Heat) -> Any:
+    settings = llama.llama_context_default_params()
+    settings.n_ctx, settings.n_batch = heat.context, max(settings.n_batch, heat.prompt)
+    settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    settings.n_threads = settings.n_threads_batch = min(os.cpu_count() or 1, 8)
+    if not (context := llama.llama_init_from_model(model, settings)):
+        sys.exit("llama.cpp cannot make a context")
+    return context
+
+
+def measure(heat: Heat, device_name: str) -> dict[str, Any]:
+    llama.llama_backend_init()
+    start = time.time()
+    model = open_model(heat.file, device_name)
+    context = open_context(model, heat)
+    loaded = time.time()
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    ids = random.Random(0).choices(range(vocabulary), k=heat.context)
+
+    def speed(steps: int, size: int) -> float:
+        """Tokens a second from an empty cache. Each step gives the logits of its last token."""
+        batches = [(llama.llama_token * size)(*ids[at : at + size]) for at in range(steps)]
+        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        begun = time.perf_counter()
+        for batch in batches:
+            if status := llama.llama_decode(context, llama.llama_batch_get_one(batch, size)):
+                sys.exit(f"llama_decode returned {status}")
+            llama.llama_synchronize(context)
+        return steps * size / (time.perf_counter() - begun)
+
+    figures = {
+        "name": f"llama-cpp-python {llama.__version__}",
+        "load_s": loaded - start,
+        "loaded_at": loaded,
+        "prefill": warm_median(lambda: speed(1, heat.prompt), heat.repeats, heat.warm_up),
+        "decode": warm_median(lambda: speed(heat.tokens, 1), heat.repeats, warm_up=0),
+    }
+    llama.llama_free(context)
+    llama.llama_model_free(model)
+    return figures
+
+
+if __name__ == "__main__":
+    llama.llama_log_set(_log, None)
+    print(json.dumps(measure(Heat(**json.loads(sys.argv[1])), sys.argv[2])))
