@@ -246,7 +246,7 @@ def test_an_interrupted_run_resumes(llama, saved, out, monkeypatch, damage):
 
     def interrupted_once(*arguments):
         calls.append(1)
-        if len(calls) == 3:
+        if len(calls) == 2:  # the second of two layers
             raise KeyboardInterrupt
         return fit_layer(*arguments)
 
@@ -257,7 +257,7 @@ def test_an_interrupted_run_resumes(llama, saved, out, monkeypatch, damage):
         (path,) = out.parent.glob(f"*/*/{damage}.safetensors")
         path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
     quantize(llama, out, "--bits", 4)
-    assert len(calls) == 3 + (4 if damage else 2)
+    assert len(calls) == 2 + (2 if damage else 1)
     assert files_of(out) == files_of(saved)
     assert list(out.parent.iterdir()) == [out]
 
