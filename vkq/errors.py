@@ -12,12 +12,11 @@ class InputError(Error, ValueError):
 class ContextError(InputError):
     """A context longer than the model's own."""
 
-    def __init__(self, context: int, max_context: int) -> None:
+    def __init__(self, context: int, most: int) -> None:
         super().__init__(
-            f"a context of {context} is more than this model's {max_context}: "
-            f"use {max_context} or less"
+            f"a context of {context} is more than this model's {most}: use {most} or less"
         )
-        self.max_context = max_context
+        self.most = most
 
 
 class ModelError(Error):

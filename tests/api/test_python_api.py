@@ -206,8 +206,9 @@ def test_load_checks_its_arguments_before_it_looks_for_the_model(tmp_path, setti
 
 def test_the_context_is_at_most_the_models(model, folder):
     assert model.context == 256
-    with pytest.raises(vkq.Error, match="257.*256"):
+    with pytest.raises(vkq.Error, match="257.*256") as refusal:
         vkq.load(folder, backend="numpy", context=257)
+    assert refusal.value.most == 256
 
 
 @pytest.mark.parametrize(

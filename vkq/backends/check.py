@@ -20,5 +20,5 @@ def wrong_matmul(backend: Backend) -> str | None:
                 x = random.integers(-128, 128, (rows, 300))
                 y = backend.multiply(x.astype(np.int8), INT8, pack(w, mode.name))
                 if not np.array_equal(y, x @ w.T):
-                    return f"wrong {mode.name} product"
+                    return f"wrong {mode.name} matmul"
     return None

@@ -131,7 +131,7 @@ def _real_model(model: str, settings: dict[str, Any]) -> _Opened:
             loader = stack.enter_context(open_loader(model, **settings))
         except ContextError as error:
             raise InputError(
-                f"this model holds {error.max_context} tokens: keep -p, and -d plus -n, below that"
+                f"this model holds {error.most} tokens: keep -p, and -d plus -n, below that"
             ) from None
         engine = start(loader)
         yield loader.backend, engine, {"bits_per_weight": loader.bits_per_weight}

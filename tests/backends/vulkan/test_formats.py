@@ -1,7 +1,7 @@
 """Architectures and stored formats on Vulkan.
 
 Lavapipe takes about a second to compile a kernel, so each case brings something that the others
-lack. The NumPy backend runs them all, in test_formats.py and test_gguf_models.py.
+lack. The NumPy backend runs them all, in tests/checkpoints.
 """
 
 from functools import cache

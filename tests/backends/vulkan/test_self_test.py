@@ -90,7 +90,7 @@ def test_a_wrong_kernel_gives_way_and_is_in_the_report(first_use, driver):
     assert device["check"] == "failed: prefill_dot gives wrong results"
     report = "\n".join(device["report"])
     assert "Mesa" in report and "portable tier, sampling: ok" in report
-    assert "dot tier, scaled product, M = 16: FAILED" in report
+    assert "dot tier, scaled matmul, M = 16: FAILED" in report
     assert trusted().tiers == ("portable",)
 
 

@@ -36,11 +36,11 @@ Probe = tuple[str, Callable[[], bool]]
 def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     """Yields the self-test's probes. Each must be called before the next is asked for."""
     for rows in 1, 16, _MANY_ROWS:
-        yield f"scaled product, M = {rows}", partial(_scaled_product, backend, rows)
+        yield f"scaled matmul, M = {rows}", partial(_scaled_matmul, backend, rows)
     for rows in 4, 16, _MANY_ROWS:
-        yield f"exact product, M = {rows}", partial(_exact_product, backend, rows)
+        yield f"exact matmul, M = {rows}", partial(_exact_matmul, backend, rows)
     if backend.capabilities.dispatch_base:
-        yield DISPATCH_BASE, partial(_split_product, backend)
+        yield DISPATCH_BASE, partial(_split_matmul, backend)
 
     # Attention uses subgroups only if one can hold a head, at eight elements a thread.
     graph = _model(head_size=32 if backend.capabilities.subgroup == 4 else 64)
@@ -71,7 +71,7 @@ def _mixed_values() -> np.ndarray:
     return np.block(blocks)[:90]
 
 
-def _scaled_product(backend: VulkanBackend, rows: int) -> bool:
+def _scaled_matmul(backend: VulkanBackend, rows: int) -> bool:
     random, values = np.random.default_rng(1), _mixed_values()
     scales = random.uniform(0.5, 1, (len(values), 3)).astype(np.float16)
     smoothing = random.uniform(0.5, 2, values.shape[1:]).astype(np.float32)
@@ -81,13 +81,13 @@ def _scaled_product(backend: VulkanBackend, rows: int) -> bool:
     return _is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
 
 
-def _exact_product(backend: VulkanBackend, rows: int) -> bool:
+def _exact_matmul(backend: VulkanBackend, rows: int) -> bool:
     values = _mixed_values()
     x = np.random.default_rng(2).integers(-128, 128, (rows, values.shape[1]))
     return np.array_equal(backend.multiply(x.astype(np.int8), INT8, pack(values)), x @ values.T)
 
 
-def _split_product(backend: VulkanBackend) -> bool:
+def _split_matmul(backend: VulkanBackend) -> bool:
     """Probes split dispatches.
 
     The kernels are those of the probe before, so only the splitting can be at fault.
