@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
+from vkq.api.context import default_context, shortest_context
 from vkq.api.options import Options
 from vkq.backends import open_backend
 from vkq.checkpoints import Tokenizer
@@ -14,13 +15,14 @@ from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
 from vkq.quantize.options import Progress
 
-DEFAULT_CONTEXT = 4096
-
 Messages = Sequence[Mapping[str, str]]
 
 
 class Loader:
-    """Loads in two halves, so that a prompt can be checked before the slow one, `start`."""
+    """Loads in two halves, so that a prompt can be checked before the slow one, `start`.
+
+    Until then, a default `context` is an upper bound.
+    """
 
     engine: Engine  # these three come from `start`
     bits_per_weight: float
@@ -34,7 +36,9 @@ class Loader:
             checkpoint = open_checkpoint(model)
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
-            self.context = _fit_context(options.context, self._stored.max_context)
+            self._origin, self.max_context = checkpoint.origin, self._stored.max_context
+            may_shrink = any(v is not None for v in (options.bits, options.mode, options.head_bits))
+            self.context = self._fit_context(self._stored, with_weights=not may_shrink)
             options.paired_layers(self._stored)  # a bad range is refused before quantizing
         except BaseException:
             self.close()
@@ -54,7 +58,8 @@ class Loader:
     def start(self, progress: Progress | None = None) -> Engine:
         """Quantize if asked to, and put the weights on the device."""
         try:
-            graph = self.options.quantize(self._stored, self._fingerprint, progress)
+            graph = self.options.quantize(self._stored, self._fingerprint, progress, self._origin)
+            self.context = min(self.context, self._fit_context(graph, with_weights=True))
             del self._stored  # lets go of the checkpoint's files
             self.bits_per_weight, self.modes = describe(graph)
             self.engine = self._open_engine(graph)
@@ -63,7 +68,23 @@ class Loader:
             raise
         return self.engine
 
+    def _fit_context(self, graph: Graph, with_weights: bool) -> int:
+        options = self.options
+        if options.context is None:
+            free = getattr(self.backend, "free_bytes", lambda: 0)()  # a backend need not know
+            sizes = int(options.parallel), int(options.kv_bits)
+            return default_context(graph, free, *sizes, with_weights=with_weights)
+        if options.context > graph.max_context:
+            raise ContextError(options.context, graph.max_context)
+        return int(options.context)
+
     def _open_engine(self, graph: Graph) -> Engine:
+        shortest = self.options.context or shortest_context(graph)
+        while self.context > shortest:
+            # The free memory may not all be there, or a buffer may be too large to bind.
+            with suppress(DeviceMemoryError):
+                return self.options.open_engine(self.backend, graph, self.context)
+            self.context = max(self.context // 2, shortest)
         try:
             return self.options.open_engine(self.backend, graph, self.context)
         except DeviceMemoryError as error:
@@ -77,9 +98,3 @@ class Loader:
             with closing(self.backend):
                 if hasattr(self, "engine"):
                     self.engine.close()
-
-
-def _fit_context(context: int | None, max_context: int) -> int:
-    if context is not None and context > max_context:
-        raise ContextError(context, max_context)
-    return int(context or 0) or min(max_context, DEFAULT_CONTEXT)

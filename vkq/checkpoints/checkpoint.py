@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -33,6 +34,14 @@ class Weights(Protocol):
         """The matrix with the input transform that its format calls for, and no bias."""
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint was read from."""
+
+    name: str = ""  # on the hub, or else its whole path
+    path: str = ""  # of its folder or file
+
+
 class Checkpoint:
     """Checks each tensor against what the model expects, and notes which ones it has read.
 
@@ -44,6 +53,7 @@ class Checkpoint:
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
+        self.origin = Origin()
         self.floats_read: dict[str, np.ndarray] = {}  # by `vector` and `table`, for saving
         self._open_weights = open_weights
         self._used: set[str] = set()

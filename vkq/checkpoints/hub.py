@@ -1,77 +1,138 @@
 """Downloads from the Hugging Face hub. A cached model opens without the network."""
 
-import re
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
 
+from vkq.checkpoints import hub_cache
+from vkq.checkpoints.gguf_choice import choose_gguf, gguf_models, is_gguf
+from vkq.checkpoints.hub_names import HubName
 from vkq.checkpoints.safetensors.shards import INDEX, Fetch
 from vkq.checkpoints.safetensors.tokenizer_files import TOKENIZER_FILES
 from vkq.errors import ModelError
 
+_ANSWER_SECONDS = 30
 
-def is_id(model: str) -> bool:
-    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII) is not None
+_log = logging.getLogger(__name__)
 
-
-def split_gguf_id(model: str) -> tuple[str, str] | None:
-    """The repository and the file of `owner/repo:file.gguf`."""
-    repo, colon, name = model.partition(":")
-    if not (colon and "/" in repo and is_id(repo)):
-        return None
-    path = PureWindowsPath(name)  # knows both separators, and drives
-    if path.suffix.lower() != ".gguf" or path.anchor or ".." in path.parts or "\0" in name:
-        raise ModelError(
-            f"{name!r} is not the name of a GGUF file in a repository: "
-            f"give the whole name, as in {repo}:model-Q4_0.gguf"
-        )
-    return repo, name
+Found = tuple[HubName, Path, Fetch]
 
 
-def gguf_file(repo: str, name: str) -> tuple[Path, Fetch]:
-    """The file in the cache, and a way to put the other parts of a split model beside it."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def download(name: HubName, update: bool = False) -> Found:
+    """The name with its whole choice, its folder or GGUF file, and a way to fetch the rest.
 
-    inside = PurePosixPath(name)
-    with _explained(repo, name):
-        cached = try_to_load_from_cache(repo, str(inside))
-        if not isinstance(cached, str):
-            _require_network(repo, str(inside))
-        path = Path(cached if isinstance(cached, str) else hf_hub_download(repo, str(inside)))
+    Unless it is to `update` the model, it does not ask the hub about one that is cached.
+    """
+    if not update and (found := _cached(name)):
+        return found
+    if is_gguf(name.choice):
+        with suppress(ModelError):  # only the note needs the list, and the download says more
+            _list_files(name)
+        return _in_gguf(name, _download_gguf(name))
+    files = _list_files(name)
+    if not name.choice and (_has_safetensors(files) or not gguf_models(files)):
+        return _in_folder(name, _snapshot(name))
+    name = _chosen(name, files)
+    return _in_gguf(name, _download_gguf(name))
+
+
+def _cached(name: HubName) -> Found | None:
+    with _explained(name, name.choice):
+        cached = hub_cache.cached_files(name)
+    if not name.choice and "config.json" in cached:
+        folder = cached["config.json"].parent
+        if _has_small_files(folder):
+            return _in_folder(name, folder)
+    noted = hub_cache.noted_files(name)
+    if not is_gguf(name.choice) and (name.choice or not _has_safetensors(noted)):
+        with suppress(ModelError):  # the repository may have changed since
+            name = _chosen(name, noted)
+    is_cached = is_gguf(name.choice) and name.choice in cached
+    return _in_gguf(name, cached[name.choice]) if is_cached else None
+
+
+def _chosen(name: HubName, files: list[str]) -> HubName:
+    whole = replace(name, choice="")
+    return replace(name, choice=choose_gguf(files, name.choice, str(whole), f"{whole}:"))
+
+
+def _has_safetensors(files: list[str]) -> bool:
+    """Repositories of GGUF files often have a config.json too, so that does not tell."""
+    weights = (name for name in files if name.endswith(".safetensors") and "/" not in name)
+    return "config.json" in files and any(weights)
+
+
+def _list_files(name: HubName) -> list[str]:
+    """The repository's files. If the hub does not say, those that are cached."""
+    from huggingface_hub import errors, model_info
+
+    with _explained(name, name.choice):
+        try:
+            # Unlike `list_repo_files`, this does not retry for half a minute with no network.
+            info = model_info(name.repo, revision=name.revision, timeout=_ANSWER_SECONDS)
+        except Exception as error:
+            if known := hub_cache.cached_files(name):
+                _log.warning("cannot ask the hub about %s, so only its cached files count", name)
+                return hub_cache.noted_files(name) or list(known)
+            if isinstance(error, errors.HfHubHTTPError | errors.HFValidationError):
+                raise
+            raise errors.LocalEntryNotFoundError(name.repo) from error
+    files = [file.rfilename for file in info.siblings or []]
+    hub_cache.write_note(name, files)
+    return files
+
+
+def _in_folder(name: HubName, folder: Path) -> Found:
+    return name, folder, partial(_fetch, name, folder)
+
+
+def _in_gguf(name: HubName, path: Path) -> Found:
+    """The other parts of a split model go beside the file."""
+    inside = PurePosixPath(name.choice)
     folder = path.parents[len(inside.parts) - 1]
-    return path, lambda part: fetch(repo, folder, str(inside.with_name(part)))
+    return name, path, lambda part: _fetch(name, folder, str(inside.with_name(part)))
 
 
-def snapshot(repo: str) -> Path:
+def _download_gguf(name: HubName) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    file = str(PurePosixPath(name.choice))
+    with _explained(name, file):
+        if file not in hub_cache.cached_files(name):
+            _require_network(name, file)
+        return Path(hf_hub_download(name.repo, file, revision=name.revision))
+
+
+def _snapshot(name: HubName) -> Path:
     """The repository's folder in the cache, with all that vkq reads except perhaps the weights."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
-    with _explained(repo, "config.json"):
-        cached = try_to_load_from_cache(repo, "config.json")
-        if isinstance(cached, str) and _has_small_files(Path(cached).parent):
-            return Path(cached).parent
-        folder = snapshot_download(repo, allow_patterns=["config.json", INDEX, *TOKENIZER_FILES])
+    download = partial(snapshot_download, name.repo, revision=name.revision)
+    with _explained(name, "config.json"):
+        folder = download(allow_patterns=["config.json", INDEX, *TOKENIZER_FILES])
     if not Path(folder, "config.json").exists():
         raise ModelError(
-            f"{repo} has no config.json: use a repository with a safetensors model, "
-            f"or name a GGUF file, as in {repo}:model-Q4_0.gguf"
+            f"{name} has no config.json: use a repository with a safetensors or GGUF model"
         )
     return Path(folder)
 
 
-def fetch(repo: str, folder: Path, name: str) -> None:
-    """Add a file to a snapshot."""
+def _fetch(name: HubName, folder: Path, file: str) -> None:
+    """Adds a file to a snapshot."""
     from huggingface_hub import hf_hub_download
 
-    with _explained(repo, name):
-        hf_hub_download(repo, name, revision=folder.name)
+    with _explained(name, file):
+        hf_hub_download(name.repo, file, revision=folder.name)
 
 
-def _require_network(repo: str, name: str) -> None:
+def _require_network(name: HubName, file: str) -> None:
     """Tries the hub once. A download would retry for half a minute before it gave up."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    url = hf_hub_url(repo, name)
+    url = hf_hub_url(name.repo, file, revision=name.revision)
     try:
         get_hf_file_metadata(url)
     except errors.HfHubHTTPError:
@@ -86,9 +147,10 @@ def _has_small_files(folder: Path) -> bool:
 
 
 @contextmanager
-def _explained(repo: str, name: str) -> Iterator[None]:
+def _explained(model: HubName, name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
+    repo = model.repo
     try:
         yield
     except errors.GatedRepoError:
@@ -100,16 +162,21 @@ def _explained(repo: str, name: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a model on the hub: "
             "check the spelling, or run `hf auth login` if it is private"
         ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(
+            f"{repo} has no revision {model.revision or 'main'}: "
+            "give one of its branches, tags or commits after @"
+        ) from None
     except errors.RemoteEntryNotFoundError:
-        if name.lower().endswith(".gguf"):
+        if is_gguf(name):
             raise ModelError(f"{repo} has no {name}: check its list of files on the hub") from None
         raise ModelError(
             f"{repo} has no {name}: use a repository with safetensors weights "
-            f"(pickled ones can run code, and are never loaded), or give {repo}:FILE.gguf"
+            "(pickled ones can run code, and are never loaded), or its GGUF version"
         ) from None
     except errors.LocalEntryNotFoundError as error:
         raise ModelError(
-            f"{repo} is not a folder, is not cached, and cannot be downloaded "
+            f"{model} is not a folder, is not cached, and cannot be downloaded "
             f"({_first_line(error.__cause__ or error)}): "
             "check the name and the network, and unset HF_HUB_OFFLINE"
         ) from None

@@ -7,11 +7,13 @@ from typing import Any
 import click
 
 from vkq.cli.bench import bench
+from vkq.cli.cache import cache
 from vkq.cli.chat import chat
 from vkq.cli.compare import compare
 from vkq.cli.devices import devices
 from vkq.cli.inspect import inspect
 from vkq.cli.perplexity import perplexity
+from vkq.cli.pull import pull
 from vkq.cli.quantize import quantize
 from vkq.cli.run import run
 from vkq.cli.serve import serve
@@ -53,5 +55,18 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-for _command in (run, chat, serve, devices, quantize, inspect, compare, perplexity, bench, tune):
+for _command in (
+    run,
+    chat,
+    serve,
+    pull,
+    cache,
+    devices,
+    quantize,
+    inspect,
+    compare,
+    perplexity,
+    bench,
+    tune,
+):
     main.add_command(_command)

@@ -25,7 +25,9 @@ def stored_graph(model: str, precision: Mapping[str, Any]) -> "Graph":
 
     wanted, checkpoint = QuantizeOptions(**precision), open_checkpoint(model)
     with progress_bar("Quantizing") as report:
-        return wanted.quantize(build_graph(checkpoint), checkpoint.fingerprint, report)
+        return wanted.quantize(
+            build_graph(checkpoint), checkpoint.fingerprint, report, checkpoint.origin
+        )
 
 
 def random_graph(

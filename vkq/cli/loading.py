@@ -25,6 +25,8 @@ def start(loader: "Loader") -> "Engine":
         engine = loader.start(report)
     note(f"Backend: {loader.backend.name} on {loader.backend.device}")
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")
+    if loader.options.context is None and loader.context < loader.max_context:
+        note(f"Context: {loader.context} tokens (--context takes up to {loader.max_context})")
     capabilities = getattr(loader.backend, "capabilities", None)
     if isinstance(capabilities, Capabilities) and not capabilities.is_gpu:
         note("This driver runs on the CPU, and may compile kernels for minutes before it answers")

@@ -95,7 +95,10 @@ step_options = _together(
 )
 
 context_option = click.option(
-    "--context", "-c", type=int, help="Most tokens in the KV cache.  [default: up to 4096]"
+    "--context",
+    "-c",
+    type=int,
+    help="Most tokens in the KV cache.  [default: the model's, up to 32768]",
 )
 
 # With `device_options`, these are the keywords of `loading.open_loader`.

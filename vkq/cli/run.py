@@ -35,7 +35,7 @@ def run(
 ) -> None:
     """Stream an answer to PROMPT, or to standard input.
 
-    MODEL is a Hugging Face id, a folder, a .gguf file, or owner/repo:file.gguf.
+    MODEL is a folder, a .gguf file, or a Hugging Face id or address, as in owner/repo:Q4_K_M.
     """
     from vkq.api.model import Model
     from vkq.engine import checks

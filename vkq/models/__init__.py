@@ -44,9 +44,9 @@ _LAYOUTS = {name: family.safetensors for family in _FAMILIES for name in family.
 _ARCHITECTURES = [architecture for family in _FAMILIES for architecture in family.gguf]
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """Open a folder or a GGUF file, or else a Hugging Face id or `owner/repo:file.gguf`."""
-    return checkpoints.read_checkpoint(model, _LAYOUTS, _ARCHITECTURES)
+def open_checkpoint(model: str | os.PathLike[str], update: bool = False) -> Checkpoint:
+    """Open a folder, a GGUF file, or a model on the hub, whose newest files `update` gets."""
+    return checkpoints.read_checkpoint(model, _LAYOUTS, _ARCHITECTURES, update)
 
 
 def build_graph(checkpoint: Checkpoint) -> Graph:

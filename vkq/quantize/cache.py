@@ -4,7 +4,8 @@ import json
 import logging
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,32 @@ from vkq.weights.projection import Projection
 _log = logging.getLogger(__name__)
 
 
-def save(path: Path, projections: Sequence[Projection]) -> None:
-    try_to_write(path, *encode(projections), what="the quantized model")
+@dataclass(frozen=True)
+class Label:
+    """What a quantized copy was made from, so that it can be listed and pruned."""
+
+    model: str
+    path: str
+    fingerprint: str
+    version: int  # of the method
+    details: str
+
+
+def save(path: Path, projections: Sequence[Projection], label: Label) -> None:
+    """Also removes the copies of what the model's files held before, which nothing would find."""
+    for other in path.parent.glob("*.safetensors"):
+        old = read_label(other) if label.path else None
+        if old and old.path == label.path and old.fingerprint != label.fingerprint:
+            with suppress(OSError):  # Windows keeps a file that is mapped
+                other.unlink()
+    try_to_write(path, *encode(projections), what="the quantized model", label=label)
+
+
+def read_label(path: Path) -> Label | None:
+    try:
+        return Label(**json.loads(map_tensors(path)[1]["label"]))
+    except (ModelError, KeyError, TypeError, ValueError):
+        return None
 
 
 def load(path: Path, originals: Sequence[Projection]) -> list[Projection] | None:
@@ -34,16 +59,23 @@ def load(path: Path, originals: Sequence[Projection]) -> list[Projection] | None
         return None
 
 
-def write(path: Path, index: Any, arrays: Mapping[str, np.ndarray]) -> None:
+def write(
+    path: Path, index: Any, arrays: Mapping[str, np.ndarray], label: Label | None = None
+) -> None:
     """Writes arrays and an index, which is anything that JSON holds, with a checksum."""
     text = json.dumps(index)
+    metadata = {"index": text, "checksum": _checksum(text, arrays)}
+    if label:
+        metadata["label"] = json.dumps(asdict(label))
     with atomic_write(path) as file:
-        write_tensors(file, arrays, {"index": text, "checksum": _checksum(text, arrays)})
+        write_tensors(file, arrays, metadata)
 
 
-def try_to_write(path: Path, index: Any, arrays: Mapping[str, np.ndarray], what: str) -> None:
+def try_to_write(
+    path: Path, index: Any, arrays: Mapping[str, np.ndarray], what: str, label: Label | None = None
+) -> None:
     try:
-        write(path, index, arrays)
+        write(path, index, arrays, label)
     except OSError as error:
         _log.warning("cannot cache %s (%s): set VKQ_CACHE to a folder", what, error)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from vkq.checkpoints.checkpoint import Origin
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.engine import checks
 from vkq.errors import InputError
@@ -38,7 +39,13 @@ class QuantizeOptions:
         if self.act_bits is not None:
             check_act_bits(self.act_bits)
 
-    def quantize(self, graph: Graph, fingerprint: str, progress: Progress | None = None) -> Graph:
+    def quantize(
+        self,
+        graph: Graph,
+        fingerprint: str,
+        progress: Progress | None = None,
+        origin: Origin = Origin(),
+    ) -> Graph:
         graph = quantize_graph(
             graph,
             fingerprint=fingerprint,
@@ -46,6 +53,7 @@ class QuantizeOptions:
             mode=self.mode,
             head_bits=self.head_bits,
             report=progress,
+            origin=origin,
         )
         # Only what will run is read: a cached quantized model never touches its float original.
         require_finite_weights(projection for projection, _ in graph.block_projections())

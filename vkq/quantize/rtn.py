@@ -13,6 +13,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from vkq.checkpoints.checkpoint import Origin
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.errors import InputError
 from vkq.files import cache_dir
@@ -54,12 +55,13 @@ def quantize_graph(
     mode: str | None = None,
     head_bits: int | None = None,
     report: Report | None = None,
+    origin: Origin = Origin(),
 ) -> Graph:
     """The graph within a budget of `bits`, or in one `mode`; with neither, its blocks as they are.
 
     Low-bit matrices that already meet the request are left alone.
-    `fingerprint` stands for the weights in the cache. `report(done, total)` counts weights, and is
-    not called when the result is cached.
+    `fingerprint` stands for the weights in the cache, and `origin` names them there.
+    `report(done, total)` counts weights, and is not called when the result is cached.
     """
     _check_settings(bits, mode, head_bits)
     asked = bits is not None or mode is not None
@@ -81,7 +83,10 @@ def quantize_graph(
     if results is None:
         require_finite_weights(originals)  # now, not minutes into the work
         results = _run_all(jobs, report or (lambda done, total: None))
-        cache.save(path, results)
+        given = {"--bits": bits, "--mode": mode, "--head-bits": head_bits}
+        details = " ".join(f"{option} {v}" for option, v in given.items() if v is not None)
+        label = cache.Label(origin.name, origin.path, fingerprint, METHOD_VERSION, details)
+        cache.save(path, results, label)
         results = cache.load(path, originals) or results  # mapped, the system can page them out
     changed = dict(zip(originals, results, strict=True))
     return graph.map_projections(lambda projection: changed.get(projection, projection))

@@ -15,7 +15,9 @@ def inspect_model(
 ) -> tuple[dict[str, Any], Graph]:
     """A model's facts and its graph. Sizes are as vkq holds the matrices, not as the file does."""
     checkpoint = open_checkpoint(model)
-    graph = options.quantize(build_graph(checkpoint), checkpoint.fingerprint, progress)
+    graph = options.quantize(
+        build_graph(checkpoint), checkpoint.fingerprint, progress, checkpoint.origin
+    )
     hidden, layers = graph.hidden.width, graph.body.find(Attention)
     table, *head = ((projection, hidden) for projection in graph.vocabulary_projections())
     everything = [table, *graph.block_projections(), *head]

@@ -102,7 +102,7 @@ def test_each_kind_of_device_gets_the_memory_that_suits_it():
 def test_free_memory_by_kind_of_device(monkeypatch, is_discrete, heaps, wanted):
     found = [MemoryHeap(64 * GIB, free * GIB, is_local) for free, is_local in heaps]
     monkeypatch.setattr(memory_types, "memory_of", lambda _: ([], found))
-    monkeypatch.setattr(memory_types, "_free_on_host", lambda: 5 * GIB)
+    monkeypatch.setattr(memory_types, "free_on_host", lambda: 5 * GIB)
     physical = find_device()
     gpu = replace(physical.capabilities, is_gpu=True)
     assert free_bytes(replace(physical, is_discrete=is_discrete, capabilities=gpu)) == wanted * GIB

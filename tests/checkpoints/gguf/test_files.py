@@ -201,13 +201,17 @@ def test_what_a_failed_download_leaves(tmp_path, content, message):
         open_checkpoint(tmp_path / PATH)
 
 
-def test_a_folder_of_gguf_files_suggests_one(tmp_path):
-    (tmp_path / PATH).touch()
-    with pytest.raises(ModelError, match=r"give a GGUF file, such as .*model\.gguf"):
+def test_a_folder_opens_its_one_gguf_and_lists_several(tmp_path):
+    for name in PATH, "mmproj-F16.gguf", "config.json":
+        (tmp_path / name).touch()
+    with pytest.raises(ModelError, match=r"model\.gguf.*it is empty"):
+        open_checkpoint(tmp_path)
+    (tmp_path / "other.gguf").touch()
+    with pytest.raises(ModelError, match=r"Give one of:\n.*model\.gguf\n.*other\.gguf$"):
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "", "../a.gguf", "/a.gguf", "a\\..\\..\\b.gguf"])
+@pytest.mark.parametrize("name", ["", "../a.gguf", "/a.gguf", "a\\..\\..\\b.gguf"])
 def test_a_hub_file_is_a_gguf_inside_its_repository(name):
     with pytest.raises(ModelError, match="not the name of a GGUF file"):
         open_checkpoint(f"owner/repo:{name}")

@@ -333,9 +333,9 @@ def test_what_is_wrong_with_a_split_model_is_named(llama, path):
 
 def test_the_hub_gives_the_named_files_parts_and_only_once(hub, llama, tmp_path):
     hub.folder = tmp_path / "repository"
-    hub.folder.mkdir()
+    (hub.folder / "Q4_0").mkdir(parents=True)
     llama.write(hub.folder / "other.gguf")
-    name = f"owner/model:Q4_0/{llama.write(hub.folder / 'm.gguf', split_max_tensors=8).name}"
+    name = f"owner/model:Q4_0/{llama.write(hub.folder / 'Q4_0/m.gguf', split_max_tensors=8).name}"
     assert "is not cached" in hub.open(name, HF_HUB_OFFLINE="1")
     assert hub.open(name) == "300 True"
     assert not [path for path in hub.requests if "other" in path]
@@ -343,4 +343,4 @@ def test_the_hub_gives_the_named_files_parts_and_only_once(hub, llama, tmp_path)
     assert hub.open(name) == "300 True"
     assert hub.requests == []
     assert "has no typo.gguf" in hub.open("owner/model:typo.gguf")
-    assert "name a GGUF file" in hub.open("owner/model")
+    assert "has 2 GGUF models" in hub.open("owner/model")

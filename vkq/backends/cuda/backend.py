@@ -38,6 +38,10 @@ class CudaBackend:
         self._resident = ResidentMatmuls(gpu)
         self._closed = False
 
+    def free_bytes(self) -> int:
+        with self._using():
+            return self.gpu.free_bytes()
+
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> DeviceRunner[CudaDevice]:

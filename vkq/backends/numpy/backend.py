@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from vkq.backends.base import CacheShape, DispatchOrder
+from vkq.backends.host_memory import free_on_host
 from vkq.backends.numpy.runner import NumpyRunner
 from vkq.graph.graph import Graph
 from vkq.weights.float_cache import SLICE_ELEMENTS, FloatCache, cache_cap, row_slices
@@ -16,6 +17,10 @@ from vkq.weights.projection import Projection, converted
 class NumpyBackend:
     name = "numpy"
     device = "CPU"
+
+    def free_bytes(self) -> int:
+        """Half of the host's, as this backend holds as float32 what a device holds as float16."""
+        return (free_on_host() or 0) // 2
 
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"

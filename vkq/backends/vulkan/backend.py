@@ -57,6 +57,9 @@ class VulkanBackend:
             self._spaces = [other for other in self._spaces if not other.closed] + [space]
         return space
 
+    def free_bytes(self) -> int:
+        return free_bytes(self.physical)
+
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> VulkanRunner:

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
+from vkq.backends.host_memory import free_on_host
 from vkq.backends.vulkan.loader import ffi, lib, vk
 from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.errors import InputError
@@ -80,20 +80,8 @@ def free_bytes(physical: PhysicalDevice) -> int:
     heaps = memory_of(physical)[1]
     if physical.is_discrete:
         return max(heap.free for heap in heaps if heap.is_local)
-    on_device, on_host = sum(heap.free for heap in heaps), _free_on_host()
+    on_device, on_host = sum(heap.free for heap in heaps), free_on_host()
     if not physical.capabilities.is_gpu:  # its heap's size may be a mere constant
         return on_host or on_device
     # Of several heaps, one may be set aside where the system doesn't count it.
     return min(on_device, on_host or on_device) if len(heaps) == 1 else on_device
-
-
-def _free_on_host() -> int | None:
-    """The host's free bytes.
-
-    They include swap, as Android makes room by compressing other programs into it.
-    """
-    try:
-        lines = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        return sum(int(lines[name].split()[0]) for name in ("MemAvailable", "SwapFree")) << 10
-    except (OSError, KeyError, ValueError):
-        return None

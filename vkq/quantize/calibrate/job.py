@@ -97,7 +97,11 @@ def quantize_model(
         with bars("Quantizing the embedding") as report:
             head_bits = options.head_bits or _HEAD_BITS
             start = quantize_graph(
-                graph, fingerprint=checkpoint.fingerprint, head_bits=head_bits, report=report
+                graph,
+                fingerprint=checkpoint.fingerprint,
+                head_bits=head_bits,
+                report=report,
+                origin=checkpoint.origin,
             )
         with bars("Quantizing") as report, output.explained():
             work = output.work / _key(*inputs, options, sq, outliers)
