@@ -1,6 +1,7 @@
 """BitNet, unpacked, GPTQ and AWQ checkpoints, on the NumPy backend."""
 
 import json
+import shutil
 from functools import cache, partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import vkq
 from matrices import mean_kl
 from running import graph_of
-from tiny_formats import CASES, bitnet, gptq, write_case, write_converted
+from tiny_formats import CASES, awq, bitnet, gptq, write_case, write_converted
 from tiny_models import VOCABULARY, oracle_logits, write_llama
 from vkq.backends import open_backend
 from vkq.checkpoints import unpacked
@@ -169,6 +170,9 @@ def test_gptq_versions_agree_and_a_mislabelled_one_is_refused(tmp_path):
         ("gptq2", {"group_size": 24}, "group_size 24"),
         ("gptq2", {"checkpoint_format": "marlin"}, "gptq or gptq_v2, not 'marlin'"),
         ("gptq2", {"dynamic": {"-:.*mlp": {}}}, "dynamic"),
+        ("gptq2", {"rotation": "hadamard"}, "rotation"),
+        ("gptq2", {"activation": {"mode": "w4afp8"}}, "activation"),
+        ("awq", {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
         ("awq", {"version": "gemv"}, "'gemv'.*use .* 'gemm'"),
         ("awq", {"quant_method": "compressed-tensors"}, "'compressed-tensors'"),
     ],
@@ -178,6 +182,59 @@ def test_unsupported_settings_are_refused_by_name(tmp_path, name, changes, messa
     edit_settings(folder, **changes)
     with pytest.raises(ModelError, match=message):
         graph_of(folder)
+
+
+@pytest.mark.parametrize("convert", [partial(gptq, bits=3), partial(awq, sym=True)])
+def test_zero_points_of_three_bit_gptq_and_of_symmetric_awq(tmp_path, convert):
+    stored, twin = write_converted(tmp_path, "llama", convert)
+    true = safetensors.numpy.load_file(twin / "model.safetensors")
+    for projection, _ in graph_of(stored).block_projections():
+        np.testing.assert_array_equal(projection.matrix.to_float(), true[projection.name])
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "weights", "keys"),
+    [
+        ("gptq2", "quantize_config.json", "gptq_model-2bit-16g", {}),
+        ("awq", "quant_config.json", "awq_w4_g64", {"bits": "w_bit", "group_size": "q_group_size"}),
+    ],
+)
+def test_a_tools_own_files_serve(case, tmp_path, name, file, weights, keys):
+    stored, twin = case(name)
+    settings = json.loads((stored / "config.json").read_text())["quantization_config"]
+    settings = {keys.get(k, k): v for k, v in settings.items() if k != "quant_method"}
+    (tmp_path / file).write_text(json.dumps(settings))
+    shutil.copy(twin / "config.json", tmp_path)
+    shutil.copy(stored / "model.safetensors", tmp_path / f"{weights}.safetensors")
+    np.testing.assert_array_equal(logits_of(tmp_path), logits_of(stored))
+
+    shutil.copy(stored / "config.json", tmp_path)
+    for change, message in ({"rotation": "random"}, "rotation"), ({"bits": 8}, "bits is"):
+        (tmp_path / file).write_text(json.dumps(settings | change))
+        with pytest.raises(ModelError, match=f"{message}.* in .*{file}"):
+            graph_of(tmp_path)
+
+
+def test_the_config_chooses_among_sets_of_weights(case, tmp_path):
+    stored, _ = case("llama")
+    config = json.loads((stored / "config.json").read_text())
+    shutil.copy(stored / "model.safetensors", tmp_path / "b.safetensors")
+    (tmp_path / "a.safetensors").touch()
+
+    def logits_with(**keys):
+        (tmp_path / "config.json").write_text(json.dumps(config | keys))
+        return logits_of(tmp_path)
+
+    with pytest.raises(ModelError, match="several .*a.safetensors, b.safetensors"):
+        logits_with()
+    with pytest.raises(ModelError, match="outside its folder"):
+        logits_with(transformers_weights="../b.safetensors")
+    (tmp_path / "model.safetensors").touch()
+    named = logits_with(transformers_weights="b.safetensors")
+    np.testing.assert_array_equal(named, logits_of(stored))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ModelError, match="adapter_config.json"):
+        logits_of(tmp_path)
 
 
 def test_quantized_weights_with_no_settings_are_refused(tmp_path):

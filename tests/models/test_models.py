@@ -197,3 +197,50 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, changes, message):
     edit_config(write_llama(tmp_path, tokenizer=False), **changes)
     with pytest.raises(ModelError, match=message):
         build_graph(open_checkpoint(tmp_path))
+
+
+def with_keys(folder, **keys):
+    """Unlike `edit_config`, this writes nulls."""
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    return folder
+
+
+ADDED_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "context"),
+    [
+        ("qwen3", {"rope_scaling": ADDED_YARN}, 128),
+        ("olmo2", {"rope_scaling": ADDED_YARN, "original_max_position_embeddings": 24}, 96),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 3.0, "truncate": None}}, 96),
+        ("mistral", {"rope_scaling": {"type": "linear", "factor": 2.5}}, 80),
+    ],
+)
+def test_scaling_that_a_user_adds_lengthens_the_context(tmp_path, model_type, keys, context):
+    write_model(tmp_path, model_type, tokenizer=False, max_position_embeddings=32)
+    assert_logits(with_keys(tmp_path, **keys), oracle_logits(tmp_path, IDS))
+    with pytest.raises(vkq.Error, match=str(context)):
+        vkq.load(tmp_path, backend="numpy", context=context + 1)
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "smollm3"])
+def test_only_the_layers_that_a_config_lists_slide(tmp_path, model_type):
+    write_model(tmp_path, model_type, tokenizer=False)
+    kinds = ["full_attention", "sliding_attention"]
+    with_keys(tmp_path, layer_types=kinds, sliding_window=9, head_dim=32)
+    assert_logits(tmp_path, oracle_logits(tmp_path, IDS))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope_parameters": None, "rope_theta": None}, "rope_theta in .* is null"),
+        ({"rope_parameters": {"rope_theta": None}}, "rope_theta in rope_parameters .* is null"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+)
+def test_a_key_that_changes_the_answer_is_not_passed_over(tmp_path, keys, message):
+    with pytest.raises(ModelError, match=message):
+        vkq.load(with_keys(write_llama(tmp_path, tokenizer=False), **keys), backend="numpy")

@@ -78,7 +78,7 @@ def gptq(weight, bias, *, bits=4, group_size=32, sym=False, desc_act=False, vers
     codes, zeros, scales, true = _round(weight, groups, bits, sym)
     parts = {
         "qweight": _words(codes, bits).T,
-        "qzeros": _words((zeros.T - (version == "gptq")) % 2**bits, bits),
+        "qzeros": _less_one(zeros.T, bits) if version == "gptq" else _words(zeros.T, bits),
         "scales": scales.T,
         "g_idx": groups.astype(np.int32),
         "bias": np.zeros(len(weight), np.float16) if bias is None else bias,
@@ -88,8 +88,8 @@ def gptq(weight, bias, *, bits=4, group_size=32, sym=False, desc_act=False, vers
     return parts, true, {"quantization_config": settings}
 
 
-def awq(weight, bias):
-    codes, zeros, scales, true = _round(weight, np.arange(weight.shape[1]) // 64, 4, sym=False)
+def awq(weight, bias, *, sym=False):
+    codes, zeros, scales, true = _round(weight, np.arange(weight.shape[1]) // 64, 4, sym)
     order = [first + i for first in range(0, len(weight), 8) for i in (0, 2, 4, 6, 1, 3, 5, 7)]
     parts = {
         "qweight": _words(codes[order].T, 4),
@@ -97,7 +97,7 @@ def awq(weight, bias):
         "scales": scales.T,
     }
     settings = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}
-    return parts, true, {"quantization_config": settings}
+    return parts, true, {"quantization_config": settings | {"zero_point": not sym}}
 
 
 def _round(weight, groups, bits, sym):
@@ -110,6 +110,13 @@ def _round(weight, groups, bits, sym):
     wide = scales.astype(np.float32)[:, groups]
     codes = (np.rint(weight / wide).astype(int) + zeros[:, groups]).clip(0, top)
     return codes, zeros, scales, (wide * (codes - zeros[:, groups])).astype(np.float32)
+
+
+def _less_one(zeros, bits):
+    """GPTQModel subtracts from whole words, except at 3 bits, where fields straddle them."""
+    if bits == 3:
+        return _words((zeros - 1) % 8, 3)
+    return _words(zeros, bits) - _words(np.ones_like(zeros), bits)
 
 
 def _words(fields, bits):

@@ -4,6 +4,8 @@ import os
 
 from vkq import checkpoints
 from vkq.checkpoints import Checkpoint
+from vkq.checkpoints.config import Config
+from vkq.checkpoints.saved import is_saved
 from vkq.errors import ModelError
 from vkq.graph.graph import Graph
 from vkq.models import (
@@ -22,6 +24,7 @@ from vkq.models import (
 )
 from vkq.models.family import Family
 from vkq.models.layers import Weights
+from vkq.models.rope import require_no_null_theta
 
 __all__ = ["build_graph", "open_checkpoint"]
 
@@ -56,7 +59,18 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
             f"architecture {model_type!r} is not supported: "
             f"use a model of type {', '.join(_BUILDS)}"
         )
+    if not is_saved(checkpoint.config):  # those must keep opening, whoever wrote them
+        _require_runnable(checkpoint.config)
     graph = _BUILDS[model_type](checkpoint.config, Weights(checkpoint))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     checkpoint.require_all_used(except_endings=(".rotary_emb.inv_freq",))
     return graph
+
+
+def _require_runnable(config: Config) -> None:
+    """Refuses the settings that no family reads, or that its defaults would hide."""
+    text = config.section("text_config")
+    config = text if text.values else config
+    require_no_null_theta(config)
+    if not config.flag("is_causal", True):
+        raise ModelError(f"{config.source} turns is_causal off: use a model that generates")

@@ -20,7 +20,7 @@ from vkq.models.layers import (
     rms_norm,
     vocabulary,
 )
-from vkq.models.rope import read_rope
+from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import read_heads
 
 _END_OF_TURN = "<|eot_id|>"
@@ -47,7 +47,7 @@ def build(c: Config, w: Weights) -> Graph:
         h = gate_and_up(rms_norm(x, layer["post_attention_layernorm"], c), mlp, c)
         x = x + linear(rms_norm(h, mlp["ffn_sub_norm"], c), mlp["down_proj"], x.width)
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
-    return g.graph(logits, c.count("max_position_embeddings", 2048))
+    return g.graph(logits, read_context(c, 2048))
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
@@ -87,10 +87,12 @@ def _with_repaired_tokenizer(metadata: Config) -> Config:
 def _is_2b_4t(metadata: Config) -> bool:
     """Whether this is BitNet b1.58 2B-4T.
 
-    The name `bitnet` serves both generations. The first has a SentencePiece vocabulary.
+    Converters give both generations the same names. The first has a SentencePiece vocabulary.
     """
-    name = metadata.text("general.architecture")
-    return name != "bitnet" or metadata.text("tokenizer.ggml.model", "") == "gpt2"
+    vocabulary = metadata.text("tokenizer.ggml.model", "")
+    if vocabulary in ("llama", "gpt2"):
+        return vocabulary == "gpt2"
+    return metadata.text("general.architecture") != "bitnet"
 
 
 _GGUF = Architecture(

@@ -10,7 +10,7 @@ from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, vocabulary
-from vkq.models.rope import read_rope
+from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import all_but_every, read_cap, read_heads, read_sliding, read_window
 
 # GGUF's converter has added the 1 to each norm's weight. This config key, vkq's own, says so.
@@ -34,7 +34,7 @@ def build(c: Config, w: Weights) -> Graph:
         x = x + norm(h, layer["post_feedforward_layernorm"], c)
     logits = norm(x, w["model.norm"], c).matmul(head)
     logits = logits.soft_cap(read_cap(c, "final_logit_softcapping", 30))
-    return g.graph(logits, c.count("max_position_embeddings"))
+    return g.graph(logits, read_context(c))
 
 
 def norm(x: Tensor, w: Weights, c: Config, size: int | None = None) -> Tensor:

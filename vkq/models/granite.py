@@ -9,7 +9,7 @@ from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
-from vkq.models.rope import read_rope
+from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import read_heads
 
 
@@ -26,7 +26,7 @@ def build(c: Config, w: Weights) -> Graph:
         h = rms_norm(x, layer["post_attention_layernorm"], c)
         x = x + gated_mlp(h, layer["mlp"], c, mlp_bias) * residual
     logits = rms_norm(x, w["model.norm"], c).matmul(head) * (1 / c.number("logits_scaling", 1))
-    return g.graph(logits, c.count("max_position_embeddings", 2048))
+    return g.graph(logits, read_context(c, 2048))
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from vkq.models import gguf, mistral
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.multimodal import LANGUAGE_MODEL, text_config
-from vkq.models.rope import read_rope, rope_settings
+from vkq.models.rope import read_context, read_rope, rope_settings
 from vkq.models.settings import read_heads, read_window
 
 _DEFAULT_ROPE = {
@@ -50,7 +50,7 @@ def _build_multimodal(c: Config, w: Weights) -> Graph:
 
 
 def _query_factors(c: Config) -> np.ndarray:
-    rope, context = rope_settings(c), c.count("max_position_embeddings")
+    rope, context = rope_settings(c), read_context(c)
     if context > _LONGEST_CONTEXT:
         raise ModelError(
             f"max_position_embeddings in {c.source} must be at most {_LONGEST_CONTEXT}"

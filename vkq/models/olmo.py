@@ -9,7 +9,7 @@ from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
-from vkq.models.rope import read_local_and_global_rope
+from vkq.models.rope import read_context, read_local_and_global_rope, read_rope
 from vkq.models.settings import all_but_every, read_heads, read_sliding, read_window
 
 
@@ -17,6 +17,8 @@ def build(c: Config, w: Weights) -> Graph:
     c = c.with_defaults(rms_norm_eps=1e-5)
     bias, slides = c.flag("attention_bias", False), read_sliding(c, all_but_every(1))
     local_rope, global_rope = read_local_and_global_rope(c, read_heads(c).size)
+    if c.text("model_type") == "olmo2":  # which has neither windows nor a RoPE for each layer
+        global_rope, slides = read_rope(c, read_heads(c).size), all_but_every(1)
     local_window, g = read_window(c), Builder()
     table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
     x = g.embed(table, c.count("hidden_size"))
@@ -29,7 +31,7 @@ def build(c: Config, w: Weights) -> Graph:
         x = x + rms_norm(h, layer["post_attention_layernorm"], c)
         x = x + rms_norm(gated_mlp(x, layer["mlp"], c), layer["post_feedforward_layernorm"], c)
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
-    return g.graph(logits, c.count("max_position_embeddings", 2048))
+    return g.graph(logits, read_context(c, 2048))
 
 
 def _build_olmo3(c: Config, w: Weights) -> Graph:

@@ -9,7 +9,7 @@ from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
-from vkq.models.rope import read_rope
+from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import read_heads, read_sliding, read_window
 
 
@@ -30,7 +30,7 @@ def build(c: Config, w: Weights) -> Graph:
         x = x + linear(h, attention["o_proj"], x.width, bias)
         x = x + gated_mlp(rms_norm(x, layer["post_attention_layernorm"], c), layer["mlp"], c)
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
-    return g.graph(logits, c.count("max_position_embeddings"))
+    return g.graph(logits, read_context(c))
 
 
 def _windows(config: Config) -> Callable[[int], int | None]:

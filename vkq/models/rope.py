@@ -7,6 +7,9 @@ from vkq.errors import ModelError
 from vkq.graph.ops import Rotary
 from vkq.models.settings import FULL, SLIDING
 
+_ORIGINAL = "original_max_position_embeddings"
+_LONGEST = 1 << 24  # positions that scaling may reach
+
 
 def read_rope(config: Config, head_size: int) -> Rotary:
     if _rotated_share(config) != 1:
@@ -33,15 +36,46 @@ def read_local_and_global_rope(
     local, full = parameters.section(SLIDING), parameters.section(FULL)
     if not (local.values or full.values):
         full = parameters
+        local_theta = local_theta or _theta(config, rope_settings(config))
     full = Config(full.values | config.section("rope_scaling").values, full.source)
-    theta = config.number("rope_local_base_freq", local_theta or _theta(config, full))
+    theta = config.number("rope_local_base_freq", local_theta or _theta(config, local))
     local = local.with_defaults(rope_theta=theta)
     return _rotary(config, local, head_size), _rotary(config, full, head_size)
 
 
+def read_context(config: Config, default: int | None = None) -> int:
+    """The most positions.
+
+    Users add YaRN or linear scaling to a config, and leave max_position_embeddings as it was.
+    """
+    longest, settings = config.count("max_position_embeddings", default), rope_settings(config)
+    if _kind(settings) not in ("yarn", "linear"):
+        return longest
+    original = min(settings.count(_ORIGINAL, longest), longest)
+    stretched = min(original, _LONGEST) * settings.number("factor")
+    return max(longest, int(min(stretched, _LONGEST)))
+
+
+def require_no_null_theta(config: Config) -> None:
+    """Refuses a null where the base should be. transformers cannot run that either."""
+    flat = rope_settings(config)
+    nested = [section for kind in (FULL, SLIDING) if (section := flat.section(kind)).values]
+    for settings in nested or [flat]:
+        holder = settings if "rope_theta" in settings.values else config
+        if holder.values.get("rope_theta", 1) is None:
+            raise ModelError(f"rope_theta in {holder.source} is null: give the model's RoPE base")
+
+
 def rope_settings(config: Config) -> Config:
     older = config.section("rope_scaling")
-    return older if older.values else config.section("rope_parameters")
+    settings = older if older.values else config.section("rope_parameters")
+    if config.values.get(_ORIGINAL) is None:
+        return settings
+    return settings.with_values(**{_ORIGINAL: config.count(_ORIGINAL)})  # as in transformers
+
+
+def _kind(settings: Config) -> str:
+    return settings.text("rope_type", settings.text("type", "default"))
 
 
 def _rotated_share(config: Config) -> float:
@@ -54,7 +88,7 @@ def _theta(config: Config, settings: Config) -> float:
 
 
 def _rotary(config: Config, settings: Config, size: int) -> Rotary:
-    kind = settings.text("rope_type", settings.text("type", "default"))
+    kind = _kind(settings)
     if kind not in _SCALINGS:
         raise ModelError(
             f"RoPE type {kind!r} is not supported: use a model with {', '.join(_SCALINGS)} RoPE"
@@ -90,7 +124,7 @@ def _yarn(frequencies: np.ndarray, settings: Config) -> Rotary:
     turns = np.array([settings.number("beta_fast", 32), settings.number("beta_slow", 1)])
     decay = np.log(settings.number("rope_theta")) / pairs
     first, last = np.log(original / (2 * np.pi * turns)) / decay
-    if settings.flag("truncate", True):
+    if settings.flag("truncate", "truncate" not in settings.values):  # a null is false
         first, last = np.floor(first), np.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)

@@ -9,7 +9,7 @@ from vkq.graph.graph import Graph
 from vkq.models import gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
-from vkq.models.rope import read_rope
+from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import all_but_every, read_heads, read_sliding, read_window
 
 
@@ -18,7 +18,8 @@ def build(c: Config, w: Weights) -> Graph:
     bias, mlp_bias = c.flag("attention_bias", False), c.flag("mlp_bias", False)
     has_rope = _layers_with_rope(c)
     slides = read_sliding(c, lambda index: not has_rope(index))
-    window = read_window(c, default=None) if c.flag("use_sliding_window", False) else None
+    has_windows = c.flag("use_sliding_window", False) or c.texts("layer_types", [])
+    window = read_window(c, default=None) if has_windows else None
     rope, g = read_rope(c, read_heads(c).size), Builder()
     table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
     x = g.embed(table, c.count("hidden_size"))
@@ -30,7 +31,7 @@ def build(c: Config, w: Weights) -> Graph:
         h = rms_norm(x, layer["post_attention_layernorm"], c)
         x = x + gated_mlp(h, layer["mlp"], c, mlp_bias)
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
-    return g.graph(logits, c.count("max_position_embeddings", 32768))
+    return g.graph(logits, read_context(c, 32768))
 
 
 def _layers_with_rope(c: Config) -> Callable[[int], bool]:

@@ -26,10 +26,10 @@ _FIELD_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # a word holds four even outputs, t
 def read_awq(settings: Config) -> Callable[[Shards], FloatWeights]:
     bits = settings.count("bits", _BITS)
     version = settings.text("version", settings.text("format", "gemm")).lower()
-    if (bits, version) != (_BITS, "gemm") or not settings.flag("zero_point", True):
+    if (bits, version) != (_BITS, "gemm"):  # with zero_point off, qzeros still holds the middle
         raise ModelError(
             f"the AWQ in {settings.source} (version {version!r}, {bits} bits) is not supported: "
-            "use a checkpoint of version 'gemm', with 4 bits and zero points"
+            "use a checkpoint of version 'gemm', with 4 bits"
         )
     return partial(_AwqWeights, bits=bits, group=read_group(settings))
 
@@ -47,5 +47,6 @@ class _AwqWeights(ZeroPointWeights):
         codes = np.ascontiguousarray(fields[:, _FIELD_OF_OUTPUT]).reshape(-1, columns)
         return codes[: stop - start]
 
-    def _zeros(self, layer: str, fields: np.ndarray, rows: int) -> np.ndarray:
+    def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
+        fields = unpack_fields(words, _BITS)
         return fields.reshape(-1, 8)[:, _FIELD_OF_OUTPUT].reshape(fields.shape)[:, :rows]

@@ -11,12 +11,15 @@ from vkq.checkpoints.safetensors.bitnet import read_bitnet
 from vkq.checkpoints.safetensors.float_weights import FloatWeights
 from vkq.checkpoints.safetensors.gptq import read_gptq
 from vkq.checkpoints.safetensors.layout import Layout
+from vkq.checkpoints.safetensors.quantization import read_quantization, weight_names
 from vkq.checkpoints.safetensors.shards import Fetch, Shards, open_shards
 from vkq.checkpoints.safetensors.tokenizer_files import read_tokenizer
 from vkq.checkpoints.saved import is_saved, open_saved
 from vkq.errors import ModelError
 
 Reader = Callable[[Shards], Weights]
+
+_ADAPTER = "adapter_config.json"
 
 # Each checks its quantization_config at once, and gives the reader to call after the download.
 _BY_METHOD: dict[str, Callable[[Config], Reader]] = {
@@ -34,25 +37,32 @@ def open_folder(
     config = read_config(folder / "config.json")
     if is_saved(config):
         return open_saved(folder, config, fetch)
-    reader = _reader(config)
+    if (folder / _ADAPTER).exists():
+        raise ModelError(
+            f"{folder / _ADAPTER} describes an adapter, which is not supported: merge it into the "
+            "weights with PEFT, or remove that file to run the model without it"
+        )
+    settings = read_quantization(folder, config)
+    reader = _reader(config, settings)
     layout = layouts.get(config.text("model_type", ""), Layout())
     tokenizer = read_tokenizer(folder, config, layout.stop_tokens)
 
     def open_weights() -> Weights:
-        return reader(layout.regularize(open_shards(folder, fetch)))
+        named = config.text("transformers_weights", "")
+        shards = open_shards(folder, fetch, named, weight_names(settings))
+        return reader(layout.regularize(shards))
 
     return Checkpoint(config, tokenizer, open_weights)
 
 
-def _reader(config: Config) -> Reader:
-    settings = config.section("quantization_config")
+def _reader(config: Config, settings: Config) -> Reader:
     if not settings.values:
         is_ternary = config.flag("is_bitnet_config", False)
         return read_bitnet(settings) if is_ternary else _float_weights
     method = settings.text("quant_method", "unnamed")
     if method not in _BY_METHOD:
         raise ModelError(
-            f"quantization method {method!r} in {config.source} is not supported: "
+            f"quantization method {method!r} in {settings.source} is not supported: "
             f"use {', '.join(_BY_METHOD)}, or the model's float checkpoint with --bits"
         )
     return _BY_METHOD[method](settings)
@@ -62,6 +72,6 @@ def _float_weights(shards: Shards) -> Weights:
     if any(name.endswith(".qweight") for name in shards.tensors):
         raise ModelError(
             "the weights are quantized, but config.json has no quantization_config: add one with "
-            'the settings in quantize_config.json, and a quant_method of "gptq" or "awq"'
+            'bits, group_size, and a quant_method of "gptq" or "awq"'
         )
     return FloatWeights(shards)

@@ -23,11 +23,6 @@ def read_gptq(settings: Config) -> Callable[[Shards], FloatWeights]:
     bits = settings.count("bits")
     if bits not in (2, 3, 4, 8):
         raise ModelError(f"GPTQ of {bits} bits is not supported: use one of 2, 3, 4 or 8 bits")
-    if settings.flag("is_marlin_format", False) or settings.section("dynamic").values:
-        raise ModelError(
-            f"{settings.source} sets is_marlin_format or dynamic, which are not supported: "
-            "use a plain GPTQ checkpoint"
-        )
     key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
     return partial(
         _GptqWeights,
@@ -60,10 +55,8 @@ class _GptqWeights(ZeroPointWeights):
         codes, order = unpack_fields(words[:, start:stop].T, self._bits), self._orders[layer]
         return codes if order is None else codes.take(order, 1)
 
-    def _zeros(self, layer: str, fields: np.ndarray, rows: int) -> np.ndarray:
-        zeros = fields[:, :rows]
-        if self._version == "gptq":  # it stores one less, so a zero point of 0 wraps around
-            zeros = (zeros + np.uint8(1)) & np.uint8(2**self._bits - 1)
+    def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
+        zeros = self._zero_points(words)[:, :rows]
         middle = 2 ** (self._bits - 1)
         if self._symmetric and (wrong := zeros[zeros != middle]).size:
             raise ModelError(
@@ -72,6 +65,16 @@ class _GptqWeights(ZeroPointWeights):
                 "correct checkpoint_format (gptq or gptq_v2) or sym in quantization_config"
             )
         return zeros
+
+    def _zero_points(self, words: np.ndarray) -> np.ndarray:
+        """Version 1 stores each zero point less one, so a zero point of 0 wraps around."""
+        if self._version != "gptq":
+            return unpack_fields(words, self._bits)
+        if self._bits == 3:
+            return (unpack_fields(words, 3) + np.uint8(1)) & np.uint8(7)
+        # GPTQModel takes the ones off a whole word, where a 0 borrows from its neighbour.
+        ones = np.uint32(0xFFFFFFFF // (2**self._bits - 1))
+        return unpack_fields(words.view(np.uint32) + ones, self._bits)
 
     def _order(self, name: str, columns: int) -> np.ndarray | None:
         """The columns sorted by group, if act-order has scattered them."""

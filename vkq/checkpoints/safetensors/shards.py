@@ -1,7 +1,7 @@
 """The safetensors files of a folder, seen as one set of tensors."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -10,8 +10,9 @@ from vkq.checkpoints.safetensors.tensor_file import Tensor, map_tensors
 from vkq.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_PICKLES = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+_INDEX_ENDING = ".index.json"
+INDEX = SINGLE_FILE + _INDEX_ENDING
+_PICKLES = ("pytorch_model*.bin", "gptq_model*.bin", "*.pt", "*.pth", "*.ckpt")
 _SAMPLE_BYTES = 256
 
 Fetch = Callable[[str], None]  # puts the named file in the folder
@@ -23,10 +24,14 @@ class Shards:
     fingerprint: str
 
 
-def open_shards(folder: Path, fetch: Fetch | None) -> Shards:
+def open_shards(
+    folder: Path, fetch: Fetch | None, named: str = "", stems: Sequence[str] = ()
+) -> Shards:
+    """`named` is the file or index that the config names. `stems` are other names to look for."""
     tensors: dict[str, Tensor] = {}
     digest = hashlib.sha256()
-    for name in _file_names(folder, must_exist=fetch is None):
+    first = _inside(named, folder / "config.json") if named else _find(folder, fetch, stems)
+    for name in _indexed_names(folder / first) if first.endswith(_INDEX_ENDING) else [first]:
         path = folder / name
         if fetch and not path.exists():
             fetch(name)
@@ -41,13 +46,27 @@ def open_shards(folder: Path, fetch: Fetch | None) -> Shards:
     return Shards(tensors, digest.hexdigest())
 
 
-def _file_names(folder: Path, must_exist: bool) -> list[str]:
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    if (folder / INDEX).exists():
-        return _indexed_names(folder / INDEX)
-    if not must_exist:
-        return [SINGLE_FILE]
+def _find(folder: Path, fetch: Fetch | None, stems: Sequence[str]) -> str:
+    """The name of the weights' file, or of their index."""
+    others = [_inside(f"{stem}.safetensors", folder) for stem in stems]
+    files = list(dict.fromkeys([SINGLE_FILE, *others]))
+    for name in files:
+        for candidate in name, name + _INDEX_ENDING:
+            if (folder / candidate).exists():
+                return candidate
+    if fetch:
+        return _fetch_any(files, fetch)
+    # A tool may choose any name, and leaves no doubt if there is only one.
+    indexes = sorted(path.name for path in folder.glob(f"*.safetensors{_INDEX_ENDING}"))
+    found = indexes or sorted(path.name for path in folder.glob("*.safetensors"))
+    if indexes or not any("-of-" in name for name in found):  # shards need their index
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ModelError(
+                f"{folder} has several sets of weights ({', '.join(found)}): "
+                'name one as "transformers_weights" in config.json'
+            )
     if any(any(folder.glob(pattern)) for pattern in _PICKLES):
         raise ModelError(
             f"{folder} has only pickled weights, which can run code when loaded: "
@@ -56,17 +75,31 @@ def _file_names(folder: Path, must_exist: bool) -> list[str]:
     raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}: download the whole model")
 
 
+def _fetch_any(names: Sequence[str], fetch: Fetch) -> str:
+    errors = []
+    for name in names:
+        try:
+            fetch(name)
+            return name
+        except ModelError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def _indexed_names(index: Path) -> list[str]:
     shards = read_config(index).section("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
     if not names:
         raise damaged(index, "it lists no shards")
-    for name in names:
-        # The name is judged, not where it resolves to: the hub's cache links out of the folder.
-        path = PureWindowsPath(name)  # knows both separators, and drives
-        if path.anchor or ".." in path.parts or "\0" in name:
-            raise ModelError(
-                f"{index} names a shard outside its folder, {name!r}: "
-                "get the model from a source that you trust"
-            )
-    return names
+    return [_inside(name, index) for name in names]
+
+
+def _inside(name: str, source: Path) -> str:
+    # The name is judged, not where it resolves to: the hub's cache links out of the folder.
+    path = PureWindowsPath(name)  # knows both separators, and drives
+    if path.anchor or ".." in path.parts or "\0" in name:
+        raise ModelError(
+            f"{source} names a shard outside its folder, {name!r}: "
+            "get the model from a source that you trust"
+        )
+    return name

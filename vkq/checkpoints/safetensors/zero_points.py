@@ -46,8 +46,8 @@ class ZeroPointWeights(FloatWeights):
         """uint8 [stop - start, columns], with the columns sorted by group."""
         raise NotImplementedError
 
-    def _zeros(self, layer: str, fields: np.ndarray, rows: int) -> np.ndarray:
-        """The zero points [groups, rows], from the fields of `qzeros`."""
+    def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
+        """The zero points [groups, rows], from the words of `qzeros`."""
         raise NotImplementedError
 
     def _deferred(self, layer: str, rows: int, columns: int) -> DeferredMatrix:
@@ -83,7 +83,7 @@ class ZeroPointWeights(FloatWeights):
 
         def centers(run: slice) -> np.ndarray:
             words = zeros[source, run.start * bits // 32 : ceil_div(run.stop * bits, 32)]
-            points = self._zeros(layer, unpack_fields(words, bits), run.stop - run.start)
+            points = self._zeros(layer, words, run.stop - run.start)
             return 2 * np.ascontiguousarray(points.T, np.int16) - np.int16(mode.highest)
 
         runs = row_runs(rows, len(source))
