@@ -1,5 +1,6 @@
 """GGUF files from the `gguf` package's writer, converted from transformers as llama.cpp does it."""
 
+import io
 import json
 import math
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from environment import ROOT
 from gguf_blocks import Stored, encode
 from vkq.checkpoints.gguf.parts import open_part
 from vkq.checkpoints.gguf.tensors import locate_tensors
@@ -255,6 +257,27 @@ def train_bpe(pre_tokenizer, normalizer=None, special=("<s>", "</s>"), size=600,
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token=special[0], eos_token=special[1]
     )
+
+
+@cache
+def train_sentence_piece(prefix=True, **options) -> bytes:
+    """A tokenizer.model with Llama's settings."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    english = (ROOT / "LICENSE").read_text().splitlines()
+    settings = {"model_type": "bpe", "vocab_size": 900, "byte_fallback": True, "split_digits": True}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(english + TEXTS[:4] * 9),
+        model_writer=model,
+        add_dummy_prefix=prefix,
+        allow_whitespace_only_pieces=True,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        minloglevel=2,
+        **settings | options,
+    )
+    return model.getvalue()
 
 
 def split_by(pattern):

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from vkq.text.streaming import Detokenizer, StopFilter
+from vkq.text.streaming import Answer, Detokenizer, StopFilter
+from vkq.text.tokenizer import Tokenizer as TextTokenizer
 
 quick = settings(deadline=None, derandomize=True, max_examples=200)
 TEXTS = st.text("ab é漢🙂\n", max_size=40)
@@ -117,3 +118,26 @@ def test_text_ends_before_the_first_stop_and_nothing_else_is_held(pieces, stops)
         risky = [n for n in range(len(seen)) if any(s.startswith(seen[n:]) for s in stops)]
         assert shown == seen[: min(risky, default=len(seen))]
     assert shown + stop_filter.finish() == seen
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [
+        ("<turn>", "ab", 3),
+        ("b<turn>", "a", 3),
+        ("<turn><turn>c", "ab", 5),
+        ("<turn>c", "ab", 5),
+        ("d<end>", "abc", 7),
+        ("bc", "a", 5),  # it does not spell the special token, so it does not see it
+        ("turn", "abcd", 7),
+        ("b<turn>x", "abcd", 7),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(stop, text, tokens):
+    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate("abcd")}, []))
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(["<turn>", "<end>"])
+    tokenizer = TextTokenizer(core, None, frozenset({5}), None)
+    answer, ids = Answer(tokenizer, [stop]), tokenizer.encode("ab<turn><turn>cd<end>")
+    pieces = [answer.push(token) for token in ids if not answer.stopped]
+    assert ("".join(pieces), answer.generated) == (text, tokens)

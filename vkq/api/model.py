@@ -15,7 +15,7 @@ from vkq.engine import checks
 from vkq.engine.request import Request
 from vkq.errors import InputError
 from vkq.quantize.options import Progress
-from vkq.text.streaming import Answer, Detokenizer
+from vkq.text.streaming import Answer
 
 
 def load(
@@ -103,30 +103,35 @@ class Model:
         prompt: str | Messages,
         *,
         max_tokens: int | None = None,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        repeat_penalty: float = 1.0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
     ) -> Generator[str, None, None]:
-        """Stream the text that continues a string, or that answers a list of messages."""
-        sampling = checks.sampling(temperature, top_k, top_p, min_p, repeat_penalty, seed)
+        """Stream the text that continues a string, or that answers a list of messages.
+
+        A sampling setting that is left out is the model's own, or else llama.cpp's default.
+        """
+        tokenizer = self._loader.tokenizer
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        given |= {"repeat_penalty": repeat_penalty, "seed": seed}
+        sampling = checks.sampling_or_defaults(given, tokenizer.defaults.sampling)
         stops = checks.stop_strings(stop)
         count = self.context
         if max_tokens is not None:
             count = checks.whole_number(max_tokens, "max_tokens", 0)
         ids = self.encode(prompt)
         checks.prompt_length(len(ids) if prompt else 0, self.context)
-        tokenizer = self._loader.tokenizer
         # Timings decide what is drafted, and that can tip a near-tie. A seed must always repeat.
         request = self._engine.request(
             ids, sampling, count, tokenizer.stop_ids, speculate=seed is None
         )
         # An answer is a text of its own, with no space to keep between it and the prompt.
-        text = Detokenizer(tokenizer.decode, ids if isinstance(prompt, str) else ())
-        return self._stream(request, Answer(text, stops, tokenizer.stop_ids), count)
+        answer = Answer(tokenizer, stops, ids if isinstance(prompt, str) else ())
+        return self._stream(request, answer, count)
 
     def encode(self, prompt: str | Messages) -> list[int]:
         """A string is raw text. A list of messages goes through the chat template."""

@@ -28,7 +28,8 @@ from vkq.weights.projection import Projection
 METHOD = "vkq"
 FORMAT_VERSION = 2  # it adds SQ-format. Other models are written as 1, which older readers open.
 CONFIG = "config.json"
-FILES = (SINGLE_FILE, *TOKENIZER_FILES, CONFIG)  # the config comes last: it makes a folder a model
+# The config comes last: it makes a folder a model. Only a user would put added_tokens.json there.
+FILES = (SINGLE_FILE, *(name for name in TOKENIZER_FILES if name != "added_tokens.json"), CONFIG)
 
 _SECTION = "quantization_config"
 

@@ -122,16 +122,21 @@ def plot_option(what: str) -> Callable[[Command], Command]:
     return click.option("--plot", type=image, help=f"Draw the {what} to this image.")
 
 
+def _sampling_option(name: str, default: float, meaning: str) -> Callable[[Command], Command]:
+    text = f"{meaning} A model may set its own default.  [default: {default}]"
+    return click.option(name, type=type(default), help=text)
+
+
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
 
 generation_options = _together(
     click.option("--system", help="A system message to open the conversation."),
     click.option("--max-tokens", "-n", type=int, help="Most tokens in an answer."),
-    click.option("--temperature", default=0.8, show_default=True, help="0 is greedy."),
-    click.option("--top-k", default=40, show_default=True, help="0 is off."),
-    click.option("--top-p", default=0.95, show_default=True, help="1 is off."),
-    click.option("--min-p", default=0.05, show_default=True, help="0 is off."),
-    click.option("--repeat-penalty", default=1.0, show_default=True, help="1 is off."),
+    _sampling_option("--temperature", 0.8, "0 is greedy."),
+    _sampling_option("--top-k", 40, "0 is off."),
+    _sampling_option("--top-p", 0.95, "1 is off."),
+    _sampling_option("--min-p", 0.05, "0 is off."),
+    _sampling_option("--repeat-penalty", 1.0, "1 is off."),
     click.option("--seed", type=int, help="Makes sampling repeatable.  [default: random]"),
     click.option("--stop", multiple=True, help="End the answer before this text. Repeatable."),
 )
@@ -142,7 +147,7 @@ def take_generation(options: dict[str, Any]) -> dict[str, Any]:
     from vkq.engine import checks
 
     taken = {name: options.pop(name) for name in (*SAMPLING, "max_tokens", "stop")}
-    checks.sampling(*(taken[name] for name in SAMPLING))
+    checks.sampling_or_defaults({name: taken[name] for name in SAMPLING}, {})
     checks.stop_strings(taken["stop"])
     if taken["max_tokens"] is not None:
         checks.whole_number(taken["max_tokens"], "max_tokens", 0)

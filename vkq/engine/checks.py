@@ -2,7 +2,7 @@
 
 import numbers
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,15 @@ from vkq.backends.base import Sampling
 from vkq.errors import InputError
 
 MAX_SEQUENCES = 64  # the most that a runner samples in one step
+# These are llama.cpp's. They serve where neither the user nor the model gives a value.
+DEFAULT_SAMPLING = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "top_p": 0.95,
+    "min_p": 0.05,
+    "repeat_penalty": 1.0,
+    "seed": None,
+}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -74,6 +83,12 @@ def sampling(
         positive(repeat_penalty, "repeat_penalty"),
         whole_number(seed, "seed", 0) % 2**32,
     )
+
+
+def sampling_or_defaults(given: Mapping[str, Any], of_model: Mapping[str, float]) -> Sampling:
+    """The checked sampling settings. One that is absent or None is the model's, or else vkq's."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return sampling(**{**DEFAULT_SAMPLING, **of_model, **chosen})
 
 
 def stop_strings(stop: Any) -> list[str]:

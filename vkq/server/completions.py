@@ -21,7 +21,7 @@ from vkq.server.replies import Delta, Json, Reply
 from vkq.server.settings import Settings
 from vkq.server.token_bytes import TokenBytes
 from vkq.server.worker import Worker
-from vkq.text.streaming import Answer, Detokenizer
+from vkq.text.streaming import Answer
 
 _GONE = 499  # nginx's status for a client that left
 _STREAM_HEADERS = [
@@ -92,8 +92,8 @@ class Completions:
         await client.stream(reply.closing(), "data: [DONE]\n\n", more=False)
 
     def _prepare(self, body: bytes, chat: bool) -> Reply:
-        asked = parse(body, chat)
         engine, tokenizer = self._engine, self._tokenizer
+        asked = parse(body, chat, tokenizer.defaults.sampling)
         try:
             ids = self._encode(asked)
             # Timings decide what is drafted, and that can tip a near-tie. A seed must repeat.
@@ -111,8 +111,7 @@ class Completions:
             raise ApiError(400, str(error), _prompt_name(asked)) from None
         if asked.logprobs is not None:
             self._token_bytes(0)  # the first call is too slow for the event loop
-        text = Detokenizer(tokenizer.decode, () if chat else ids)
-        answer = Answer(text, asked.stops, tokenizer.stop_ids)
+        answer = Answer(tokenizer, asked.stops, () if chat else ids)
         return Reply(asked, request, answer, self._token_bytes, self._settings.name)
 
     def _encode(self, asked: Parameters) -> list[int]:

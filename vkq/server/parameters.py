@@ -1,21 +1,15 @@
 """A request's JSON, checked. What would change the answer and is not supported is refused."""
 
-import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vkq.api.model import Model
 from vkq.backends.base import Sampling
 from vkq.engine import checks
 from vkq.errors import InputError
 from vkq.server.errors import ApiError
 
-_SAMPLING = {
-    name: inspect.signature(Model.generate).parameters[name].default
-    for name in inspect.signature(checks.sampling).parameters
-}
 _COMPLETION_TOKENS = 16  # OpenAI's default; raw text seldom ends by itself
 _MAX_STOPS = 16
 _MAX_LOGPROBS = 20
@@ -62,7 +56,7 @@ class Parameters:
     stream_usage: bool
 
 
-def parse(body: bytes, chat: bool) -> Parameters:
+def parse(body: bytes, chat: bool, default_sampling: Mapping[str, float]) -> Parameters:
     try:
         given = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -75,13 +69,11 @@ def parse(body: bytes, chat: bool) -> Parameters:
     prompt = fields.take(key, _messages if chat else _prompt)
     if prompt is None:
         raise ApiError(400, f"{key} is required", key)
-    chosen = {
-        name: fields.take(name, _sampling_value, default) for name, default in _SAMPLING.items()
-    }
+    chosen = {name: fields.take(name, _sampling_value) for name in checks.DEFAULT_SAMPLING}
     parameters = Parameters(
         chat,
         prompt,
-        checks.sampling(**chosen),
+        checks.sampling_or_defaults(chosen, default_sampling),
         chosen["seed"] is not None,
         _max_tokens(fields, chat),
         fields.take("stop", _stops, []),
@@ -154,7 +146,7 @@ def _alternatives(value: Any, name: str) -> int:
 def _sampling_value(value: Any, name: str) -> object:
     if name == "seed" and type(value) is int:
         value %= 2**32  # OpenAI's may be negative
-    checks.sampling(**_SAMPLING | {"seed": 0, name: value})
+    checks.sampling_or_defaults({name: value}, {})
     return value
 
 

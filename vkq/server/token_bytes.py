@@ -6,11 +6,7 @@ from functools import cached_property
 import tokenizers
 
 from vkq.checkpoints import Tokenizer
-
-# Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTES = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+from vkq.text.bpe import BYTE_OF_LETTER
 
 
 class TokenBytes:
@@ -25,8 +21,8 @@ class TokenBytes:
             name = self._core.id_to_token(token) or text
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
                 return bytes.fromhex(byte[1])
-            if all(character in _BYTES for character in name):
-                return bytes(_BYTES[character] for character in name)
+            if all(character in BYTE_OF_LETTER for character in name):
+                return bytes(BYTE_OF_LETTER[character] for character in name)
         return text.encode()
 
     @cached_property

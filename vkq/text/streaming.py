@@ -1,6 +1,8 @@
 """Tokens to text as they arrive: whole characters only, and nothing of a stop string."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+
+from vkq.text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what a decoder gives for bytes that are not a character, or not yet
 _CHARACTER_TOKENS = 4  # a character is at most four bytes, so at most four tokens
@@ -57,27 +59,51 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Passes text on up to the first stop string, holding back any end that may begin one."""
+    """Passes text on up to the first stop string, holding back any end that may begin one.
+
+    A special token adds no text, but a stop string that spells it out does see it.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = stops
-        self._longest = max(map(len, stops), default=0)
         self._held = ""
+        self._special: list[tuple[int, str]] = []  # offsets in the held text, and spellings
 
     def push(self, piece: str) -> str:
         if not self._stops:
             return piece
         text = self._held + piece
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        if starts:
+        found, safe = [], len(text)
+        for stop in self._stops:
+            seen, offsets = self._as_seen_by(stop, text)
+            if stop in seen:
+                found.append(offsets[seen.index(stop)])
+            start = max(0, len(seen) - len(stop) + 1)
+            while not stop.startswith(seen[start:]):
+                start += 1
+            safe = min(safe, offsets[start])
+        if found:
             self.stopped, self._held = True, ""
-            return text[: min(starts)]
-        safe = max(0, len(text) - self._longest + 1)
-        while safe < len(text) and not any(stop.startswith(text[safe:]) for stop in self._stops):
-            safe += 1
+            return text[: min(found)]
         self._held = text[safe:]
+        self._special = [(at - safe, spelling) for at, spelling in self._special if at >= safe]
         return text[:safe]
+
+    def push_special(self, spelling: str) -> str:
+        if not any(spelling in stop for stop in self._stops):
+            return ""
+        self._special.append((len(self._held), spelling))
+        return self.push("")
+
+    def _as_seen_by(self, stop: str, text: str) -> tuple[str, Sequence[int]]:
+        """The text with the special tokens that this stop spells, and each character's offset."""
+        offsets = list(range(len(text) + 1))
+        for at, spelling in reversed(self._special):
+            if spelling in stop:
+                text = text[:at] + spelling + text[at:]
+                offsets[at:at] = [at] * len(spelling)
+        return text, offsets
 
     def finish(self) -> str:
         """The text that was held back, now that it cannot become a stop string."""
@@ -87,22 +113,26 @@ class StopFilter:
 class Answer:
     """The text of one generation, and why it ended."""
 
-    def __init__(self, text: Detokenizer, stops: Sequence[str], stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], prompt: Sequence[int] = ()
+    ) -> None:
+        """`prompt` is the text that the answer continues, if any. No `stops` means the model's."""
         self.generated = 0  # tokens, the end token included
         self.decoded = 0  # characters, with those that are held back or cut off
         self.stopped = False  # by the end token or a stop string
-        self._text = text
-        self._filter = StopFilter(stops)
-        self._stop_ids = stop_ids
+        self._text = Detokenizer(tokenizer.decode, prompt)
+        self._filter = StopFilter(stops or tokenizer.defaults.stops)
+        self._stop_ids, self._special = tokenizer.stop_ids, tokenizer.special_tokens
 
     def push(self, token: int) -> str:
         self.generated += 1
-        if token in self._stop_ids:
+        piece = self._filter.push_special(self._special[token]) if token in self._special else ""
+        if token in self._stop_ids or self._filter.stopped:
             self.stopped = True
-            return self.finish()
+            return piece + self.finish()
         text = self._text.push(token)
         self.decoded += len(text)
-        piece = self._filter.push(text)
+        piece += self._filter.push(text)
         self.stopped = self._filter.stopped
         return piece
 

@@ -10,6 +10,7 @@ import tokenizers
 
 from vkq.errors import InputError, ModelError
 from vkq.text.chat_template import ChatTemplate
+from vkq.text.generation import GenerationDefaults
 
 # A Unicode noncharacter. Put inside the spelling of a special token, it keeps that from matching;
 # the normalizer, which runs after the matching, takes it out again.
@@ -23,8 +24,15 @@ class Tokenizer:
         bos_id: int | None,
         stop_ids: frozenset[int],
         template: ChatTemplate | None,
+        *,
+        eos_id: int | None = None,
+        bos_opens_chat: bool = False,
+        defaults: GenerationDefaults | None = None,
     ) -> None:
-        self.bos_id = bos_id  # the one that `encode` adds
+        self.bos_id, self.eos_id = bos_id, eos_id  # those that `encode` adds
+        # llama.cpp adds the BOS to a conversation too. transformers leaves it to the template.
+        self.bos_opens_chat = bos_opens_chat
+        self.defaults = defaults or GenerationDefaults()
         self.stop_ids = stop_ids
         self._core = core
         self.template = template
@@ -38,19 +46,20 @@ class Tokenizer:
 
         At most one BOS leads.
         """
-        ids = _encode(self._core, text)
-        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+        ids = self._with_bos(_encode(self._core, text))
+        return ids if self.eos_id is None else [*ids, self.eos_id]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The ids of a conversation, ready for the answer.
 
-        Only the template adds special tokens.
+        The messages cannot spell special tokens.
         """
         if self.template is None:
             raise ModelError("this model has no chat template: give it raw text (--raw)")
         _check_messages(messages)
         text = self.template.render(self._break_spellings(messages))
-        return _encode(self._mending_core if _BREAK in text else self._core, text)
+        ids = _encode(self._mending_core if _BREAK in text else self._core, text)
+        return self._with_bos(ids) if self.bos_opens_chat else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
@@ -61,6 +70,15 @@ class Tokenizer:
 
     def copy_of_core(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self._core.to_str())
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spelling of each token that `decode` leaves out."""
+        added = self._core.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
     def _break_spellings(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -74,8 +92,7 @@ class Tokenizer:
     @cached_property
     def _spelling_starts(self) -> re.Pattern[str]:
         """Matches the first character of each special token."""
-        added = self._core.get_added_tokens_decoder().values()
-        spellings = "|".join(re.escape(token.content) for token in added if token.special)
+        spellings = "|".join(map(re.escape, self.special_tokens.values()))
         return re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
 
     @cached_property

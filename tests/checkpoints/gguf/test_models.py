@@ -177,7 +177,7 @@ def test_the_official_bitnet_files_faults_are_repaired_aloud(bitnet, path, caplo
     with vkq.load(path, backend="numpy") as model:
         assert model.encode("1234567 it's") == [0, *tokenizer.encode("1234567 it's")]
         chat = model.encode([{"role": "user", "content": "the sky "}])
-        assert chat == tokenizer.encode("User: the sky<|eot_id|>Assistant: ")
+        assert chat == [0, *tokenizer.encode("User: the sky<|eot_id|>Assistant: ")]
 
 
 def test_bitnet_stops_at_the_end_of_a_turn(bitnet, path):
@@ -209,7 +209,12 @@ def test_i2_s_prefill_and_decode_agree(bitnet, path):
 
 @pytest.mark.parametrize(
     ("architecture", "activation", "vocabulary"),
-    [("bitnet-25", "relu2", "none"), ("bitnet", "relu2", "gpt2"), ("bitnet", "silu", "llama")],
+    [
+        ("bitnet-25", "relu2", "none"),
+        ("bitnet", "relu2", "gpt2"),
+        ("bitnet", "silu", "llama"),
+        ("bitnet-b1.58", "silu", "llama"),
+    ],
 )
 def test_the_other_names_of_bitnet(llama, tmp_path, path, architecture, activation, vocabulary):
     write_model(tmp_path, "bitnet", tokenizer=False, hidden_act=activation, **WIDE)
