@@ -118,7 +118,7 @@ KERNEL(THREADS, 1) bits_few(Matrix matrix, const u32* code_sums, Prepared acts, 
     __shared__ float2 parts[SLICES][ACROSS * 8 / SLOTS][ROWS / 2];
     const int first_pair = blockIdx.x * (ROWS / 2), first_token = blockIdx.y * TOKENS, line = LANE / 4;
     const Slots slots = {first_token, live_tokens(epi)};
-    // What this thread ends.
+    // The outputs that this thread applies the epilogue to.
     const int own_pair = first_pair + THREAD % (ROWS / 2), own_token = first_token + THREAD / (ROWS / 2);
     const bool ends = THREAD < TOKENS * ROWS / 2 && own_token < slots.tokens;
     let_next_start();

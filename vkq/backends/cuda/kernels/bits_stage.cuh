@@ -74,7 +74,7 @@ INLINE void fetch_acts(Stage& stage, const Prepared& acts, int first_token, int 
     });
 }
 
-// Each thread does the words that it operands, so no barrier need come first.
+// Each thread does the words that it fetched, so no barrier need come first.
 INLINE void to_codes(Stage& stage) {
     if (MODE == TERNARY) share_out<ROWS>([&](int r, int place) {
         uint4 low = stage.weights[r][0][place], high = stage.weights[r][PLANES - 1][place];
