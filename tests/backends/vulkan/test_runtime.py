@@ -50,7 +50,7 @@ def test_portable_modules_need_nothing_beyond_vulkan_1_1():
         assert not one.features
         assert one.capabilities == {1}, one.name  # Shader: no small types and no subgroups
         assert int.from_bytes(one.code[4:8], "little") <= 0x10300  # SPIR-V 1.3
-        assert max(one.arguments.values()) < 8
+        assert max(one.bindings.values()) < 8
         assert 4 * len(one.push) <= 128
 
 
