@@ -5,10 +5,12 @@ import os
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from commands import result_of, vkq
 from fake_hub import FakeHub, folder, hub, pristine  # noqa: F401 (fixtures)
 from gguf_files import convert
+from tiny_formats import write_case
 
 # ruff: noqa: F811 (a fixture's name is also an argument's)
 
@@ -77,6 +79,21 @@ def test_pull_follows_revisions_and_updates(hub, pristine, tmp_path, monkeypatch
     )
     assert "Blocks: 32.00 bits" in before
     assert "Blocks: 4.50 bits" in after
+
+
+def test_an_autogptq_repository_with_no_tokenizer_json_opens(hub, tmp_path):
+    stored, twin = write_case(tmp_path, "gptq4-group256")
+    settings = json.loads((stored / "config.json").read_text())["quantization_config"]
+    (stored / "quantize_config.json").write_text(json.dumps(settings))
+    (twin / "config.json").replace(stored / "config.json")
+    (stored / "model.safetensors").rename(stored / "gptq_model-4bit-256g.safetensors")
+    Tokenizer.from_file(str(stored / "tokenizer.json")).model.save(str(stored))
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (stored / name).unlink()
+    hub.folder = stored
+    assert hub.open("owner/model") == "300 True"
+    hub.requests.clear()
+    assert (hub.open("owner/model"), hub.requests) == ("300 True", [])
 
 
 def test_prune_removes_only_what_nothing_would_use(folder, pristine, cache, tmp_path):

@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from vkq.checkpoints import hub_cache
 from vkq.checkpoints.gguf_choice import choose_gguf, gguf_models, is_gguf
 from vkq.checkpoints.hub_names import HubName
-from vkq.checkpoints.safetensors.shards import INDEX, Fetch
-from vkq.checkpoints.safetensors.tokenizer_files import TOKENIZER_FILES
+from vkq.checkpoints.safetensors.folder import SMALL_FILES
+from vkq.checkpoints.safetensors.shards import Fetch
+from vkq.checkpoints.safetensors.vocabulary_files import VOCABULARY_FILES
 from vkq.errors import ModelError
 
 _ANSWER_SECONDS = 30
@@ -112,7 +113,9 @@ def _snapshot(name: HubName) -> Path:
 
     download = partial(snapshot_download, name.repo, revision=name.revision)
     with _explained(name, "config.json"):
-        folder = download(allow_patterns=["config.json", INDEX, *TOKENIZER_FILES])
+        folder = download(allow_patterns=list(SMALL_FILES))
+        if Path(folder, "config.json").exists() and not Path(folder, "tokenizer.json").exists():
+            download(allow_patterns=list(VOCABULARY_FILES))
     if not Path(folder, "config.json").exists():
         raise ModelError(
             f"{name} has no config.json: use a repository with a safetensors or GGUF model"
@@ -143,7 +146,8 @@ def _require_network(name: HubName, file: str) -> None:
 
 def _has_small_files(folder: Path) -> bool:
     # Weights are fetched last. Another program, though, may have left out the tokenizer.
-    return any(folder.glob("*.safetensors")) and (folder / "tokenizer.json").exists()
+    has_vocabulary = any((folder / name).exists() for name in ("tokenizer.json", *VOCABULARY_FILES))
+    return has_vocabulary and any(folder.glob("*.safetensors"))
 
 
 @contextmanager

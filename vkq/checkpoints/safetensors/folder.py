@@ -11,15 +11,17 @@ from vkq.checkpoints.safetensors.bitnet import read_bitnet
 from vkq.checkpoints.safetensors.float_weights import FloatWeights
 from vkq.checkpoints.safetensors.gptq import read_gptq
 from vkq.checkpoints.safetensors.layout import Layout
-from vkq.checkpoints.safetensors.quantization import read_quantization, weight_names
+from vkq.checkpoints.safetensors.quantization import TOOL_FILES, read_quantization, weight_names
 from vkq.checkpoints.safetensors.shards import Fetch, Shards, open_shards
-from vkq.checkpoints.safetensors.tokenizer_files import read_tokenizer
+from vkq.checkpoints.safetensors.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 from vkq.checkpoints.saved import is_saved, open_saved
 from vkq.errors import ModelError
 
 Reader = Callable[[Shards], Weights]
 
 _ADAPTER = "adapter_config.json"
+# Patterns for all that is read before the weights, but for the older vocabulary files.
+SMALL_FILES = ("config.json", "*.safetensors.index.json", _ADAPTER, *TOOL_FILES, *TOKENIZER_FILES)
 
 # Each checks its quantization_config at once, and gives the reader to call after the download.
 _BY_METHOD: dict[str, Callable[[Config], Reader]] = {

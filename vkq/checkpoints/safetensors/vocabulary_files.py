@@ -14,6 +14,8 @@ from vkq.errors import ModelError
 from vkq.text import bpe
 from vkq.text.splitting import SPLITTINGS, Splitting
 
+VOCABULARY_FILES = ("tekken.json", "tokenizer.model", "vocab.json", "merges.txt")
+
 _END = "<|endoftext|>"
 # transformers' classes of byte-level tokenizers: how each splits, and its tokens unless named.
 _BYTE_LEVEL = {
