@@ -15,19 +15,22 @@ layout(binding = 2) writeonly buffer Cache { uint data[]; } cache;
 
 layout(push_constant) uniform Push {
     uint first_head;
-    uint scales_at;
+    uint values_at;  // in words of halves, so with BYTES it is where the scales begin
+    uint staged_values_at;
 } push;
 
 const uint QUADS = HEAD_SIZE / 4;
 
-uint cache_line(uint slot, uint plane, uint heads) { return (slot / PAGE * 2 * heads + plane) * PAGE + slot % PAGE; }
+uint cache_line(uint slot, uint head, uint heads, uint values_at) {
+    uint first = gl_WorkGroupID.x < SHARD_HEADS ? 0 : values_at / (HEAD_SIZE / 2);
+    return first + (slot / PAGE * heads + head) * PAGE + slot % PAGE;
+}
 
 void main() {
-    uint plane = gl_WorkGroupID.x, token = gl_WorkGroupID.y;
+    uint head = gl_WorkGroupID.x % SHARD_HEADS, token = gl_WorkGroupID.y;
     if (token >= step.count) return;
-    uint source_plane = plane / SHARD_HEADS * KV_HEADS + push.first_head + plane % SHARD_HEADS;
-    uint from = cache_line(token, source_plane, KV_HEADS) * QUADS;
-    uint line = cache_line(step.row[token].slot, plane, SHARD_HEADS);
+    uint from = cache_line(token, push.first_head + head, KV_HEADS, push.staged_values_at) * QUADS;
+    uint line = cache_line(step.row[token].slot, head, SHARD_HEADS, push.values_at);
     if (!BYTES) {
         for (uint i = THREAD; i < QUADS; i += THREADS)
             UNROLLED(c, 2) cache.data[(line * QUADS + i) * 2 + c] = staged.data[from + i][c];
@@ -36,7 +39,7 @@ void main() {
     float largest = 0.0;
     for (uint i = THREAD; i < QUADS; i += THREADS) largest = max(largest, max4(abs(widen(staged.data[from + i]))));
     largest = max(max_lanes(largest, THREADS), 1e-20);
-    if (THREAD == 0) cache.data[push.scales_at + line] = floatBitsToUint(largest);
+    if (THREAD == 0) cache.data[push.values_at + line] = floatBitsToUint(largest);
     for (uint i = THREAD; i < QUADS; i += THREADS)
         cache.data[line * QUADS + i] = packSnorm4x8(widen(staged.data[from + i]) / largest);
 }

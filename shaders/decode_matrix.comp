@@ -17,16 +17,20 @@ const uint STAGED = 2;  // words of a row that are unpacked at a time
 const uint SLICES = THREADS / SUBGROUP, ROWS = 2 * PAIRS;
 const uint ROW_UNITS = ROWS / UNIT_N, ROW_LOADS = ROWS / SUBGROUP;
 const uint VECTORS = WIDTH / 16, TOKEN_LOADS = UNIT_M * VECTORS / SUBGROUP;
+// A group of 16 is half of a product of 32. Zeros then lie between two groups of a token, so that
+// one load sees the first and the zeros, and another the zeros and the second.
+const bool HALVED = GROUP < UNIT_K;
+const uint STEP_COLUMNS = HALVED ? GROUP : UNIT_K, PRODUCTS = WIDTH / STEP_COLUMNS;
 // In words. The padding spreads a unit's lines over the banks.
-const uint LINE = 8 * STAGED + 4, TOKEN_LINE = WIDTH / 4 + 4;
+const uint LINE = 8 * STAGED + 4, TOKEN_LINE = (HALVED ? 3 : 2) * WIDTH / 8 + 4;
 const uint ROW_AREA = ROWS * (LINE > UNIT_M ? LINE : UNIT_M);
 const uint AREA = ROW_AREA > UNIT_M * TOKEN_LINE ? ROW_AREA : UNIT_M * TOKEN_LINE;
-const uint STAGED_STEPS = 32 * STAGED / UNIT_K, GROUP_STEPS = GROUP / UNIT_K;
+const uint STAGED_STEPS = 32 * STAGED / STEP_COLUMNS, GROUP_STEPS = GROUP / STEP_COLUMNS;
 
 // Each subgroup has its own part of these. The tile holds in turn its tokens, its rows and its sums.
 shared uint tile[SLICES * AREA];
 shared uint row_scales[SLICES * GROUPS * ROWS], row_offsets[SLICES * GROUPS * ROWS];
-shared uint token_scales[SLICES * UNIT_M], token_sums[SLICES * GROUPS * UNIT_M];
+shared uint token_scales[SLICES * TOKEN_SCALES * UNIT_M], token_sums[SLICES * GROUPS * UNIT_M];
 
 uint first_token, first_pair, token_count;
 Strip next_strips[2];
@@ -37,6 +41,7 @@ Ints int_sums[ROW_UNITS];
 
 uint own_index(uint i) { return i * SUBGROUP + gl_SubgroupInvocationID; }
 uint own_group(uint g) { return gl_SubgroupID * GROUPS + g; }
+uint own_token_scales(uint g) { return (gl_SubgroupID * TOKEN_SCALES + g % TOKEN_SCALES) * UNIT_M; }
 
 void load_block(uint block) {
     block = min(block, BLOCKS - 1);
@@ -47,7 +52,7 @@ void load_block(uint block) {
         loaded_tokens[i] = prepared.data[(token * BLOCKS + block) * VECTORS + own_index(i) % VECTORS];
     }
     uint token = min(first_token + gl_SubgroupInvocationID % UNIT_M, token_count - 1);
-    UNROLLED(g, GROUPS) if (g == 0 || NEEDS_SUMS)
+    UNROLLED(g, GROUPS) if (g < TOKEN_SCALES || NEEDS_SUMS)
         loaded_act_scales[g] = act_scales.data[(token * BLOCKS + block) * GROUPS + g];
 }
 
@@ -58,11 +63,18 @@ void stage_values(Strip strip, uint row, uint stage, uint field) {
     }
 }
 
+void stage_table_values(Strip strip, uint row, uint stage) {
+    UNROLLED(word, STAGED) {
+        uint bytes[8] = table_bytes(strip, stage * STAGED + word);
+        UNROLLED(j, 8) tile[gl_SubgroupID * AREA + row * LINE + word * 8 + j] = bytes[j];
+    }
+}
+
 // A block past the end of the row counts for nothing.
 void stage_scales(bool live) {
     uint token = gl_SubgroupInvocationID;
-    if (token < UNIT_M) token_scales[gl_SubgroupID * UNIT_M + token] = loaded_act_scales[0].x;
     UNROLLED(g, GROUPS) {
+        if (g < TOKEN_SCALES && token < UNIT_M) token_scales[own_token_scales(g) + token] = loaded_act_scales[g].x;
         if (NEEDS_SUMS && token < UNIT_M)
             token_sums[own_group(g) * UNIT_M + token] = token_sum_of(loaded_act_scales[g]);
         UNROLLED(i, ROW_LOADS) {
@@ -76,15 +88,19 @@ void stage_scales(bool live) {
 void multiply_block(uint block) {
     subgroupBarrier();
     UNROLLED(i, TOKEN_LOADS) {
-        uint at = gl_SubgroupID * AREA + own_index(i) / VECTORS * TOKEN_LINE + own_index(i) % VECTORS * 4;
-        UNROLLED(c, 4) tile[at + c] = loaded_tokens[i][c];
+        uint line = gl_SubgroupID * AREA + own_index(i) / VECTORS * TOKEN_LINE, v = own_index(i) % VECTORS;
+        UNROLLED(c, 4) tile[line + (HALVED ? v / 2 * 12 + v % 2 * 8 : v * 4) + c] = loaded_tokens[i][c];
+        if (HALVED) UNROLLED(c, 2) tile[line + v / 2 * 12 + 4 + v % 2 * 2 + c] = 0;
     }
     stage_scales(BLOCKS % SLICES == 0 || block < BLOCKS);
     Strip strips[2] = next_strips;
     if (block + SLICES < BLOCKS) load_block(block + SLICES);
     subgroupBarrier();
-    Tokens tokens[STEPS];
-    UNROLLED(k, STEPS) coopMatLoad(tokens[k], tile, gl_SubgroupID * AREA + k * UNIT_K / 4, TOKEN_LINE, BY_ROWS);
+    Tokens tokens[PRODUCTS];
+    UNROLLED(k, PRODUCTS) {
+        uint at = HALVED ? k / 2 * 12 + k % 2 * 4 : k * UNIT_K / 4;
+        coopMatLoad(tokens[k], tile, gl_SubgroupID * AREA + at, TOKEN_LINE, BY_ROWS);
+    }
 
     Ints products[ROW_UNITS];
     Floats block_sums[ROW_UNITS];
@@ -92,7 +108,8 @@ void multiply_block(uint block) {
     UNROLLED(stage, WORDS / STAGED) {
         subgroupBarrier();
         UNROLLED(i, ROW_LOADS) {
-            WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), stage, field))
+            if (CODE_PLANES > 0) stage_table_values(strips[i], own_index(i), stage);
+            else { WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), stage, field)) }
         }
         subgroupBarrier();
         UNROLLED_ON_GPU(i, STAGED_STEPS) {
@@ -101,20 +118,20 @@ void multiply_block(uint block) {
             UNROLLED(j, STAGED_STEPS) if (j == i) own = tokens[stage * STAGED_STEPS + j];
             UNROLLED(n, ROW_UNITS) {
                 Rows rows;
-                coopMatLoad(rows, tile, gl_SubgroupID * AREA + n * UNIT_N * LINE + i * UNIT_K / 4, LINE, BY_COLUMNS);
+                uint at = n * UNIT_N * LINE + (HALVED ? i / 2 : i) * UNIT_K / 4;
+                coopMatLoad(rows, tile, gl_SubgroupID * AREA + at, LINE, BY_COLUMNS);
                 if (k % GROUP_STEPS == 0) products[n] = Ints(0);
                 products[n] = coopMatMulAdd(own, rows, products[n]);
                 if ((k + 1) % GROUP_STEPS == 0) {
                     uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
                     if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
                     else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
+                    if (!EXACT && (ACT_GROUP > 0 || k + 1 == PRODUCTS))
+                        ADD_TIMES_TOKEN_SCALE(float_sums[n], block_sums[n], own_token_scales(k / GROUP_STEPS))
                 }
             }
         }
     }
-    Floats token_scale;
-    coopMatLoad(token_scale, token_scales, gl_SubgroupID * UNIT_M, 0, BY_COLUMNS);
-    if (!EXACT) UNROLLED(n, ROW_UNITS) float_sums[n] = float_sums[n] + block_sums[n] * token_scale;
 }
 
 void main() {

@@ -14,23 +14,15 @@ layout(binding = 2) writeonly buffer Result { float data[]; } result;
 layout(binding = 3) writeonly buffer History { uint data[]; } history;  // tokens, by cache slot
 layout(binding = 4) readonly buffer Positions { float data[]; } positions;
 
-float stored_scale(uint at, uint index) {
-    if (SCALES == FULL_SCALES) return uintBitsToFloat(weights.data[at + index]);
-    return unpackHalf2x16(weights.data[at + index / 2])[index % 2];
-}
-
 float weight_at(uint row, uint block, uint column) {
-    uint location = locate(row, block), mode = location & 15, first = (location >> 4) * 32 + row % 32;
-    if (DENSE) return decode_floats(weights.data[(first + column / 8 * 32) * 4 + column % 8 / 2])[column % 2];
-    uint code = 0, bit = column % 4 * 8 + column % 32 / 4;
-    UNROLLED(p, MAX_PLANES) if (p < planes_of(mode))
-        code |= (weights.data[(first + p * 32) * WORDS + column / 32] >> bit & 1) << p;
-    if (mode == TERNARY) code = code < 2 ? 1 : 2 * (code & 1);
-    float weight = float(step_of(mode) * int(code) - zero_of(mode)) - CENTER;
-    uint index = scale_index(row, block) + (ROW_SCALE ? 0 : column / GROUP);
-    float scale = SCALES == NO_SCALES ? 1.0 : stored_scale(push.scales_at, index);
-    float offset = OFFSETS ? stored_scale(push.offsets_at, index) : 0.0;
-    return ZERO_POINTS ? (weight - offset) * scale : weight * scale + offset;
+    if (DENSE) {
+        uint first = (locate(row, block) >> 4) * 32 + row % 32;
+        return decode_floats(weights.data[(first + column / 8 * 32) * 4 + column % 8 / 2])[column % 2];
+    }
+    Strip strip = load_word(row, block, column / 32);
+    int code = int(code_bytes(codes_of(strip, 0), column % 32 / 4, MAX_FIELD) >> column % 4 * 8 & 255);
+    vec2 line = line_of(strip, column % 32 / GROUP);
+    return line.x * (float(step_of(strip.mode) * code - zero_of(strip.mode)) - CENTER) + line.y;
 }
 
 void main() {  // THREADS is 64

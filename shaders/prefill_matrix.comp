@@ -18,11 +18,14 @@ layout(constant_id = 2) const uint TOKENS = 128;  // in the workgroup's tile
 layout(constant_id = 3) const uint PAIRS = 64;
 layout(constant_id = 4) const uint TOKEN_UNITS = 4;  // matrices that a subgroup holds, each way
 layout(constant_id = 5) const uint PAIR_UNITS = 1;
-layout(constant_id = 9) const bool PADDED = true;  // false only for the ablation
 
 const uint ROWS = 2 * PAIRS, ROW_UNITS = 2 * PAIR_UNITS;
 const uint VECTORS = WIDTH / 16;
-const uint LINE = WIDTH / 4 + (PADDED ? 4 : 0);  // words; the padding spreads a unit's lines over the banks
+#ifndef UNPADDED
+const uint LINE = WIDTH / 4 + 4;  // words; the padding spreads a unit's lines over the banks
+#else  // for `vkq bench ablation`
+const uint LINE = WIDTH / 4;
+#endif
 const uint ROW_PARTS = THREADS > ROWS ? THREADS / ROWS : 1;  // threads that share a row's block
 const uint ROW_LOADS = CEIL_DIV(ROWS, THREADS);
 const uint TOKEN_LOADS = CEIL_DIV(TOKENS * VECTORS, THREADS);
@@ -32,7 +35,7 @@ const uint OPERANDS = (ROWS + TOKENS) * LINE, RESULTS = THREADS / SUBGROUP * 2 *
 // Rows, then tokens. Afterwards it carries the results from the matrix units to `apply_epilogue`.
 shared uint tile[OPERANDS > RESULTS ? OPERANDS : RESULTS];
 shared uint row_scales[GROUPS * ROWS], row_offsets[GROUPS * ROWS];
-shared uint token_scales[TOKENS], token_sums[GROUPS * TOKENS];
+shared uint token_scales[TOKEN_SCALES * TOKENS], token_sums[GROUPS * TOKENS];
 
 uint first_token, first_pair, token_count;
 Strip strips[2];
@@ -74,6 +77,13 @@ void stage_values(Strip strip, uint row, uint field) {
         WITH_HIGHS(strip, marks, span, atomicOr(tile[row * LINE + high.quad], placed(high)))
 }
 
+void stage_table_values(Strip strip, uint row) {
+    UNROLLED(word, WORDS) if (stages(word)) {
+        uint bytes[8] = table_bytes(strip, word);
+        UNROLLED(j, 8) tile[row * LINE + word * 8 + j] = bytes[j];
+    }
+}
+
 void stage_scales(Strip strip, uint row) {
     UNROLLED(g, GROUPS) {
         uvec2 affine = scale_and_offset(strip, g);
@@ -84,7 +94,8 @@ void stage_scales(Strip strip, uint row) {
 
 void stage_block() {
     UNROLLED(i, ROW_LOADS) {
-        WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_row(i), field))
+        if (CODE_PLANES > 0) stage_table_values(strips[i], own_row(i));
+        else { WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_row(i), field)) }
         if (ROW_PARTS == 1 || THREAD < ROWS) stage_scales(strips[i], own_row(i));
     }
     UNROLLED(i, TOKEN_LOADS) {
@@ -94,15 +105,12 @@ void stage_block() {
     }
     UNROLLED(i, SUMMARY_LOADS) {
         uint index = i * THREADS + THREAD;
-        if (index < TOKENS) token_scales[index] = loaded_act_scales[i].x;
+        if (index < TOKEN_SCALES * TOKENS) token_scales[index] = loaded_act_scales[i].x;
         if (NEEDS_SUMS && index < TOKENS * GROUPS) token_sums[index] = token_sum_of(loaded_act_scales[i]);
     }
 }
 
-// Where this subgroup's matrices lie in the tile. Odd row units are the partners of even ones.
-const uint SUBGROUPS_ACROSS = PAIRS / (PAIR_UNITS * UNIT_N);
-uint token_at(uint m) { return (gl_SubgroupID / SUBGROUPS_ACROSS * TOKEN_UNITS + m) * UNIT_M; }
-uint row_at(uint n) { return n % 2 * PAIRS + (gl_SubgroupID % SUBGROUPS_ACROSS * PAIR_UNITS + n / 2) * UNIT_N; }
+#include "matrix_tile.glsl"
 
 Floats float_sums[TOKEN_UNITS][ROW_UNITS];
 Ints int_sums[TOKEN_UNITS][ROW_UNITS];
@@ -110,8 +118,6 @@ Ints int_sums[TOKEN_UNITS][ROW_UNITS];
 // Each product loads its own operands. Once unrolled, a GPU's compiler merges the repeated loads.
 void multiply_block() {
     UNROLLED(m, TOKEN_UNITS) {
-        Floats token_scale;
-        coopMatLoad(token_scale, token_scales, token_at(m), 0, BY_COLUMNS);
         UNROLLED(n, ROW_UNITS) {
             Floats block_sum = Floats(-0.0);  // adding to -0 changes nothing, so the add folds away
             UNROLLED(g, GROUPS) {
@@ -127,38 +133,19 @@ void multiply_block() {
                 uint row = g * ROWS + row_at(n), token = g * TOKENS + token_at(m);
                 if (EXACT) SCALED(Ints, product, row, token, int_sums[m][n])
                 else SCALED(Floats, product, row, token, block_sum)
+                if (!EXACT && (ACT_GROUP > 0 || g == GROUPS - 1))
+                    ADD_TIMES_TOKEN_SCALE(float_sums[m][n], block_sum, g % TOKEN_SCALES * TOKENS + token_at(m))
             }
-            if (!EXACT) float_sums[m][n] = float_sums[m][n] + block_sum * token_scale;
         }
     }
 }
 
-// The sums go through shared memory, so that `apply_epilogue` gets them by token and pair.
-void tile_epilogue() {
-    const uint each = UNIT / SUBGROUP;
-    uint own = gl_SubgroupID * 2 * UNIT;
-    [[dont_unroll]] for (uint unit = 0; unit < TOKEN_UNITS * PAIR_UNITS; ++unit) {
-        uint top = first_token + token_at(unit / PAIR_UNITS);
-        uint left = first_pair + row_at(unit % PAIR_UNITS * 2);
-        EpilogueInputs operands[each];
-        UNROLLED(j, each) {
-            uint i = j * SUBGROUP + gl_SubgroupInvocationID, token = top + i / UNIT_N;
-            operands[j] = load_epilogue_inputs(min(token, token_count - 1), left + i % UNIT_N);
-            operands[j].live = token < token_count;
-        }
-        subgroupBarrier();
-        UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) if (m * PAIR_UNITS + n / 2 == unit) {
-            if (EXACT) coopMatStore(int_sums[m][n], tile, own + n % 2 * UNIT, UNIT_N, BY_ROWS);
-            else coopMatStore(float_sums[m][n], tile, own + n % 2 * UNIT, UNIT_N, BY_ROWS);
-        }
-        subgroupBarrier();
-        UNROLLED(j, each) {
-            uint i = j * SUBGROUP + gl_SubgroupInvocationID;
-            ivec2 sums = without_lift(ivec2(tile[own + i], tile[own + UNIT + i]));
-            apply_epilogue(top + i / UNIT_N, left + i % UNIT_N, sums, 1.0, operands[j]);
-        }
-    }
+void store_sums(uint m, uint n, uint at) {
+    if (EXACT) coopMatStore(int_sums[m][n], tile, at, UNIT_N, BY_ROWS);
+    else coopMatStore(float_sums[m][n], tile, at, UNIT_N, BY_ROWS);
 }
+int stored_sum(uint at) { return without_lift(ivec2(tile[at])).x; }
+float token_factor(uint token) { return 1.0; }
 
 void main() {
     first_token = gl_WorkGroupID.y * TOKENS;

@@ -1,16 +1,17 @@
 #version 450
-// Turns float activations into what a product reads: int8, bit-planes, or padded floats.
-// A workgroup does THREADS / LANES blocks of one token.
+// Turns float activations into what a product reads: int8, bit-planes, padded floats or halves.
+// A workgroup does THREADS / LANES blocks of one token, or for halves all of them.
 #include "common.glsl"
 #include "shape.glsl"
 #include "transform.glsl"
 
-const uint BYTES = 0, PLANES = 1, FLOATS = 2;
+const uint BYTES = 0, PLANES = 1, FLOATS = 2, HALVES = 4;
 layout(constant_id = 2) const uint FORM = 0;
 layout(constant_id = 4) const bool INTEGERS = false;  // the input is on the grid already
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
 layout(binding = 3) writeonly buffer Prepared { uint data[]; } prepared;
+layout(binding = 3) writeonly buffer Prepared2 { uvec2 data[]; } prepared2;
 layout(binding = 4) writeonly buffer ActScales { uvec2 data[]; } act_scales;
 
 layout(push_constant) uniform Push { float eps; } push;
@@ -56,6 +57,20 @@ vec2 mean_and_inverse_deviation(uint token) {
     return vec2(mean, inversesqrt(sum_lanes(squares, THREADS) / INPUTS + push.eps));
 }
 
+// One scale for the token keeps them in range. prefill_half.comp wants each quad's even columns first.
+void store_halves(uint token, float largest, float factor) {
+    float scale = max(largest * (1.0 / 4096), 1.0e-37);
+    if (THREAD == 0) act_scales.data[token] = uvec2(floatBitsToUint(scale * factor), 0);
+    for (uint block = THREAD / LANES; block < BLOCKS; block += BLOCKS_AT_ONCE) {
+        vec4 x[4];
+        load_block(token, block, x);
+        UNROLLED(i, QUADS) {
+            vec4 v = x[i] * (1.0 / scale);
+            prepared2.data[(token * BLOCKS + block) * WIDTH / 4 + quad_index(i)] = uvec2(packHalf2x16(v.xz), packHalf2x16(v.yw));
+        }
+    }
+}
+
 void main() {
     uint token = gl_WorkGroupID.y;
     if (token >= step.count) return;
@@ -65,7 +80,7 @@ void main() {
     if (LAYER_NORM) standard = mean_and_inverse_deviation(token);
     float squares = 0.0;
     vec2 size = vec2(0);
-    if (NORM || TOKEN_SCALE) {
+    if (NORM || TOKEN_SCALE || FORM == HALVES) {
         for (uint first = 0; first < BLOCKS; first += BLOCKS_AT_ONCE) {
             uint block = first + THREAD / LANES;
             float own = load_block(token, min(block, BLOCKS - 1), x);
@@ -79,6 +94,10 @@ void main() {
     }
     if (NORM) squares = sum_lanes(squares, THREADS);
     float factor = rotation_factor() * norm_factor(squares, push.eps);
+    if (FORM == HALVES) {
+        store_halves(token, max_lanes(size.x, THREADS), factor);
+        return;
+    }
 
     uint block = gl_WorkGroupID.x * BLOCKS_AT_ONCE + THREAD / LANES;
     bool live = block < BLOCKS;

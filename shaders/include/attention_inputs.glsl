@@ -21,7 +21,7 @@ layout(push_constant) uniform Push {
     uint pages_per_sequence;
     float scale;  // includes log2(e), since the softmax uses exp2
     uint first_head;  // of this shard, among the KV heads
-    uint scales_at;
+    uint values_at;  // in words of halves, so with BYTES it is where the scales begin
 } push;
 
 // The first query head that this dispatch serves.
@@ -35,7 +35,7 @@ uvec4 narrow(vec4 a, vec4 b) {
 uvec4 cached(uint at) {
     if (!BYTES) return cache.data[at];
     uvec2 bytes = cache2.data[at];
-    float largest = cache_scales.data[push.scales_at + at / HEAD_VECTORS];
+    float largest = cache_scales.data[push.values_at + at / HEAD_VECTORS];
     return narrow(unpackSnorm4x8(bytes.x) * largest, unpackSnorm4x8(bytes.y) * largest);
 }
 

@@ -1,19 +1,19 @@
-// The paged KV cache, as attention reads it. A binding has SHARD_HEADS of the heads. A page holds
-// their keys, then their values, each as [PAGE positions, HEAD_SIZE halves]. With BYTES the
-// elements are int8, and after the last page comes the largest magnitude of each key and value.
+// The paged KV cache, as attention reads it. A binding has SHARD_HEADS of the heads. It holds their
+// keys, then their values, each as [pages, heads, PAGE positions, HEAD_SIZE halves]. With BYTES the
+// elements are int8, and after the values comes the largest magnitude of each key and value.
 
 uint page_of(uint sequence, uint position) { return pages.data[sequence * PAGES_PER_SEQUENCE + position / PAGE]; }
 
 uint keys_in(uint page, uint position, uint query_head) {
     uint head = (query_head - first_query_head()) / (QUERY_HEADS / KV_HEADS);
-    return ((page * 2 * SHARD_HEADS + head) * PAGE + position % PAGE) * HEAD_VECTORS;
+    return ((page * SHARD_HEADS + head) * PAGE + position % PAGE) * HEAD_VECTORS;
 }
 
 uint keys_at(uint sequence, uint position, uint query_head) {
     return keys_in(page_of(sequence, position), position, query_head);
 }
 
-const uint KEYS_TO_VALUES = SHARD_HEADS * PAGE * HEAD_VECTORS;
+#define KEYS_TO_VALUES (push.values_at / 4)
 
 uint oldest_seen(uint position) { return WINDOW == 0 ? 0 : position - min(position, WINDOW - 1); }
 

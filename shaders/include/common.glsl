@@ -25,6 +25,14 @@ layout(constant_id = 1) const uint SUBGROUP = 32;
 // compile them unrolled, so the count is hidden from it.
 layout(constant_id = 60) const bool ON_CPU = false;
 #define UNROLLED_ON_GPU(i, n) UNROLLED(i, (n) + (ON_CPU ? step.count >> 31 : 0))
+// NVIDIA's compiler leaves some loops rolled in a large shader, whatever the hint, and then keeps their
+// arrays in memory. This is for those: it runs `body` for up to four values of i, with no loop.
+#define REPEATED(i, count, body) { \
+    if ((count) > 0) { const uint i = 0; body; } \
+    if ((count) > 1) { const uint i = 1; body; } \
+    if ((count) > 2) { const uint i = 2; body; } \
+    if ((count) > 3) { const uint i = 3; body; } \
+}
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 const uint PAGE = 64;  // positions in a page of the KV cache

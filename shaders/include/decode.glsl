@@ -4,6 +4,7 @@
 #if !defined(POPCOUNT) && !defined(FLOATS)
 #extension GL_EXT_integer_dot_product : require
 #endif
+#define STAGES_GRID
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"
@@ -36,7 +37,9 @@ uvec2 act_scale(uint token, uint block, uint group) {
     return act_scales.data[(token * BLOCKS + block) * GROUPS + group];
 }
 void request_input(uint token, uint pass) {}
-void take_input() {}
+void take_input() {
+    if (SHARED_GRID > 0) barrier();
+}
 float input_factor(uint token) { return 1.0; }
 #endif
 
@@ -53,6 +56,7 @@ Strip held[AHEAD][2];
 void request_operands(uint pair) {
     request_input(0, 0);
     UNROLLED(i, AHEAD) if (i < ROUNDS) load_pair(pair, i * SLICES + THREAD / PAIRS, held[i]);
+    stage_grid();
 }
 
 void multiply_held(uint pair, uint round) {

@@ -20,15 +20,17 @@ int high_sums[TOKENS][SIDES], ratios[SIDES];  // of one block, in SQ-format
 #include "matmul_sq.glsl"
 
 // Floats enter here, once a group.
-void add_group(uint token, uint side, int product, uvec2 act_scale, vec2 affine) {
+void add_group(uint token, uint side, int product, uvec2 act_scale, vec2 line) {
     // A low weight x was read as the bipolar value 2x + 1.
     if (SQ) product = ratios[side] * (product - sum_of(act_scale) >> 1) + high_sums[token][side];
     if (EXACT) {
         sums[token][side] += product;
         return;
     }
-    float y = affine.x * float(product);
-    if (HAS_OFFSET) y += affine.y * float(sum_of(act_scale));
+    // A center that is an integer comes off before the conversion, where it mostly folds away.
+    bool integral = CENTER == floor(CENTER);
+    float y = line.x * float(integral ? product - int(CENTER) * sum_of(act_scale) : product);
+    if (OFFSETS || !integral) y += (integral ? line.y : line.y - CENTER * line.x) * float(sum_of(act_scale));
     sums[token][side] = floatBitsToInt(intBitsToFloat(sums[token][side]) + y * scale_of(act_scale));
 }
 

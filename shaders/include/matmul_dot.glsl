@@ -1,41 +1,19 @@
 // The packed-dot tier: four unsigned weight codes times four int8 activations in one instruction.
 
-void multiply_fields(Strip strips[SIDES], uint block, uint field) {
-    // Where few shifts remain for each group, codes are masked in place and their sums are shifted
-    // afterwards. That takes a sum for each shift, so it suits one token.
-    bool in_place = TOKENS == 1 && GROUP * field >= 64;
-    int dots[TOKENS][SIDES][8];
-    uint codes[SIDES][8];
-    UNROLLED(run, WIDTH / 16) {
-        UNROLLED(side, SIDES) if (run % 2 == 0) codes[side] = recombine(strips[side], run / 2, field);
-        UNROLLED(token, TOKENS) {
-            uvec4 a = activation(token, block, run);
-            UNROLLED(side, SIDES) {
-                if (run * 16 % GROUP == 0) UNROLLED(shift, 8) dots[token][side][shift] = 0;
-                UNROLLED(i, 4) {
-                    uint j = run % 2 * 4 + i, shift = in_place ? j - j % field : 0;
-                    uint bytes = in_place ? codes[side][j % field] & field_mask(field) << shift
-                                          : code_bytes(codes[side], j, field);
-                    dots[token][side][shift] += dotPacked4x8EXT(int(a[i]), bytes);
-                }
-            }
-            if ((run + 1) * 16 % GROUP == 0) {
-                uint group = run * 16 / GROUP;
-                uvec2 about = act_scale(token, block, group);
-                UNROLLED(side, SIDES) {
-                    int total = 0;
-                    UNROLLED(shift, 8) total += dots[token][side][shift] >> shift;
-                    uint mode = strips[side].mode;
-                    int product = step_of(mode) * total - zero_of(mode) * sum_of(about);
-                    add_group(token, side, product, about, affine_of(strips[side], group));
-                }
-            }
-        }
-    }
-}
+#define MULTIPLY_FIELDS multiply_uniform
+#define CODES codes_of
+#define LINE_OF line_of
+#include "dot_fields.glsl"
+
+// Mixed modes come with no tables, so their copies can be small: see `codes_of`.
+#define MULTIPLY_FIELDS multiply_mixed
+#define CODES(strip, word) recombine(strip, word, field)
+#define LINE_OF plain_line_of
+#include "dot_fields.glsl"
 
 void multiply(Strip strips[SIDES], uint block) {
     uint planes = 0;
     UNROLLED(side, SIDES) planes = max(planes, planes_of(strips[side].mode));
-    WITH_FIELD(planes, multiply_fields(strips, block, field))
+    if (MODE != MIXED) multiply_uniform(strips, block, MAX_FIELD);
+    else { WITH_FIELD(planes, multiply_mixed(strips, block, field)) }
 }

@@ -15,7 +15,7 @@ vec4 decode_quad(Strip strip, uint codes[8], uint word, uint j) {
 void multiply(Strip strips[SIDES], uint block) {
     UNROLLED(word, WORDS) {
         uint codes[SIDES][8];
-        UNROLLED(side, SIDES) codes[side] = recombine(strips[side], word, MAX_FIELD);
+        UNROLLED(side, SIDES) codes[side] = codes_of(strips[side], word);
         UNROLLED(j, 8) {
             vec4 w[SIDES];
             UNROLLED(side, SIDES) w[side] = decode_quad(strips[side], codes[side], word, j);

@@ -28,7 +28,13 @@ int differences(Strip strip, uint planes, uvec4 a, uvec4 live, uint group) {
     return total;
 }
 
-void multiply(Strip strips[SIDES], uint block) {
+void multiply(Strip stored[SIDES], uint block) {
+    Strip strips[SIDES];
+    UNROLLED(side, SIDES) strips[side] = stored[side];
+    if (CODE_PLANES > 0) UNROLLED(side, SIDES) UNROLLED(word, WORDS) {
+        uint planes[8] = transpose_bits(codes_of(stored[side], word), MAX_FIELD);
+        UNROLLED(p, 8) strips[side].plane[p][word] = planes[p];
+    }
     int act_top = (1 << act_planes(block)) - 1;
     uvec4 live[SIDES];
     uint planes[SIDES];
@@ -63,7 +69,7 @@ void multiply(Strip strips[SIDES], uint block) {
                 if (act_step(block) == 1)
                     product = (product + (act_top - 2 * act_zero(block)) * weight_sum[side][g]) >> 1;
                 if (strips[side].mode == QUATERNARY) product = (product + 3 * sum_of(about)) >> 1;
-                add_group(token, side, product, about, affine_of(strips[side], g));
+                add_group(token, side, product, about, line_of(stored[side], g));
             }
         }
     }

@@ -4,6 +4,7 @@ layout(constant_id = 7) const uint UNIT_N = 16;
 layout(constant_id = 8) const uint UNIT_K = 32;
 
 const uint UNIT = UNIT_M * UNIT_N, STEPS = WIDTH / UNIT_K;
+const uint TOKEN_SCALES = ACT_GROUP > 0 ? GROUPS : 1;  // in a block
 
 #define Tokens coopmat<int8_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
 #define Rows coopmat<int8_t, gl_ScopeSubgroup, UNIT_K, UNIT_N, gl_MatrixUseB>
@@ -25,27 +26,33 @@ const uint UNIT = UNIT_M * UNIT_N, STEPS = WIDTH / UNIT_K;
 // At the top, a byte is ±(value - CENTER) << lift_of(mode).
 int lift_of(uint mode) { return 9 - int(planes_of(mode)) - step_of(mode); }
 
-// The bytes of 32 columns. `ratio` multiplies the low weights of SQ-format.
+// The bytes of 32 codes. `ratio` multiplies the low weights of SQ-format.
+uint[8] bytes_of(uint codes[8], uint mode, uint field, int ratio) {
+    uint planes = planes_of(mode), bytes[8];
+    if (AT_TOP) {
+        uint mask = (0xff00u >> planes & 0xffu) * BYTE_ONES;
+        uint flips = (0x80u | (ON_MIDDLE ? 0x80u >> planes : 0)) * BYTE_ONES ^ (BELOW_MIDDLE ? mask : 0);
+        UNROLLED(j, 8) bytes[j] = (codes[j % field] << 8 - planes - (j - j % field) & mask) ^ flips;
+    } else {
+        ivec2 grid = SQ || planes == 8 ? ivec2(1, 1 << planes - 1) * ratio : ivec2(step_of(mode), zero_of(mode));
+        uint raise = (128 - grid.y) * BYTE_ONES;  // makes each byte positive, so that none borrows
+        UNROLLED(j, 8) bytes[j] = (code_bytes(codes, j, field) * grid.x + raise) ^ 0x80808080u;
+    }
+    return bytes;
+}
+
+// The bytes of 32 columns of a format with no table.
 uint[8] weight_bytes(Strip strip, uint word, uint field, int ratio) {
-    uint planes = planes_of(strip.mode), bytes[8];
     if (AT_TOP && MODE == TERNARY) {  // sign and mask to the codes 1, 2, 3
         uint sign = strip.plane[0][word];
         strip.plane[0][word] = strip.plane[1][word];
         strip.plane[1][word] = sign | ~strip.plane[1][word];
         strip.mode = QUATERNARY;
     }
-    uint codes[8] = recombine(strip, word, field);
-    if (AT_TOP) {
-        uint mask = (0xff00u >> planes & 0xffu) * BYTE_ONES;
-        uint flips = (0x80u | (ON_MIDDLE ? 0x80u >> planes : 0)) * BYTE_ONES ^ (BELOW_MIDDLE ? mask : 0);
-        UNROLLED(j, 8) bytes[j] = (codes[j % field] << 8 - planes - (j - j % field) & mask) ^ flips;
-    } else {
-        ivec2 grid = SQ || planes == 8 ? ivec2(1, 1 << planes - 1) * ratio : ivec2(step_of(strip.mode), zero_of(strip.mode));
-        uint raise = (128 - grid.y) * BYTE_ONES;  // makes each byte positive, so that none borrows
-        UNROLLED(j, 8) bytes[j] = (code_bytes(codes, j, field) * grid.x + raise) ^ 0x80808080u;
-    }
-    return bytes;
+    return bytes_of(recombine(strip, word, field), strip.mode, field, ratio);
 }
+
+uint[8] table_bytes(Strip strip, uint word) { return bytes_of(codes_of(strip, word), MODE, MAX_FIELD, 1); }
 
 // sum += product * x + token_sum * y, as the bits of floats or as exact integers.
 uvec2 scale_and_offset(Strip strip, uint group) {
@@ -72,4 +79,12 @@ uint token_sum_of(uvec2 act_scale) { return EXACT ? act_scale.y : floatBitsToUin
         coopMatLoad(token_sum, token_sums, token, 0, BY_COLUMNS); \
         sum = sum + offset * token_sum; \
     } \
+}
+
+// Moves `part` into `total`, times the kernel's shared `token_scales`. Adding to -0 folds away.
+#define ADD_TIMES_TOKEN_SCALE(total, part, token) { \
+    Floats token_scale; \
+    coopMatLoad(token_scale, token_scales, token, 0, BY_COLUMNS); \
+    total = total + part * token_scale; \
+    part = Floats(-0.0); \
 }

@@ -12,6 +12,8 @@ layout(constant_id = 16) const uint WIDE_BLOCKS = 0;
 layout(constant_id = 17) const uint HIGH_BITS = 0;
 layout(constant_id = 18) const uint SPAN = 32;
 layout(constant_id = 19) const uint SPAN_HIGHS = 0;
+// If not 0, each 32 activations have a scale of their own, in place of one for their block.
+layout(constant_id = 75) const uint ACT_GROUP = 0;
 
 const uint BLOCKS = CEIL_DIV(COLUMNS, WIDTH);
 const uint WORDS = WIDTH / 32;

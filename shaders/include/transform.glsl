@@ -51,41 +51,50 @@ struct Raw {
 
 Raw load_raw(uint token, uint block) {
     Raw raw;
-    UNROLLED(i, QUADS) {
+    REPEATED(i, QUADS, {
         uint quad = block * WIDTH / 4 + quad_index(i);
         raw.x[i] = load_quad(token, quad);
         raw.gain[i] = GAIN ? uintBitsToFloat(transform.data[quad]) : vec4(1);
-    }
+    })
     return raw;
 }
 
 // Returns this thread's sum of squares from before the gains.
 float apply_gains(Raw raw, uint block, out vec4 x[4]) {
     float squares = 0.0;
-    UNROLLED(i, QUADS) {
+    REPEATED(i, QUADS, {
         squares += dot(raw.x[i], raw.x[i]);
         x[i] = (LAYER_NORM ? (raw.x[i] - standard.x) * standard.y : raw.x[i]) * raw.gain[i];
         if (LAYER_NORM) x[i] += uintBitsToFloat(transform.data[(2 * BLOCKS + block) * WIDTH / 4 + quad_index(i)]);
-    }
+    })
     return squares;
+}
+
+void butterfly(inout vec4 a, inout vec4 b) {
+    vec4 difference = a - b;
+    a += b;
+    b = difference;
+}
+
+vec4 rotate_lanes(vec4 x) {
+    EACH_DISTANCE(distance, LANES, x = ((THREAD & distance) == 0 ? 1.0 : -1.0) * x + exchange(x, distance))
+    return x;
 }
 
 // The Hadamard transform, less the factor that rotation_factor() gives.
 void rotate_block(inout vec4 x[4]) {
     if (!ROTATE) return;
-    UNROLLED(i, QUADS) {
+    REPEATED(i, QUADS, {
         x[i] = x[i].xxzz + vec4(1, -1, 1, -1) * x[i].yyww;
         x[i] = x[i].xyxy + vec4(1, 1, -1, -1) * x[i].zwzw;
+    })
+    if (QUADS > 1) butterfly(x[0], x[1]);
+    if (QUADS > 2) {
+        butterfly(x[2], x[3]);
+        butterfly(x[0], x[2]);
+        butterfly(x[1], x[3]);
     }
-    UNROLLED(level, 2) UNROLLED(i, QUADS) if ((1u << level) < QUADS && (i >> level & 1) == 0) {
-        vec4 other = x[i | 1u << level];
-        x[i | 1u << level] = x[i] - other;
-        x[i] += other;
-    }
-    UNROLLED(level, 5) if ((1u << level) < LANES) {
-        float own = (THREAD >> level & 1) == 0 ? 1.0 : -1.0;
-        UNROLLED(i, QUADS) x[i] = own * x[i] + exchange(x[i], 1u << level);
-    }
+    REPEATED(i, QUADS, x[i] = rotate_lanes(x[i]))
 }
 
 float rotation_factor() { return !ROTATE ? 1.0 : WIDTH == 64 ? 0.125 : 0.08838834764831845; }
@@ -94,7 +103,7 @@ float norm_factor(float squares, float eps) { return NORM ? inversesqrt(squares 
 // This thread's largest magnitude and sum of squares.
 vec2 measure(vec4 x[4]) {
     vec2 size = vec2(0);
-    UNROLLED(i, QUADS) size = vec2(max(size.x, max4(abs(x[i]))), size.y + dot(x[i], x[i]));
+    REPEATED(i, QUADS, size = vec2(max(size.x, max4(abs(x[i]))), size.y + dot(x[i], x[i])))
     return size;
 }
 
@@ -106,6 +115,7 @@ float choose_scale(vec2 size, uint lanes, uint count, bool wide) {
 }
 
 float block_scale(vec4 x[4], uint block) {
+    if (ACT_GROUP > 0) return 0.0;  // `quantize_block` finds each group's
     return choose_scale(measure(x), LANES, min(COLUMNS - block * WIDTH, WIDTH), is_wide(block));
 }
 
@@ -130,7 +140,8 @@ void store_act_scale(uint token, uint block, uint group, uvec2 act_scale);
 void quantize_block(uint token, uint block, vec4 x[4], float scale, float factor, bool live) {
     const uint group_quads = GROUP / 4;
     int total = 0;
-    UNROLLED(i, QUADS) {
+    REPEATED(i, QUADS, {
+        if (ACT_GROUP > 0) scale = max_lanes(max4(abs(x[i])), ACT_GROUP / 4) * (1.0 / ACT_TOP);
         ivec4 values = round_quad(x[i], scale, block * WIDTH / 4 + quad_index(i));
         store_bytes(token, block, quad_index(i), values, live);
         total += values.x + values.y + values.z + values.w;
@@ -140,5 +151,5 @@ void quantize_block(uint token, uint block, vec4 x[4], float scale, float factor
             if (live && THREAD % lanes == 0) store_act_scale(token, block, quad_index(i) / group_quads, act_scale);
             total = 0;
         }
-    }
+    })
 }

@@ -66,7 +66,7 @@ def test_matrices_of_different_formats_do_not_stack():
     graph = graph_of(lambda rng, x: llama(rng, x, v_mode="ternary", up_mode="binary"))
     assert sorted(names(fuse(graph))) == sorted(
         [
-            *("norm 1 q", "norm 1 k", "norm 1 v", "Attention", "1 AddResidual"),
+            *("norm 2 qk", "norm 1 v", "Attention", "1 AddResidual"),
             *("norm 1 Store", "norm 1 Gate", "1 AddResidual"),
         ]
     )

@@ -212,6 +212,15 @@ def test_a_gguf_file_becomes_a_folder_with_its_tokenizer(llama, tmp_path, out):
     assert ours.encode("the sky, café") == theirs.encode("the sky, café")
 
 
+def test_a_budget_counts_k_types_as_they_would_be_saved(tmp_path, out):
+    """Q4_K has 4.625 bits on a device, but 6 with a float scale and offset for each group."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    folder = write_llama(tmp_path / "wide", tokenizer=False, **sizes)
+    source = convert(folder, "Q4_K").write(tmp_path / "model.gguf")
+    command("quantize", source, "-o", out, "--bits", 5)
+    assert facts("inspect", out)["bits_per_weight"] <= 5
+
+
 def test_the_saved_model_chats_as_its_original_would(llama, saved):
     with vkq.load(llama) as original, vkq.load(saved) as model:
         assert model.encode(CHAT) == original.encode(CHAT)

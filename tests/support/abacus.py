@@ -133,7 +133,7 @@ def _floats(matrix):
 
 
 def _project(x, projection):
-    x = projection.transform.apply(x, projection.columns, projection.width)
+    x = projection.prepare(x)
     out = x @ _floats(projection.matrix).T
     return out if projection.bias is None else out + projection.bias
 

@@ -16,10 +16,10 @@ HALVES_AT = {
     "Q4_K": (0, 2),
     "Q5_K": (0, 2),
     "Q6_K": (208,),
-    "IQ4_NL": (0,),
-    "IQ4_XS": (0,),
-    "IQ2_XS": (0,),
-    "IQ1_S": (0,),
+    **dict.fromkeys(["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ1_S"], (0,)),
+    **dict.fromkeys(["IQ2_S", "IQ2_XS", "IQ2_XXS"], (0,)),
+    "IQ1_M": (48,),  # in the top four bits of four halves
+    "NVFP4": (),
 }
 
 
@@ -91,14 +91,22 @@ def _random(weights, kind):
 
     def with_gain(gain):
         for at, half in halves.items():
-            blocks[:, at : at + 2] = (gain * half).astype("<f2").view(np.uint8)
+            stored = (gain * half).astype("<f2").view(np.uint8)
+            if kind.name == "IQ1_M":
+                nibbles = np.stack([stored << 4, stored & 0xF0], 2).reshape(-1, 4)
+                blocks[:, at + 1 :: 2] = blocks[:, at + 1 :: 2] & 15 | nibbles
+            else:
+                blocks[:, at : at + 2] = stored
         return blocks.reshape(len(weights), -1)
 
+    if not halves:  # NVFP4's scales are bytes: these are small, and some are subnormal
+        blocks[:, :4] &= 15
+        return with_gain(1)
     unit = np.square(gguf.dequantize(with_gain(1), kind)).mean() ** 0.5
     return with_gain(weights.std() / unit)
 
 
-# The mode, and the bits of a weight with its share of the tables.
+# The mode, and the bits of a weight on a device, with its share of the scales.
 EXACT = {
     "Q1_0": ("binary", 1.125),
     "Q2_0": ("ternary", 2.25),
@@ -113,11 +121,22 @@ EXACT = {
     "Q5_0": ("bipolar5", 5.5),
     "Q5_1": ("bipolar5", 6),
     "Q8_0": ("bipolar8", 8.5),
-    "Q2_K": ("quaternary", 6),
-    "Q3_K": ("bipolar3", 5),
-    "Q4_K": ("bipolar4", 6),
-    "Q5_K": ("bipolar5", 7),
-    "Q6_K": ("bipolar6", 8),
+    "Q2_K": ("quaternary", 2.625),
+    "Q3_K": ("bipolar3", 3.5625),
+    "Q4_K": ("bipolar4", 4.625),
+    "Q5_K": ("bipolar5", 5.625),
+    "Q6_K": ("bipolar6", 6.5625),
+    "IQ4_NL": ("bipolar8", 4.5),
+    "IQ4_XS": ("bipolar8", 4.3125),
+    "MXFP4": ("bipolar5", 4.25),
+    "NVFP4": ("bipolar5", 4.5),
+    "IQ3_S": ("bipolar8", 3.5625),
+    "IQ3_XXS": ("bipolar8", 3.0625),
+    "IQ2_S": ("bipolar8", 2.5625),
+    "IQ2_XS": ("bipolar8", 2.3125),
+    "IQ2_XXS": ("bipolar8", 2.0625),
+    "IQ1_M": ("bipolar8", 1.8125),
+    "IQ1_S": ("bipolar8", 1.5625),
 }
 
 FLOATS = ["F32", "F16", "BF16"]

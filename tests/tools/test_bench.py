@@ -12,9 +12,10 @@ from commands import result_of, vkq
 from devices import LARGE
 from tiny_models import write_llama
 from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.launches import MatmulProblem, candidates
 from vkq.backends.spirv.lowering import ROW_BUCKETS
 from vkq.backends.spirv.overlap import stored_overlap
-from vkq.backends.spirv.tiles import MatmulProblem, candidates, default_config, default_configs
+from vkq.backends.spirv.tiles import default_config, default_configs
 from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import find_device
 from vkq.dispatch.overlap import OverlapConfig
@@ -28,7 +29,8 @@ from vkq.tools.profile import breakdown
 from vkq.tools.random_weights import Recipe, Shape, random_matrix, random_transform
 from vkq.tools.tune import search
 from vkq.tools.tune.vulkan import MatmulBench
-from vkq.weights.layout import Format, format_of
+from vkq.weights.format import Format
+from vkq.weights.layout import format_of
 from vkq.weights.projection import Projection
 
 PROBLEM = MatmulProblem(4096, Format(4096, 128, 128, 0, 1, 1), 1, 8, can_fuse_input=True)
@@ -144,7 +146,7 @@ def test_the_ablation_of_padding_builds_two_kernels(open_vulkan, monkeypatch):
 
     def spy(tasks):
         built = build(tasks)
-        seen.update(str(handle) for task, handle in built.items() if "PADDED" in task.constants)
+        seen.update(str(handle) for task, handle in built.items() if "matrix" in task.kernel)
         return built
 
     monkeypatch.setattr(space.kernels, "for_tasks", spy)

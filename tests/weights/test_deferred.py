@@ -16,10 +16,12 @@ from vkq.backends.base import CacheShape
 from vkq.backends.spirv.matmul import upload_for
 from vkq.checkpoints.gguf import matrices
 from vkq.dispatch import upload
+from vkq.dispatch.progress import following_loads
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
-from vkq.weights import deferred
+from vkq.weights import deferred, layout
 from vkq.weights.deferred import DeferredMatrix
+from vkq.weights.layout import format_of
 from vkq.weights.pack import pack
 from vkq.weights.projection import Projection, stack
 
@@ -49,7 +51,7 @@ def test_runs_of_rows_add_up_to_the_matrix(tmp_path, monkeypatch, name):
     monkeypatch.setattr(deferred, "_WEIGHTS_AT_ONCE", 1)
     for (projection, _), whole in zip(graph_of(stored).block_projections(), wholes, strict=True):
         matrix = projection.matrix
-        assert (matrix.layout, matrix.nbytes) == (whole.layout, whole.nbytes)
+        assert (format_of(matrix), matrix.nbytes) == (format_of(whole), whole.nbytes)
         np.testing.assert_array_equal(matrix.to_float(), whole.to_float())
         np.testing.assert_array_equal(matrix.row_slice(32, 61).to_float(), whole.to_float()[32:61])
 
@@ -88,22 +90,15 @@ def test_runs_of_rows_land_where_the_whole_matrix_would(
     assert uploaded(parts, interleave=interleave) == wanted
 
 
-def test_opening_reads_no_weights_and_loading_converts_them_once(
-    open_vulkan, llama, tmp_path, monkeypatch
-):
+def test_the_host_converts_no_weights_of_a_gguf_file(open_vulkan, llama, tmp_path, monkeypatch):
     path = convert(llama, "Q4_0").write(tmp_path / "model.gguf")
-    with monkeypatch.context() as patch:
-        patch.delattr(matrices, "_unpack")
-        graph = build_graph(open_checkpoint(path))
-    packed, pack_codes = [], matrices.pack_codes
-    monkeypatch.setattr(
-        matrices, "pack_codes", lambda codes, *to: packed.append(codes) or pack_codes(codes, *to)
-    )
+    monkeypatch.delattr(matrices, "_unpack")
+    monkeypatch.delattr(layout, "repack")
+    graph, reports = build_graph(open_checkpoint(path)), []
     assert describe(graph) == (4.5, {"bipolar4": 1.0})
-    open_vulkan("dot").load(graph, CACHE).close()
-    everything = [p for p, _ in graph.block_projections()] + graph.vocabulary_projections()
-    runs = [codes for codes in packed if len(codes) > 1]  # single rows are read for their layout
-    assert sum(codes.size for codes in runs) == sum(p.rows * p.columns for p in everything)
+    with following_loads(lambda *report: reports.append(report)):
+        open_vulkan("dot").load(graph, CACHE).close()
+    assert reports and reports == [(done + 1, len(reports)) for done in range(len(reports))]
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "F32"])

@@ -30,7 +30,9 @@ def require_finite_weights(projections: Iterable[Projection]) -> None:
     for projection in projections:
         matrix = projection.matrix
         if isinstance(matrix, DeferredMatrix):
-            matrix = matrix.first_row()  # this runs its survey, which checks the other rows
+            if matrix.raw:  # its scales have been scanned, or are checked as they are repacked
+                continue
+            matrix = matrix.first_row()  # this runs its scan, which checks the other rows
         floats = (
             [matrix.data] if isinstance(matrix, DenseMatrix) else [matrix.scales, matrix.offsets]
         )

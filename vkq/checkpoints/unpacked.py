@@ -25,7 +25,7 @@ def as_low_bit(matrix: DenseMatrix) -> DeferredMatrix | None:
     else:
         return None
     convert = partial(_pack, matrix, group, *found)
-    return DeferredMatrix(matrix.shape, lambda: convert)
+    return DeferredMatrix.converted_by(matrix.shape, convert)
 
 
 def fits_halves(floats: np.ndarray) -> bool:

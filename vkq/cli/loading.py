@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.cli.terminal import format_modes, note, progress_bar
+from vkq.dispatch.progress import following_loads
 
 if TYPE_CHECKING:
     from vkq.api.loader import Loader
     from vkq.engine import Engine
+
+_SLOW_SECONDS = 2  # a quicker load needs no bar
 
 
 def open_loader(model: str, **options: Any) -> "AbstractContextManager[Loader]":
@@ -20,8 +23,12 @@ def open_loader(model: str, **options: Any) -> "AbstractContextManager[Loader]":
 
 
 def start(loader: "Loader") -> "Engine":
-    """The slow half: quantize behind a progress bar, and load onto the device."""
-    with progress_bar("Quantizing") as report:
+    """The slow half: quantize, and load onto the device, each behind a progress bar."""
+    with (
+        progress_bar("Quantizing") as report,
+        progress_bar("Loading", after=_SLOW_SECONDS) as loading,
+        following_loads(loading),
+    ):
         engine = loader.start(report)
     note(f"Backend: {loader.backend.name} on {loader.backend.device}")
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")

@@ -4,8 +4,10 @@ import codecs
 import json
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import chain
 from typing import BinaryIO
 
@@ -79,19 +81,22 @@ def _not_text(source: str, error: UnicodeError) -> InputError:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives `report(done, total)`. The bar appears at the first report that leaves work to do."""
+def progress_bar(label: str, after: float = 0) -> Iterator[Callable[[int, int], None]]:
+    """Gives `report(done, total)`.
+
+    The bar appears once reports that leave work to do have come for `after` seconds.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True, markup=False)
     bar = Progress(console=console, transient=True, redirect_stdout=False)
     with ExitStack() as stack:
-        shown = False
+        shown, first_report = False, cache(time.monotonic)
 
         def report(done: int, total: int) -> None:
             nonlocal shown
-            if not shown and done < total:
+            if not shown and done < total and first_report() + after <= time.monotonic():
                 shown = True
                 if console.is_terminal:
                     stack.enter_context(bar).add_task(label)
@@ -99,5 +104,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
                     note(f"{label}...")
             for task in bar.task_ids:
                 bar.update(task, completed=done, total=total)
+            if done == total and bar.task_ids:  # makes way for the next bar
+                stack.close()
+                bar.remove_task(bar.task_ids[0])
+                shown = False
 
         yield report

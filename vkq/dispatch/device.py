@@ -24,13 +24,13 @@ class Program(Protocol):
     """
 
     def run(self, *, positions: float = 1, live: float = 1) -> None:
-        """Runs it, or queues it: either way, later work on the device sees its results."""
+        """Runs or queues the step. Either way, later work on the device sees its results."""
 
     def is_short(self, positions: float = 1) -> bool:
         """Whether `start` would return before the work is done."""
 
     def start(self, positions: float = 1, live: float = 1) -> Any:
-        """Returns a fence for `wait`."""
+        """Starts the step, and returns a fence for `wait`."""
 
     def wait(self, fence: Any) -> None: ...
 

@@ -99,7 +99,7 @@ def _longest_context(graph: Graph, shape: CacheShape, free: int) -> int:
 
 
 def _most_bits(graph: Graph, shape: CacheShape, free: int) -> float:
-    """To a quarter of a bit, or 0 if none will do."""
+    """The largest budget that fits, to a quarter of a bit, or 0 if none does."""
     need = footprint(graph, shape)
     weights = sum(projection.rows * inputs for projection, inputs in graph.block_projections())
     vocabulary = sum(

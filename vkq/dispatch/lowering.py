@@ -1,7 +1,8 @@
 """The part of a backend that knows kernels: it turns each op into tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar
@@ -10,6 +11,7 @@ import numpy as np
 
 from vkq.dispatch.frame import Frame
 from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.repack import Repacker
 from vkq.dispatch.steps import Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Memory, Range, Task
 from vkq.dispatch.waves import Wave
@@ -42,7 +44,18 @@ class Lowering(ABC, Generic[F]):
         self.memory, self.shape = memory, shape
         self.pages = memory.zeros(4 * shape.sequences * shape.pages_per_sequence)
         self.history = memory.zeros(4 * shape.pages * PAGE)  # each slot's token, for penalties
+        self.repacker: Repacker | None = None
         self._uploaded: dict[Hashable, Range] = {}
+
+    @contextmanager
+    def repacking(self, repacker: Repacker) -> Iterator[None]:
+        """Ops that load meanwhile have the device repack their weights. Closes the repacker."""
+        self.repacker = repacker
+        try:
+            yield
+        finally:
+            self.repacker = None
+            repacker.close()
 
     def supports(self, op: Op) -> bool:
         return type(op) in self.loaders

@@ -9,6 +9,7 @@ from typing import Any
 from vkq.dispatch.frame import Frame
 from vkq.dispatch.lowering import Lowering, SamplerBuffers
 from vkq.dispatch.overlap import ONE_AFTER_ANOTHER
+from vkq.dispatch.progress import report_load
 from vkq.dispatch.rows import ROW_BYTES, SETTINGS
 from vkq.dispatch.steps import StepKey
 from vkq.dispatch.tasks import Range, Task
@@ -26,7 +27,10 @@ class DeviceModel:
         self.limits = limits = lowering.begin(graph)
         # The embedding comes last, so that a tied one finds the head's weights there.
         blocks = *graph.layers, graph.head, graph.embedding
-        self._lowered = {op: lowering.load(op) for block in blocks for op in block.ops}
+        ops, self._lowered = [op for block in blocks for op in block.ops], {}
+        for op in ops:
+            self._lowered[op] = lowering.load(op)
+            report_load(len(self._lowered), len(ops))
 
         memory, stride = lowering.memory, lowering.frame_type.stride
         self.hidden_bytes, self.logit_bytes = 4 * stride(graph.hidden), 4 * stride(graph.logits)

@@ -15,7 +15,7 @@ SAMPLE_CHUNK = 256  # logits that one workgroup of the sampler scans
 
 
 def row_states(step: Step) -> np.ndarray:
-    """uint32 [rows, (token, sequence, position, slot)]."""
+    """Each row's state, as uint32 [rows, (token, sequence, position, slot)]."""
     pages = step.page_table[step.sequences, step.positions // PAGE]
     slots = pages * PAGE + step.positions % PAGE
     return np.stack([step.tokens, step.sequences, step.positions, slots], 1).astype(np.uint32)

@@ -28,7 +28,7 @@ class AttentionKey(NamedTuple):
 
 
 class StepKey(NamedTuple):
-    """Steps with equal keys share a recording."""
+    """What a step is recorded for. Steps with equal keys share a recording."""
 
     kind: Kind
     rows: int  # that are recorded. Tiles past the live rows return at once.

@@ -31,7 +31,10 @@ Tunable = Mapping[str, Sequence[int]]  # the values that each of a kernel's sett
 
 
 class TuningCache:
-    """A file that is damaged, or that was made for other kernels, counts as empty."""
+    """The fastest configs on disk.
+
+    A file that is damaged, or for other kernels, counts as empty.
+    """
 
     def __init__(self, identity: str, digest: str, tunable: Callable[[str], Tunable]) -> None:
         self.path, self._digest = cache_dir() / "tuned" / f"{identity}.json", digest
@@ -46,7 +49,10 @@ class TuningCache:
     def nearest(
         self, key: Key, suits: Callable[[KernelConfig, int], object]
     ) -> KernelConfig | None:
-        """`suits` gets an entry's choice, and the tokens that it was found for."""
+        """The nearest entry's config that suits.
+
+        `suits` gets an entry's choice, and the tokens that it was found for.
+        """
         kind, size = key
         near = []
         for (other_kind, other), config in self._entries.items():

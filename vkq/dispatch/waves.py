@@ -9,7 +9,7 @@ Wave = list[Task]
 
 
 def schedule(tasks: Sequence[Task], serial: bool = False) -> list[list[Task]]:
-    """Each task goes in the first wave after every earlier task that it conflicts with."""
+    """Puts each task in the first wave after every earlier task that it conflicts with."""
     return [[task] for task in tasks] if serial else interleave([tasks])
 
 

@@ -50,7 +50,7 @@ class RopeAndStore:
     Queries go to `out`, in whatever order the device's attention kernels read them.
     """
 
-    part: Literal["q", "k", "v", "qkv"]
+    part: Literal["q", "k", "v", "qk", "qkv"]
     cache: KVCache
     heads: int
     rotary: Rotary | None = None  # of whole heads

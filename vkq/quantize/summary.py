@@ -8,6 +8,7 @@ import numpy as np
 
 from vkq.graph.graph import Graph
 from vkq.weights.dense import DenseMatrix
+from vkq.weights.layout import raw_of
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Matrix, Projection, stored_bytes
 from vkq.weights.sq import SqMatrix
@@ -68,6 +69,8 @@ def _weights_by_mode(matrix: Matrix, inputs: int) -> dict[str, int]:
         return {name: rows * inputs}
     if isinstance(matrix, SqMatrix):
         return {matrix.sq.name: rows * inputs}
+    if (raw := raw_of(matrix)) and raw.format.code_planes:
+        return {raw.packing.name: rows * inputs}
     tiles, blocks = matrix.modes.shape
     heights = np.clip(rows - BLOCK_ROWS * np.arange(tiles), 0, BLOCK_ROWS)
     widths = np.clip(inputs - matrix.width * np.arange(blocks), 0, matrix.width)

@@ -23,7 +23,7 @@ class DenseMatrix:
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """Matrices can be stacked when this is equal."""
+        """The matrix's layout. Matrices can be stacked when theirs are equal."""
         return self.shape[1], self.data.dtype
 
     def to_float(self) -> np.ndarray:
@@ -39,7 +39,7 @@ class DenseMatrix:
 
 
 def to_float32(data: np.ndarray) -> np.ndarray:
-    """NumPy has no bfloat16, so uint16 stands for it."""
+    """The data as float32. NumPy has no bfloat16, so uint16 stands for it."""
     if data.dtype == np.uint16:
         return (data.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return np.asarray(data, np.float32)

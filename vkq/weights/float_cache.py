@@ -33,7 +33,7 @@ class FloatCache:
         self._floats: dict[Matrix, np.ndarray] = {}
 
     def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
-        x = projection.transform.apply(x, projection.columns, projection.width)
+        x = projection.prepare(x)
         floats = self._cached(projection.matrix)
         if floats is not None:
             out = _product(x, floats)

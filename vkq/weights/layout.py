@@ -2,57 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
+from typing import NoReturn
 
 import numpy as np
 
 from vkq.errors import ModelError
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.dense import DenseMatrix
+from vkq.weights.format import BFLOAT16, FLOAT16, MIXED, Format, Scales
 from vkq.weights.modes import PLANES_BY_ID
 from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, ceil_div
 from vkq.weights.projection import Matrix, Projection, converted, stack
+from vkq.weights.raw import RawRows, repack
 from vkq.weights.sq import SqMatrix
-
-MIXED, FLOAT16, BFLOAT16 = 11, 12, 13
-
-
-@dataclass(frozen=True)
-class Format:
-    """The constants that specialize a kernel for a matrix."""
-
-    columns: int
-    width: int
-    group: int
-    mode: int
-    min_planes: int
-    max_planes: int
-    scales: int = 0  # none, f16 or f32
-    row_scale: bool = False
-    offsets: bool = False
-    zero_points: bool = False  # the offsets are integers that the scale multiplies
-    center: float = 0.0
-    high_bits: int = 0  # of SQ-format, which keeps `span_highs` in each `span` columns of a row
-    span: int = 32
-    span_highs: int = 0
-    all_bipolar: bool = False  # no block is ternary or quaternary
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.columns, self.width)
-
-    @property
-    def groups(self) -> int:
-        return self.width // self.group
-
-    @property
-    def high_words(self) -> int:
-        """For one row of a block."""
-        return ceil_div(self.width // self.span * self.span_highs * self.high_bits, 32)
-
-    def constants(self) -> dict[str, int | float]:
-        return {name.upper(): value for name, value in vars(self).items()}
 
 
 class Stack:
@@ -63,19 +28,56 @@ class Stack:
         self.rows = sum(p.rows for p in projections)
         self.form = format_of(*(p.matrix for p in projections))
         self.tile_planes = self._joined([_tile_planes(p.matrix) for p in projections], 1)
+        self.raw = [raw for p in projections if (raw := raw_of(p.matrix))]  # of all, or of none
         self.bias = None
         if any(p.bias is not None for p in projections):
             biases = [np.zeros(p.rows) if p.bias is None else p.bias for p in projections]
             self.bias = self._joined(biases, BLOCK_ROWS).astype(np.float32)
 
     def arrays(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        part = stack(self._parts(start, stop))
+        if self.raw and not self.raw[0].tables:
+            owners, stored, _ = self.raw_rows(start, stop)
+            rows = np.stack([self.raw[i].data[row] for i, row in zip(owners, stored, strict=True)])
+            packing = self.raw[0].packing
+            parts = repack(packing, rows)
+            floats = [parts[name].view("<f2") for name in parts if packing.holds_floats(name)]
+            if not all(np.isfinite(array).all() for array in floats):
+                self.name_damage()
+            return parts
+        part = stack(self._parts([p.matrix for p in self._projections], start, stop))
         if isinstance(part, PackedMatrix):
             return _packed_arrays(part, self.form)
         return {"planes": _dense_blocks(part, self.form, self._projections[0].name)}
 
-    def _parts(self, start: int, stop: int) -> list[Matrix]:
-        matrices = [p.matrix for p in self._projections]
+    def tables(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        """As `arrays`, but only those parts that a device cannot repack."""
+        matrices: list[Matrix] = [
+            DeferredMatrix.converted_by((len(raw.order), raw.columns), raw.tables)
+            for raw in self.raw
+            if raw.tables
+        ]
+        part = stack(self._parts(matrices, start, stop))
+        assert isinstance(part, PackedMatrix)
+        return {name: a for name, a in _packed_arrays(part, self.form).items() if name != "planes"}
+
+    def raw_rows(self, start: int, stop: int) -> np.ndarray:
+        """For each of these rows: which of `raw` holds it, in which row, and from which bit."""
+        return self._raw_rows[:, start:stop]
+
+    def name_damage(self) -> NoReturn:
+        """Raises the error for a scale that is not finite. The host's scan names its tensor."""
+        for projection in self._projections:
+            converted(projection.matrix.row_slice(0, 1))
+        raise ModelError(f"tensor {self._projections[0].name} changed as it was read: try again")
+
+    @cached_property
+    def _raw_rows(self) -> np.ndarray:
+        owners = [np.full(len(raw.order), index) for index, raw in enumerate(self.raw)]
+        orders = [raw.order for raw in self.raw]
+        shifts = [0 * raw.order if raw.shifts is None else raw.shifts for raw in self.raw]
+        return np.array([self._joined(each, BLOCK_ROWS) for each in (owners, orders, shifts)])
+
+    def _parts(self, matrices: Sequence[Matrix], start: int, stop: int) -> list[Matrix]:
         if self._interleave:
             start, stop = start // len(matrices), stop // len(matrices)
             bands = [converted(matrix.row_slice(start, stop)) for matrix in matrices]
@@ -94,8 +96,14 @@ class Stack:
         return np.concatenate(vectors)
 
 
+def raw_of(matrix: Matrix) -> RawRows | None:
+    return matrix.raw if isinstance(matrix, DeferredMatrix) else None
+
+
 def format_of(first: Matrix, *others: Matrix) -> Format:
-    """Of these matrices stacked."""
+    """The format of these matrices stacked."""
+    if raw := raw_of(first):
+        return raw.format
     matrix = first.first_row() if isinstance(first, DeferredMatrix) else first
     columns, width = matrix.shape[1], matrix.width
     if isinstance(matrix, DenseMatrix):
@@ -111,7 +119,7 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
         mode=matrix.modes_used[0].id if len(modes) == 1 else MIXED,
         min_planes=min(planes),
         max_planes=max(planes),
-        scales=0 if matrix.scales is None else matrix.scales.itemsize // 2,
+        scales=Scales(0 if matrix.scales is None else matrix.scales.itemsize // 2),
         row_scale=matrix.group == WHOLE_ROW,
         offsets=matrix.offsets is not None or matrix.centers is not None,
         zero_points=matrix.centers is not None,
@@ -125,27 +133,14 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
     return replace(form, high_bits=matrix.sq.high_bits, span=span, span_highs=highs)
 
 
-def strip_bytes(form: Format) -> int:
-    """Of one row of one plane of a block."""
-    return 16 if form.mode in (FLOAT16, BFLOAT16) else form.width // 8
-
-
 def _tile_planes(matrix: Matrix) -> np.ndarray:
     """The number of planes in each tile."""
     if isinstance(matrix, DenseMatrix):
         rows, columns = matrix.shape
         return np.full(ceil_div(rows, BLOCK_ROWS), 8 * ceil_div(columns, matrix.width))
+    if raw := raw_of(matrix):
+        return np.full(len(matrix.modes), raw.format.blocks * raw.format.stored_planes)
     return PLANES_BY_ID[matrix.modes].sum(1)
-
-
-def tile_table_bytes(form: Format) -> dict[str, int]:
-    """What each tile has besides its planes. The shader finds the first two by their order."""
-    table = 2 * form.scales * BLOCK_ROWS * (1 if form.row_scale else form.blocks * form.groups)
-    strips = BLOCK_ROWS * form.blocks * (form.high_bits > 0)
-    sizes = {"highs": 4 * form.high_words * strips, "ratios": strips}
-    sizes |= {"scales": table, "offsets": table * form.offsets}
-    sizes["map"] = 4 * form.blocks * (form.mode == MIXED)
-    return {name: size for name, size in sizes.items() if size}
 
 
 def _packed_arrays(matrix: PackedMatrix, form: Format) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def block_width(columns: int, group: int = WHOLE_ROW) -> int:
-    """128 columns, or 64 where that pads less and still holds a whole group."""
+    """A block's width: 128 columns, or 64 where that pads less and still holds a whole group."""
     return 64 if group <= 64 and round_up(columns, 64) % 128 else 128
 
 
@@ -61,7 +61,7 @@ class PackedMatrix:
 
     @property
     def tables(self) -> dict[str, Any]:
-        """Those of the arrays by row and group that this matrix has."""
+        """The arrays by row and group that this matrix has."""
         tables = {"scales": self.scales, "offsets": self.offsets, "centers": self.centers}
         return {name: table for name, table in tables.items() if table is not None}
 
@@ -138,7 +138,7 @@ class PackedMatrix:
 
     @property
     def layout(self) -> tuple[object, ...]:
-        """Matrices can be stacked when this is equal."""
+        """The matrix's layout. Matrices can be stacked when theirs are equal."""
         types = {name: table.dtype for name, table in self.tables.items()}
         return self.shape[1], self.width, self.group, self.center, types
 

@@ -13,6 +13,8 @@ from vkq.weights.packed import PackedMatrix, stack_packed
 from vkq.weights.sq import SqMatrix
 from vkq.weights.transform import FLOAT_ACTIVATIONS, InputTransform
 
+ACT_GROUP = 32
+
 LowBitMatrix = PackedMatrix | DeferredMatrix
 Matrix = LowBitMatrix | DenseMatrix
 DensePrecision = Literal["fp32", "tf32", "fp16"]
@@ -42,12 +44,30 @@ class Projection:
 
     @property
     def width(self) -> int:
-        """Columns in a block: the span of a rotation and of an activation scale."""
+        """Columns in a block: the span of a rotation."""
         return self.matrix.width
+
+    @property
+    def act_group(self) -> int:
+        """The columns that share an activation scale, if fewer than a block; or else 0.
+
+        A rotation evens out a block. Without one, an outlier would cost all its columns precision.
+        """
+        transform, matrix = self.transform, self.matrix
+        if isinstance(matrix, DenseMatrix) or transform.rotate or transform.token_scale:
+            return 0
+        return ACT_GROUP if transform.act_bits == 8 and 0 < matrix.group <= ACT_GROUP else 0
+
+    def prepare(self, x: np.ndarray) -> np.ndarray:
+        """The float32 [tokens, columns] that the matrix multiplies."""
+        return self.transform.apply(x, self.columns, self.act_group or self.width)
 
 
 def has_mode(matrix: Matrix, mode: Mode) -> bool:
-    """Modes with as many levels, such as quaternary and bipolar2, hold the same weights."""
+    """Whether the matrix is in this mode.
+
+    Modes with as many levels, such as quaternary and bipolar2, hold the same weights.
+    """
     if isinstance(matrix, DenseMatrix | SqMatrix):
         return False
     return {each.levels for each in matrix.modes_used} == {mode.levels}
@@ -73,7 +93,7 @@ def stack(matrices: Sequence[Matrix]) -> PackedMatrix | DenseMatrix:
 
 
 def stored_bytes(projections: Iterable[Projection]) -> int:
-    """A vector that several transforms share counts once."""
+    """The projections' stored size. A vector that several transforms share counts once."""
     sizes: dict[int, int] = {}
     for projection in projections:
         parts = (projection.matrix, *projection.transform.counted_vectors)

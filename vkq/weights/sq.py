@@ -43,7 +43,7 @@ class SqFormat:
     def of(
         cls, bank: int = 32, sparsity: float = 0.5, high_bits: int = 8, low_bits: int = 4
     ) -> "SqFormat":
-        """`sparsity` is the share that stays at low precision."""
+        """The format with this `sparsity`: the share that stays at low precision."""
         kept = bank * (1 - sparsity)
         if bank in BANKS and kept not in range(1, bank // 2 + 1):
             raise InputError(
@@ -62,7 +62,10 @@ class SqFormat:
 
     @property
     def low_top(self) -> int:
-        """The low grid is symmetric, which frees its most negative code to mark high weights."""
+        """The largest value of the low grid.
+
+        The low grid is symmetric, which frees its most negative code to mark high weights.
+        """
         return (1 << self.low_bits - 1) - 1
 
     @property
@@ -77,7 +80,7 @@ class SqFormat:
         return columns // self.bank * self.kept
 
     def high_words(self, width: int) -> int:
-        """For one row of a block."""
+        """The words of high weights, for one row of a block."""
         return ceil_div(self.highs_in(width) * self.high_bits, 32)
 
 
@@ -104,7 +107,7 @@ class SqMatrix(PackedMatrix):
         return *super().layout, self.sq
 
     def values(self) -> np.ndarray:
-        """Both parts, in steps of the high grid."""
+        """The integers of both parts, in steps of the high grid."""
         low = super().values() >> 1  # the bipolar value is 2 * low + 1
         order = _bit_order(self.shape[1])
         out = (low * self.ratios.repeat(self.width, 1)).take(order, 1)
@@ -136,7 +139,10 @@ def pack_sq(
     scales: np.ndarray | None,
     sq: SqFormat,
 ) -> SqMatrix:
-    """`levels` [rows, columns] holds each weight's integer on its own grid, high or low."""
+    """Packs an SQ matrix.
+
+    `levels` [rows, columns] holds each weight's integer on its own grid, high or low.
+    """
     rows, columns = levels.shape
     width, order = columns // ratios.shape[1], _bit_order(columns)
     codes = np.where(is_high, 0, levels.astype(np.int16) + sq.low_top + 1).astype(np.uint8)

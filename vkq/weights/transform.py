@@ -1,4 +1,4 @@
-"""What a projection does to its input before the product, and the NumPy reference for it."""
+"""What a projection does to its input before the matmul, and the NumPy reference for it."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -23,7 +23,10 @@ NO_DYNAMIC_MASKS = (
 
 @dataclass(frozen=True, eq=False)
 class InputTransform:
-    """In order: multiply by `smoothing`, gather by `permutation`, pad, rotate, quantize."""
+    """The steps that prepare a matmul's input.
+
+    In order: multiply by `smoothing`, gather by `permutation`, pad, rotate, quantize.
+    """
 
     act_bits: int = 8
     rotate: bool = False  # a normalized Hadamard transform of each block's columns
@@ -42,7 +45,7 @@ class InputTransform:
 
     @property
     def is_narrow(self) -> bool:
-        """Only then do SQ-format's two settings change anything."""
+        """Whether activations are narrow. Only then do SQ-format's two settings change anything."""
         return self.act_bits < 8
 
     def agrees_with(self, other: "InputTransform") -> bool:
@@ -79,7 +82,10 @@ def check_act_bits(bits: int) -> None:
 
 
 def activation_grid(bits: int) -> Mode:
-    """8-bit activations keep an exact zero. Narrower ones cannot spare a level for it."""
+    """The grid that activations of so many bits are rounded to.
+
+    8-bit activations keep an exact zero. Narrower ones cannot spare a level for it.
+    """
     return INT8 if bits == 8 else bipolar(bits)
 
 

@@ -12,6 +12,8 @@ import op_cases
 from emulator import EmulatedDevice
 from environment import ON_GPU
 from every_format import CONTEXT, FORMATS, gated_model, irregular_model, projection
+from gguf_blocks import encode
+from gguf_files import tensors_of, write_gguf
 from matrices import relative_error
 from vkq.backends import cuda, open_backend
 from vkq.backends.base import CacheShape, Sampling, Step
@@ -19,7 +21,10 @@ from vkq.backends.cuda import compiler, driver
 from vkq.backends.cuda.backend import CudaBackend
 from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.launch import SOURCES, Kernel, Launch
+from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.errors import DeviceError, DeviceMemoryError
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="cuBLAS and the driver need a GPU")
 MERGE = Kernel.of("merge", THREADS=32)
@@ -63,8 +68,22 @@ def model_kernels():
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_every_kernel_of_a_model_compiles(model_kernels, architecture):
     names = {path.stem for path in SOURCES.glob("*.cu") if not path.stem.startswith("bits")}
+    names -= {"repack", "prefill_half"}  # the next test has these
     assert {kernel.name for kernel in model_kernels} == names
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(model_kernels, architecture))
+
+
+@pytest.mark.parametrize(("kind", "architecture"), [("Q4_K", 90), ("IQ2_S", 90), ("IQ4_XS", 80)])
+def test_the_kernels_of_gguf_types_compile(tmp_path, kind, architecture):
+    path = write_gguf(tmp_path / "w.gguf", {}, {"w": encode(np.ones((64, 256)), kind)})
+    layer = Projection("w", read_matrix(tensors_of(path)["w"]), InputTransform())
+    backend = CudaBackend(KernelLister())
+    backend.gpu.architecture = architecture
+    for rows in 1, 100:
+        backend.project(np.ones((rows, 256), np.float32), layer)
+    kernels = [*backend.gpu.kernels, Kernel.of("repack", THREADS=256)]
+    assert kernels[-2].name == ("prefill_half" if architecture == 90 else "prefill")
+    assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(kernels, architecture))
 
 
 @pytest.mark.parametrize("architecture", [80, 89, 90])

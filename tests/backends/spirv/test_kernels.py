@@ -123,9 +123,10 @@ def test_scales_and_offsets(vulkan, mode, group, dtype, offsets, center, tokens)
     rng, tokens = np.random.default_rng(7), for_tier(vulkan, tokens)
     matrix, weights = scaled_matrix(rng, mode, (70, 330), group, dtype, offsets, center)
     x = rng.integers(-127, 128, (tokens, 330))
-    x[:, ::64] = 127  # every block then has the scale 1, and quantizing loses nothing
+    x[:, ::32] = 127  # every group then has the scale 1, and quantizing loses nothing
     got = vulkan.project(x.astype(np.float32), Projection("w", matrix, InputTransform()))
-    assert relative_error(got, x @ weights.T) < 1e-5
+    in_halves = vulkan.capabilities.is_gpu and tokens > 8 and group in (16, 32)
+    assert relative_error(got, x @ weights.T) < (1e-3 if in_halves else 1e-5)
 
 
 @DECODE_AND_PREFILL

@@ -78,7 +78,7 @@ def test_matmul_takes_a_profile_and_bad_ones_are_refused():
         ({"grid": (1, 65536, 1)}, "65536 workgroups"),
         ({"bindings": {"weights": scratch((128 << 20) + 4)}}, "bytes in a binding"),
         ({"bindings": {"weights": scratch(64).part(16, 4)}}, "aligned to 256"),
-        ({"constants": {"THREADS": 64, "TOKENS": 33}}, "16896 bytes of shared memory"),
+        ({"constants": {"THREADS": 64, "TOKENS": 33}}, "16904 bytes of shared memory"),
         ({"kernel": "decode_dot"}, "integer_dot"),
     ],
 )

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from devices import LARGE
-from vkq.backends.spirv.tiles import MatmulProblem, default_config
+from vkq.backends.spirv.launches import MatmulProblem
+from vkq.backends.spirv.tiles import default_config
 from vkq.tools.random_weights import Recipe, random_matrix
 from vkq.weights.layout import format_of
 

@@ -144,13 +144,6 @@ def test_both_layouts_of_q2_0_give_equal_logits(wide_llama, path):
     np.testing.assert_array_equal(logits_of(converted.write(path)), logits_of(other))
 
 
-def test_widening_is_said_in_one_line(wide_llama, path, caplog):
-    converted = convert(wide_llama, "IQ4_XS", vocabulary_kind="MXFP4")
-    assert errors(logits_of(converted.write(path)), converted.logits(IDS)).mean() < 0.03
-    (line,) = caplog.messages
-    assert "16 tensors in IQ4_XS, MXFP4 load widened to 8 bits" in line
-
-
 def test_low_bit_layers_take_8_bit_activations_unrotated(llama, path):
     transform = open_checkpoint(llama.write(path)).projection("lm_head", VOCABULARY, 128).transform
     assert (transform.act_bits, transform.rotate, transform.token_scale) == (8, False, False)

@@ -38,10 +38,11 @@ def stored_as(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", EXACT)
 def test_each_type_keeps_its_weights_bit_for_bit(stored_as, kind):
     stored = encode(normal(70, 512), kind)
-    matrix = read_matrix(stored_as(stored))
+    matrix = matrices.read_matrix(stored_as(stored))
     np.testing.assert_array_equal(matrix.to_float(), stored.weights)
-    modes = [mode.name for mode in matrix.modes_used]
-    assert (*modes, matrix.row_slice(0, 64).bits_per_weight) == EXACT[kind]
+    modes, bits = [mode.name for mode in matrix.modes_used], matrix.row_slice(0, 64).nbytes / 4096
+    assert (*modes, bits) == EXACT[kind]
+    assert bits <= 1.05 * 8 * stored.data.size / stored.weights.size or "TQ1" in kind
 
 
 @pytest.mark.parametrize("kind", FLOATS)
@@ -104,15 +105,6 @@ def test_paired_rows_are_parted(stored_as, kind):
     order = [24 * head + row for head in range(5) for row in (*range(0, 24, 2), *range(1, 24, 2))]
     matrix = read_matrix(stored_as(stored), paired_head=24)
     np.testing.assert_array_equal(matrix.to_float(), stored.weights[order])
-
-
-@pytest.mark.parametrize("kind", ["IQ4_NL", "IQ4_XS", "IQ2_XS", "IQ1_S", "MXFP4"])
-def test_other_types_are_widened_to_8_bits(stored_as, kind):
-    stored = encode(normal(40, 256), kind)
-    matrix = read_matrix(stored_as(stored))
-    largest = np.abs(stored.weights).reshape(40, -1, 32).max(2).repeat(32, 1)
-    assert (np.abs(matrix.to_float() - stored.weights) <= largest / 220).all()
-    assert [mode.name for mode in matrix.modes_used] == ["bipolar8"]
 
 
 @pytest.mark.parametrize(

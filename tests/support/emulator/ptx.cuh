@@ -16,6 +16,13 @@ INLINE float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 INLINE float fast_exp2(float x) { return __builtin_exp2f(x); }
 INLINE uint4 load_once(const uint4* at) { return *at; }
 
+INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
+    auto one = [&](int shift) { return from_half(a >> shift) * from_half(b >> shift) + from_half(c >> shift); };
+    return to_halves(one(0), one(16));
+}
+
+INLINE u32 subtract_halves(u32 a, u32 b) { return fma_halves(b, to_halves(-1, -1), a); }
+
 INLINE int dot_u8_s8(u32 a, u32 b, int sum) {
     for (int i = 0; i < 32; i += 8) sum += (u8)(a >> i) * (signed char)(b >> i);
     return sum;
@@ -94,21 +101,30 @@ INLINE void commit_products() {}
 template <int PENDING>
 INLINE void wait_for_products() {}
 INLINE void hold(int&) {}
+INLINE void hold(float&) {}
 template <int SIZE>
 INLINE u64 describe_lines(const void* lines) {
     return ((const u8*)lines - shared_memory) / 16 | (u64)SIZE << 32;
 }
 
+// This lane's word of one of the two pieces of a line in an octet.
+INLINE u32 described_word(u64 b, int octet, int piece) {
+    u32 line_bytes = b >> 32, lane = threadIdx.x % 32;
+    u32 at = 16 * ((u32)b + piece) + (8 * octet + lane / 4) * line_bytes + lane % 4 * 4;
+    return *(const u32*)(shared_memory + (at ^ (at >> 3 & (line_bytes - 16))));
+}
+
 template <bool IS_SIGNED>
 static __attribute__((noinline)) void warpgroup_mma_bytes(int (&sums)[8][4], const u32 (&a)[4], u64 b,
                                                           bool add) {
-    u32 line_bytes = b >> 32, lane = threadIdx.x % 32;
-    auto word = [&](int line, int piece) {
-        u32 at = 16 * ((u32)b + piece) + line * line_bytes + lane % 4 * 4;
-        return *(const u32*)(shared_memory + (at ^ (at >> 3 & (line_bytes - 16))));
-    };
     for (int octet = 0; octet < 8; ++octet) {
         for (int& sum : sums[octet]) sum *= add;
-        mma_bytes<IS_SIGNED>(sums[octet], a, word(8 * octet + lane / 4, 0), word(8 * octet + lane / 4, 1));
+        mma_bytes<IS_SIGNED>(sums[octet], a, described_word(b, octet, 0), described_word(b, octet, 1));
     }
+}
+
+template <int COUNT>
+static __attribute__((noinline)) void warpgroup_mma_halves(float (&sums)[COUNT][4], const u32 (&a)[4], u64 b) {
+    for (int octet = 0; octet < COUNT; ++octet)
+        mma_f16(sums[octet], a, described_word(b, octet, 0), described_word(b, octet, 1));
 }

@@ -32,7 +32,7 @@ def open_backend(device: int | str | None = None) -> "CudaBackend":
 
 
 def open_device(device: int | str | None = None) -> "Gpu":
-    """`device` is an index or part of a name."""
+    """Opens the GPU with this index, or this part of a name."""
     from vkq.backends import is_named
 
     named = [info for info in devices() if is_named(info, device)]

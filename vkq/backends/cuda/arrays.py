@@ -41,7 +41,7 @@ _capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_Tensor), ctypes.py_object,
 
 @dataclass(frozen=True)
 class View:
-    """Valid while its array lives."""
+    """A caller's array as kernels see it. It is valid while the array lives."""
 
     at: Pointer
     dtype: str

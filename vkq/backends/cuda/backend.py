@@ -13,6 +13,7 @@ from vkq.backends.cuda.device import CudaDevice
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap
+from vkq.backends.cuda.repack import CudaRepacker
 from vkq.backends.cuda.resident import ResidentMatmuls
 from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tuned import TunedPlans
@@ -50,7 +51,8 @@ class CudaBackend:
             heap = Heap(self.gpu)
             try:
                 device = CudaDevice(heap, self._lock, cache, self.choose)
-                runner = DeviceRunner(device, graph, OverlapConfig(serial=order == "serial"))
+                with device.lowering.repacking(CudaRepacker(self.gpu)):
+                    runner = DeviceRunner(device, graph, OverlapConfig(serial=order == "serial"))
             except BaseException:
                 heap.close()
                 raise
@@ -67,7 +69,7 @@ class CudaBackend:
     def multiply_array(
         self, array: Any, x: View, matrix: PackedMatrix, act_bits: int, token_scale: bool
     ) -> Any:
-        """`array` is PyTorch's or CuPy's, and so is the result."""
+        """Multiplies a PyTorch or CuPy array by the matrix, and returns another of its kind."""
         with self._using():
             return self._resident.multiply(array, x, matrix, act_bits, token_scale, self.choose)
 

@@ -1,4 +1,4 @@
-"""The plans for a product on 1-bit tensor cores, and the tiles that each takes by default."""
+"""The plans for a matmul on 1-bit tensor cores, and the tiles that each takes by default."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.tasks import Task, scratch
 from vkq.graph import fused
-from vkq.weights.layout import MIXED
+from vkq.weights.format import MIXED, Scales
 from vkq.weights.packed import ceil_div, round_up
 
 _RUN = 128  # the fewest columns that an instruction spans
@@ -22,23 +22,28 @@ _HOPPERS_SHARED_BYTES = 228 << 10  # in a processor
 
 
 def takes_bits(problem: MatmulProblem) -> bool:
-    """One mode, one width of activations, and no scale that changes within a run."""
+    """Whether the 1-bit kernels can run a matmul.
+
+    They need one mode, one width of activations, and no scale that changes within a run.
+    """
     form = problem.format
     if problem.has_floats or problem.input_constants["WIDE_BLOCKS"]:
         return False
     if form.mode == MIXED or form.high_bits or form.columns > _MAX_COLUMNS:
         return False
+    if form.code_planes or form.scale_shift or form.scales > Scales.FULL:
+        return False
     return form.group == _RUN or not is_grouped(problem)
 
 
 def is_grouped(problem: MatmulProblem) -> bool:
-    """Floats enter after each run, not once for a row."""
+    """Whether scales apply after each run of columns, and not once for a row."""
     return not (problem.format.row_scale and problem.has_token_scale)
 
 
 @dataclass(frozen=True)
 class FewTiles:
-    """See bits_few.cu."""
+    """The tile sizes of bits_few.cu."""
 
     tokens: int
     rows: int
@@ -61,7 +66,7 @@ class FewTiles:
 
 @dataclass(frozen=True)
 class ManyTiles:
-    """See bits_many.cu."""
+    """The tile sizes of bits_many.cu."""
 
     tokens: int
     rows: int
@@ -154,7 +159,7 @@ def _slots(problem: MatmulProblem) -> int:
 
 
 def _stores_wide(problem: MatmulProblem) -> bool:
-    """Nothing follows the product, and runs of 8 outputs are whole and aligned."""
+    """Whether outputs can be stored 8 at a time: no epilogue, and whole, aligned runs."""
     own = problem.epilogue_constants
     if (
         own["EPILOGUE"] != epilogue_constants(fused.Store())["EPILOGUE"]

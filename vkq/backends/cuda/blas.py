@@ -1,4 +1,4 @@
-"""Dense products through cuBLAS."""
+"""Dense matmuls through cuBLAS."""
 
 import ctypes
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Gemm:
 
 
 class Blas:
-    """Its methods run with the device's context current."""
+    """A cuBLAS handle. Its methods run with the device's context current."""
 
     def __init__(self, allocate: Callable[[int], Pointer]) -> None:
         from cuda.pathfinder import load_nvidia_dynamic_lib

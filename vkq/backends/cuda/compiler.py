@@ -39,7 +39,7 @@ def binaries(kernels: Iterable[Kernel], architecture: int) -> list[bytes]:
 
 @cache
 def fingerprint() -> str:
-    """Of the compiler and all the sources."""
+    """A digest of the compiler and all the sources."""
     try:
         version = nvrtc.nvrtcVersion()[1:]
     except (RuntimeError, OSError) as error:

@@ -31,7 +31,7 @@ _WEIGHTS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class DenseWeights:
-    """The plan for a dense product. Rows and columns are padded, as the fast kernels need."""
+    """The plan for a dense matmul. Rows and columns are padded, as the fast kernels need."""
 
     at: Range
     rows: int
@@ -58,7 +58,7 @@ class DenseWeights:
 
 
 def upload_dense(projections: Sequence[Projection], heap: Heap) -> DenseWeights:
-    """Stacks them. The GPU converts their type, as NumPy is slow at it."""
+    """Uploads the projections, stacked. The GPU converts their type, as NumPy is slow at it."""
     device, columns, precision = heap.device, projections[0].columns, projections[0].precision
     rows, stride = (
         round_up(sum(p.rows for p in projections), 8),

@@ -18,7 +18,7 @@ _ERRORS = {
 
 
 def call(function: Any, *arguments: Any) -> Any:
-    """What the function gives besides its status: nothing, one value or a tuple."""
+    """Calls the driver. Returns what it gives besides its status: nothing, one value or a tuple."""
     status, *values = function(*arguments)
     if status != cu.CUresult.CUDA_SUCCESS:
         kind, cure = _ERRORS.get(status.name, (DeviceError, ""))
@@ -32,7 +32,7 @@ def attribute(index: int, name: str) -> int:
 
 
 def architecture(index: int) -> int:
-    """90 for sm_90."""
+    """The GPU's compute capability: 90 for sm_90."""
     major, minor = (attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     return 10 * major + minor
 

@@ -1,6 +1,6 @@
 """The arguments of epilogue.cuh, for a matmul or for the kernel that does RoPE and stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vkq.backends.cuda.arguments import Epilogue, Out
 from vkq.backends.cuda.cache import KVBuffers
@@ -14,7 +14,7 @@ from vkq.weights.packed import ceil_div
 
 
 def all_constants(epilogue: fused.Epilogue, frame: CudaFrame) -> dict[str, int]:
-    """The header needs every macro, whether this epilogue uses it or not."""
+    """The constants of epilogue.cuh, which needs every macro whether it is used or not."""
     unused = {"ACTIVATION": 0, "QUERY_HEADS": 0, "KV_HEADS": 0, "BIAS": False, "EXACT": False}
     constants = unused | epilogue_constants(epilogue) | {"OUT_TYPE": frame.out_type}
     if isinstance(epilogue, fused.RopeAndStore):
@@ -33,7 +33,10 @@ class CudaRope:
 
     @property
     def needs_whole_heads(self) -> bool:
-        """A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale."""
+        """Whether the epilogue must be a kernel of its own.
+
+        A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale.
+        """
         return bool(self.gains or self.buffers.scales)
 
     def arguments(self, frame: CudaFrame, rows: int, out: Value, bias: Range | None) -> Epilogue:
@@ -49,6 +52,14 @@ class CudaRope:
             stride=out.width if queries else 0,
             first_head=self.epilogue.first_head,
         )
+
+    def with_own_half(self, task: Task) -> Task:
+        """Keys and values share no byte, so for hazards each counts as one half of the cache."""
+        part, cache = self.epilogue.part, self.buffers.data
+        if ("k" in part) == ("v" in part):
+            return task
+        own = cache.part(cache.size // 2 * ("v" in part), cache.size // 2)
+        return replace(task, writes=tuple(own if at == cache else at for at in task.writes))
 
     def task(self, frame: CudaFrame, sums: Range, arguments: Epilogue) -> Task:
         """The epilogue as a kernel of its own, on floats that have their bias already."""

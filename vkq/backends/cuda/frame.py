@@ -12,7 +12,7 @@ from vkq.weights.transform import INT8
 
 
 class CudaFrame(Frame):
-    """Only a standalone matmul lacks a `step`, or has other types and another grid."""
+    """A frame on CUDA. Only a standalone matmul lacks a `step`, or has other types or a grid."""
 
     def __init__(
         self,

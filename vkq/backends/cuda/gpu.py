@@ -44,7 +44,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Pushed and popped, so that a caller's choice of GPU is left as it was."""
+        """Makes the context current, and afterwards leaves a caller's choice of GPU as it was."""
         call(cu.cuCtxPushCurrent, self._context)
         # Lets vkq allocate and load code while the caller captures a graph.
         mode = call(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
@@ -68,12 +68,12 @@ class Gpu:
         return at, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def release(self, thing: Any) -> None:
-        """Memory, a graph or an event. `close` releases whatever is left."""
+        """Frees memory, a graph or an event. `close` releases whatever is left."""
         with self.current():
             self._owned.pop(thing)(thing)
 
     def write(self, at: Pointer, array: np.ndarray, stream: int | None = None) -> None:
-        """The array may be changed as soon as this returns."""
+        """Copies an array to the device. It may be changed as soon as this returns."""
         array = np.ascontiguousarray(array)
         if array.nbytes:
             source, on = array.ctypes.data, self._on(stream)
@@ -85,7 +85,7 @@ class Gpu:
         return at
 
     def read(self, at: Pointer, size: int, stream: int | None = None) -> np.ndarray:
-        """uint8 [size], once the stream's work is done."""
+        """Reads uint8 [size] from the device, once the stream's work is done."""
         out = np.empty(size, np.uint8)
         self._call(cu.cuMemcpyDtoHAsync, out.ctypes.data, at.address, size, self._on(stream))
         self.wait(stream)
@@ -126,7 +126,7 @@ class Gpu:
                 self._launch(work, self._on(stream))
 
     def record(self, works: Sequence[Work], after: Sequence[Sequence[int]] | None = None) -> Any:
-        """A graph. Each work follows those that `after` lists for it, or else the one before."""
+        """Records a graph. Each work follows those that `after` lists, or else the one before."""
         self.prepare(work.kernel for work in works if isinstance(work, Launch))
         with self.current():
             if any(isinstance(work, Gemm) for work in works):

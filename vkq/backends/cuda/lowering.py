@@ -101,7 +101,7 @@ class CudaLowering(Lowering[CudaFrame]):
 
     def _matmul(self, op: FusedMatmul) -> Lowered[CudaFrame]:
         rope = self._rope(op.epilogue) if isinstance(op.epilogue, RopeAndStore) else None
-        loaded = CudaMatmul(op, self._heap, rope=rope)
+        loaded = CudaMatmul(op, self._heap, rope=rope, repacker=self.repacker)
         if len(op.projections) == 1:
             self._weights[op.projections[0].matrix] = loaded.weights
         return lambda frame: loaded.tasks(frame, self.choose)
@@ -119,7 +119,9 @@ class CudaLowering(Lowering[CudaFrame]):
         return partial(self._caches[op.cache].attention_tasks, op, self.pages)
 
     def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[CudaFrame]:
-        table = self._weights.get(op.table.matrix) or CudaWeights([op.table], self._heap)
+        table = self._weights.get(op.table.matrix) or CudaWeights(
+            [op.table], self._heap, repacker=self.repacker
+        )
         constants = format_constants(table.format) | {
             "OUTPUTS": op.out.width,
             "ROTATE": op.table.transform.rotate,

@@ -15,6 +15,7 @@ from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import F16, F32, I8, MatmulProblem, Plan, format_constants
 from vkq.backends.cuda.tasks import Program, cuda_task
 from vkq.dispatch.constants import epilogue_constants
+from vkq.dispatch.repack import Repacker
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.dispatch.upload import upload_transform, upload_whole
 from vkq.errors import DeviceError
@@ -38,7 +39,13 @@ _PARTS = "planes", "highs", "ratios", "scales", "offsets", "map"
 class CudaWeights:
     """Projections of one input, stacked. Those of a gate are packed tile by tile in turn."""
 
-    def __init__(self, projections: Sequence[Projection], heap: Heap, gated: bool = False) -> None:
+    def __init__(
+        self,
+        projections: Sequence[Projection],
+        heap: Heap,
+        gated: bool = False,
+        repacker: Repacker | None = None,
+    ) -> None:
         self.rows = sum(projection.rows for projection in projections)
         self.format = format_of(*(projection.matrix for projection in projections))
         self.dense: DenseWeights | None = None
@@ -51,7 +58,7 @@ class CudaWeights:
                 biases = [np.zeros(p.rows) if p.bias is None else p.bias for p in projections]
                 self.parts["bias"] = heap.upload([bias.astype(np.float32) for bias in biases])
             return
-        (shard,) = upload_whole(projections, heap, gated).shards
+        (shard,) = upload_whole(projections, heap, gated, repacker).shards
         for name in (*_PARTS, "bias"):
             if (words := shard.push.get(f"{name}_at")) is not None:
                 self.parts[name] = shard.at.part(4 * words, shard.at.size - 4 * words)
@@ -62,7 +69,10 @@ class CudaWeights:
         return Matrix(**parts, center=self.format.center, rows=self.rows)
 
     def code_sums(self) -> Range:
-        """Only the 1-bit kernels read them, so they are worked out on first use."""
+        """The sums of the codes.
+
+        Only the 1-bit kernels read them, so they are made on first use.
+        """
         if "code_sums" not in self.parts:
             sums, blocks = self._heap.allocate(4 * self.rows), (ceil_div(self.rows, 32), 1, 1)
             constants = format_constants(self.format)
@@ -76,7 +86,10 @@ class CudaWeights:
 
 
 class CudaMatmul:
-    """With `integers`, the input holds them, and the product is exact if it has no scales."""
+    """A fused matmul whose weights are on the device.
+
+    With `integers`, the input holds them, and the result is exact if it has no scales.
+    """
 
     def __init__(
         self,
@@ -85,19 +98,21 @@ class CudaMatmul:
         integers: bool = False,
         weights: CudaWeights | None = None,
         rope: CudaRope | None = None,
+        repacker: Repacker | None = None,
     ) -> None:
         self.op, self._device, self._integers, self._rope = op, heap.device, integers, rope
         self._transform = op.projections[0].transform
         if self._transform.is_narrow and self._transform.wide_in_block:
             raise DeviceError(NO_DYNAMIC_MASKS)
         self._gated = isinstance(op.epilogue, fused.GatePair)
-        self.weights = weights or CudaWeights(op.projections, heap, self._gated)
+        self.weights = weights or CudaWeights(op.projections, heap, self._gated, repacker)
         self._table = upload_transform(op, self.weights.format, heap)
 
     def tasks(self, frame: CudaFrame, choose: Chooser) -> list[Task]:
         problem, rope = self.problem(frame), self._rope
         if rope is None or not rope.needs_whole_heads:
-            return self._plan(problem, choose).tasks(problem)
+            tasks = self._plan(problem, choose).tasks(problem)
+            return [*map(rope.with_own_half, tasks)] if rope else tasks
         rows, bias = self.weights.rows, self.weights.parts.get("bias")
         sums = scratch(4 * frame.tokens * rows)
         plain = replace(
@@ -147,6 +162,8 @@ class CudaMatmul:
             "ACT_BITS": self._act_bits,
             "TOKEN_SCALE": form == F16 or (form == I8 and transform.token_scale),
             "WIDE_BLOCKS": transform.wide_blocks * transform.is_narrow,
+            "ACT_GROUP": 0 if self._integers else self.op.projections[0].act_group,
+            "BY_QUAD": False,
         }
 
     def _epilogue(self, frame: CudaFrame) -> tuple[Epilogue, dict[str, int]]:

@@ -16,7 +16,7 @@ def pointer_to(at: Range) -> Pointer:
 
 
 def range_at(pointer: Pointer, size: int = 1) -> Range:
-    """For memory that something else owns."""
+    """A range over memory that something else owns."""
     return Buffer(size, pointer).whole()
 
 

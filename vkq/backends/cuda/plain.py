@@ -25,7 +25,7 @@ def position_tasks(op: EmbedPosition, table: Range, frame: CudaFrame) -> list[Ta
 
 
 def norm_tasks(op: Norm, table: Range, frame: CudaFrame) -> list[Task]:
-    """A second input is the residual of a `FusedNorm`."""
+    """The tasks of a norm. A second input is the residual of a `FusedNorm`."""
     source, *residual = (frame[value] for value in op.inputs)
     task = cuda_task(
         "normalize",

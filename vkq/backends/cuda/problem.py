@@ -1,4 +1,4 @@
-"""One matrix product as its kernels see it, and the tasks before and after any of them."""
+"""One matmul as its kernels see it, and the tasks before and after any of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 from vkq.backends.cuda.arguments import Epilogue, Input, Matrix, Out, Prepared
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.tasks import Range, Task, scratch
-from vkq.weights.layout import Format
+from vkq.weights.format import Format
 from vkq.weights.modes import Mode
 from vkq.weights.packed import ceil_div, round_up
 
@@ -19,7 +19,7 @@ _MIN_LANES = 8
 
 @dataclass(frozen=True)
 class MatmulProblem:
-    """Each structure of arguments comes with the constants that its header needs."""
+    """One matmul's arguments. Each structure comes with the constants that its header needs."""
 
     rows: int
     format: Format
@@ -39,7 +39,7 @@ class MatmulProblem:
 
     @property
     def token_bytes(self) -> int:
-        """Of one token's prepared values."""
+        """The bytes of one token's prepared values."""
         return self.padded_columns * TYPE_BYTES[self.input_constants["FORM"]]
 
     @property
@@ -53,26 +53,29 @@ class MatmulProblem:
         return bool(own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"]))
 
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
-        """The ending's constants, with this PAIR_GAP if any will do, and the number of pairs."""
+        """The epilogue's constants, with this PAIR_GAP if any will do, and the number of pairs."""
         constants = {"PAIR_GAP": gap} | self.epilogue_constants
         gap = constants["PAIR_GAP"]
         return constants, ceil_div(self.rows, 2 * gap) * gap
 
 
 class Plan(Protocol):
-    """A way to compute a product."""
+    """A way to compute a matmul."""
 
     def tasks(self, problem: MatmulProblem) -> list[Task]: ...
 
 
 def format_constants(form: Format) -> dict[str, int]:
-    return {name: int(value) for name, value in form.constants().items() if name != "CENTER"}
+    constants = {name: int(value) for name, value in form.constants().items() if name != "CENTER"}
+    return constants | {"ZERO_CODE": -1 if form.zero_code is None else form.zero_code}
 
 
 def spread(problem: MatmulProblem, threads: int, blocks: int) -> dict[str, int]:
     """The constants of input.cuh, for so many threads to transform so many blocks."""
     form, fitting = problem.format, 1 << max(threads // blocks, 1).bit_length() - 1
     lanes = min(max(fitting, _MIN_LANES), form.width // 4)
+    if problem.input_constants["BY_QUAD"]:
+        lanes = _MIN_LANES
     own = {"COLUMNS": form.columns, "WIDTH": form.width, "GROUP": form.group, "LANES": lanes}
     return problem.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
 

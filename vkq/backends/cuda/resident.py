@@ -1,4 +1,4 @@
-"""Products of a caller's CUDA arrays, with matrices that stay on the GPU while they live."""
+"""Matmuls of a caller's CUDA arrays, with matrices that stay on the GPU while they live."""
 
 import weakref
 from collections.abc import Callable

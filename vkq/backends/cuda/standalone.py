@@ -38,7 +38,10 @@ class StandaloneMatmul:
     def frame(
         self, x: Pointer, out: Pointer, tokens: int, source_type: int = F32, out_type: int = F32
     ) -> CudaFrame:
-        """`x` starts at a multiple of 16 bytes. An exact product's F32 holds int32."""
+        """A frame for this memory.
+
+        `x` starts at a multiple of 16 bytes. An exact matmul's F32 holds int32.
+        """
         places = {self._source: range_at(x), self._out: range_at(out)}
         source_type = I8 if self._integers else source_type
         return CudaFrame(tokens, None, places, source_type=source_type, out_type=out_type)
@@ -47,7 +50,7 @@ class StandaloneMatmul:
         return Program(schedule(self.loaded.tasks(frame, choose)))
 
     def apply(self, x: np.ndarray, choose: Chooser, grid: Mode = INT8) -> np.ndarray:
-        """From and to the host."""
+        """Multiplies an array on the host, and returns the result there."""
         heap, out = self._heap, np.empty((len(x), self._out.width), np.float32)
         for start in range(0, len(x), _MAX_TOKENS):
             rows = x[start : start + _MAX_TOKENS].astype(np.int8 if self._integers else np.float32)

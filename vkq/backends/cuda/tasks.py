@@ -26,9 +26,10 @@ def cuda_task(
     shared_bytes: int = 0,
     **arguments: Any,
 ) -> Task:
-    """The arguments have the C function's names and order, with `Range` or `Out` for pointers.
+    """A task for a CUDA kernel.
 
-    The kernel gets THREADS as a constant. It must be one that can start early.
+    The arguments have the C function's names and order, with `Range` or `Out` for pointers. The
+    kernel gets THREADS as a constant. It must be one that can start early.
     """
     flat = list(_flat(tuple(arguments.values())))
     reads = tuple(one for one in flat if isinstance(one, Range))
@@ -63,7 +64,10 @@ class Program:
         return edges
 
     def works(self, scratch: Pointer, early: bool = True) -> list[Work]:
-        """With `early`, a kernel that follows just one other may start before that has ended."""
+        """The launches, with their scratch memory placed.
+
+        With `early`, a kernel that follows just one other may start before that has ended.
+        """
 
         def placed(argument: Any) -> Any:
             if isinstance(argument, tuple):

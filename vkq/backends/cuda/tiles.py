@@ -1,4 +1,4 @@
-"""The packed-dot and int8 plans for a product, and the tiles that each takes by default."""
+"""The packed-dot and int8 plans for a matmul, and the tiles that each takes by default."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ from vkq.backends.cuda.arguments import Input, Prepared
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.problem import (
     DECODE_TOKENS,
+    F16,
     MatmulProblem,
     format_constants,
     prepare_task,
@@ -13,19 +14,20 @@ from vkq.backends.cuda.problem import (
 )
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.tasks import Task
-from vkq.weights.layout import MIXED, Format
+from vkq.weights.format import MIXED, Format
 from vkq.weights.modes import MODES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares
+_MAX_SHARED_GRID = 8 << 10  # as code_tables.cuh has it
 _MAX_WARPS = 16
 _COLUMNS_IN_INT32 = 1 << 16  # so many products of bytes cannot overflow
 
 
 @dataclass(frozen=True)
 class DecodeTiles:
-    """See decode.cu. `slices` is at least half of `tokens`."""
+    """The tile sizes of decode.cu. `slices` is at least half of `tokens`."""
 
     tokens: int
     tiles: int
@@ -38,7 +40,11 @@ class DecodeTiles:
         return 0 if self.reading == IN_PLACE else round_up(self.tokens * each, 16)
 
     def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
-        room = device.shared_bytes - _STATIC_SHARED_BYTES
+        room = (
+            device.shared_bytes
+            - _STATIC_SHARED_BYTES
+            - min(problem.format.grid_bytes, _MAX_SHARED_GRID)
+        )
         return self.tiles * self.slices <= _MAX_WARPS and self.shared_bytes(problem) <= room
 
     def tasks(self, problem: MatmulProblem) -> list[Task]:
@@ -65,7 +71,7 @@ class DecodeTiles:
 
 @dataclass(frozen=True)
 class PrefillTiles:
-    """See prefill.cu. `tokens` is 32, 64 or 128."""
+    """The tile sizes of prefill.cu. `tokens` is 32, 64 or 128."""
 
     tokens: int
     tiles: int
@@ -87,6 +93,7 @@ class PrefillTiles:
         constants, pairs = problem.paired(16)
         whole = _has_whole_sums(problem)
         constants |= format_constants(problem.format) | {"WHOLE_SUMS": whole}
+        constants["ACT_GROUP"] = problem.input_constants["ACT_GROUP"]
         constants["SIGNED"] = 0 if whole or constants["EXACT"] else _signed(problem.format)
         constants |= {name.upper(): value for name, value in vars(self).items()}
         constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
@@ -105,15 +112,72 @@ class PrefillTiles:
         return [before, task]
 
 
+@dataclass(frozen=True)
+class HalfTiles:
+    """See prefill_half.cu. `tokens` is 64 or 128."""
+
+    tokens: int
+    tiles: int
+    slices: int
+    depth: int = 3  # blocks of activations in shared memory
+
+    @property
+    def shared_bytes(self) -> int:
+        return 256 * self.tokens * self.depth * self.slices
+
+    def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
+        room = device.shared_bytes - _MAX_SHARED_GRID
+        return self.tiles * self.slices <= _MAX_WARPS // 2 and self.shared_bytes <= room
+
+    def tasks(self, problem: MatmulProblem) -> list[Task]:
+        constants, pairs = problem.paired(16)
+        constants |= format_constants(problem.format)
+        constants |= {name.upper(): value for name, value in vars(self).items()}
+        constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
+        halves = {"FORM": F16, "TOKEN_SCALE": True, "ACT_GROUP": 0, "BY_QUAD": True}
+        in_halves = replace(problem, input_constants=problem.input_constants | halves)
+        before, prepared = prepare_task(in_halves, self.tokens)
+        task = cuda_task(
+            "prefill_half",
+            constants,
+            (ceil_div(problem.tokens, self.tokens), ceil_div(pairs, 16 * self.tiles), 1),
+            32 * self.tiles * self.slices,
+            self.shared_bytes,
+            matrix=problem.matrix,
+            x=prepared,
+            epi=problem.epilogue,
+        )
+        return [before, task]
+
+
+def takes_halves(problem: MatmulProblem, device: Gpu) -> bool:
+    """Whether prefill_half.cu can run the product."""
+    form = problem.format
+    suits = form.fits_halves and form.width == 128 and form.zero_code is not None
+    return suits and device.architecture == 90 and bool(problem.input_constants["ACT_GROUP"])
+
+
+def half_tiles(problem: MatmulProblem, device: Gpu) -> HalfTiles:
+    """The largest tile that fills the GPU. A processor's only tile has two slices."""
+    tiles = ceil_div(problem.rows, 4 * BLOCK_ROWS) * ceil_div(problem.tokens, 128)
+    if tiles > device.processors:
+        return HalfTiles(128, 4 if tiles > 2 * device.processors else 8, 1)
+    return HalfTiles(128 if 2 * tiles > device.processors else 64, 4, 2)
+
+
 def decode_tiles(problem: MatmulProblem, device: Gpu) -> DecodeTiles:
     form, tokens = problem.format, min(problem.tokens, DECODE_TOKENS)
-    tiles = 1 if problem.rows <= 2 * BLOCK_ROWS * device.processors else 4
-    slices = 8 if tiles == 1 and form.blocks <= 32 else 16 // tiles
+    share = ceil_div(problem.rows, BLOCK_ROWS * device.processors)
+    tiles, fine = 1 if share <= 2 else 4, form.groups >= 4
+    if fine and tokens == 1 and 4 < share <= 8:  # each processor then rounds the input just once
+        tiles = share
+    slices = 8 if tiles == 1 and form.blocks <= 32 and not fine else _MAX_WARPS // tiles
     # As much as the registers hold is on its way before the kernel ahead has ended.
-    words = form.max_planes * form.width // 32 + form.high_words + form.groups // 2
-    room = 16 if tokens > 1 else 32 if tiles > 1 else 64
-    depth = max(min(ceil_div(form.blocks, slices), room // words), 1)
-    reading = FUSED if tokens == 1 and form.blocks <= 64 else COPIED
+    words = form.stored_planes * form.width // 32 + form.high_words + min(form.groups // 2, 2)
+    room = 16 if tokens > 1 else 32 if tiles > 1 and not fine else 64
+    most = 3 if fine and tiles > 4 else 2 if form.code_planes or (fine and tiles > 1) else room
+    depth = max(min(ceil_div(form.blocks, slices), room // words, most), 1)
+    reading = FUSED if tokens == 1 and form.blocks <= (128 if fine else 64) else COPIED
     plan = DecodeTiles(tokens, tiles, slices, depth, reading)
     return plan if plan.fits(problem, device) else replace(plan, reading=IN_PLACE)
 

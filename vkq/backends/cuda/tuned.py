@@ -1,4 +1,4 @@
-"""Chooses among the 1-bit, int8 and packed-dot plans: by `vkq tune`'s winners, or else by rule."""
+"""Chooses among the 1-bit, int8 and packed-dot plans: as `vkq tune` found, or else by rule."""
 
 import hashlib
 import itertools
@@ -11,7 +11,7 @@ from vkq.backends.cuda.bits import few_tiles, is_grouped, many_tiles, takes_bits
 from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
-from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
+from vkq.backends.cuda.tiles import decode_tiles, half_tiles, prefill_tiles, takes_halves
 from vkq.dispatch.tuning import KernelConfig, Key, Tunable, TuningCache
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
@@ -23,6 +23,7 @@ _DEFAULTS: dict[str, Callable[[MatmulProblem, Gpu], Any]] = {
     "bits_many": many_tiles,
     "decode": decode_tiles,
     "prefill": prefill_tiles,
+    "prefill_half": half_tiles,
 }
 _TUNABLE: dict[str, Tunable] = {
     "bits_few": {
@@ -42,6 +43,7 @@ _TUNABLE: dict[str, Tunable] = {
     },
     "decode": {"tiles": range(1, 9), "slices": range(4, 17), "depth": range(1, 33)},
     "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4, 8)},
+    "prefill_half": {"tokens": (64, 128), "tiles": (4, 8), "slices": (1, 2), "depth": (3, 6)},
 }
 
 
@@ -56,7 +58,7 @@ class TunedPlans(TuningCache):
         return plan
 
     def config(self, problem: MatmulProblem, device: Gpu) -> KernelConfig:
-        """The nearest entry of the product's kind and batch that can run, or else the default."""
+        """The nearest entry of the matmul's kind and batch that can run, or else the default."""
         found = self.nearest(key_of(problem), lambda config, _: plan_of(config, problem, device))
         return found or default_configs(problem, device)[0]
 
@@ -65,8 +67,8 @@ class TunedPlans(TuningCache):
 
 
 def default_configs(problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
-    """One for each kernel that can run the product. The first is likely to be the fastest."""
-    plans = {name: _DEFAULTS[name](problem, device) for name in _kernels(problem)}
+    """A config for each kernel that can run the matmul. The first is likely to be the fastest."""
+    plans = {name: _DEFAULTS[name](problem, device) for name in _kernels(problem, device)}
     # Later GPUs compile the 1-bit instruction to four times the code, so they seem to emulate it.
     first = _likely_fastest(problem) if device.architecture <= 90 else None
     return [
@@ -79,8 +81,8 @@ def default_configs(problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
 
 
 def plan_of(config: KernelConfig, problem: MatmulProblem, device: Gpu) -> Plan | None:
-    """None if the choice cannot run this product on this device."""
-    if config.pipeline not in _kernels(problem):
+    """The config's plan, or None if it cannot run this matmul on this device."""
+    if config.pipeline not in _kernels(problem, device):
         return None
     default = _DEFAULTS[config.pipeline](problem, device)
     plan = default and replace(default, **dict(config.settings))
@@ -88,7 +90,7 @@ def plan_of(config: KernelConfig, problem: MatmulProblem, device: Gpu) -> Plan |
 
 
 def neighbours(config: KernelConfig, problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
-    """Those that can run, with one or two settings halved or doubled."""
+    """The configs that can run, with one or two of this one's settings halved or doubled."""
     settings, tunable = dict(config.settings), _TUNABLE[config.pipeline]
     moves = [
         {name: moved}
@@ -109,14 +111,17 @@ def key_of(problem: MatmulProblem) -> Key:
         f"mode {form.mode}/{form.max_planes}/{form.high_bits}, group {group}, activations {planes}"
     )
     kind += " by token" * problem.has_token_scale + ", some wide" * bool(own["WIDE_BLOCKS"])
+    kind += f", table of {form.code_planes} planes" * bool(form.code_planes)
+    kind += ", fine activations" * bool(own["ACT_GROUP"])
     kind += f", {problem.tokens} tokens"  # tiles that suit one batch waste work on another
     return kind, (problem.rows, form.columns, problem.tokens)
 
 
-def _kernels(problem: MatmulProblem) -> list[str]:
-    """Those that are worth trying. The first can run any product."""
+def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
+    """The kernels that are worth trying. The first can run any matmul."""
     few, bits = problem.tokens <= _FEW_TOKENS, takes_bits(problem)
     usable = {
+        "prefill_half": not few and takes_halves(problem, device),
         "prefill": not problem.has_floats and problem.tokens > DECODE_TOKENS,
         "decode": problem.has_floats or few,
         "bits_many": bits and problem.tokens > DECODE_TOKENS,

@@ -24,7 +24,10 @@ _FUSED_THREADS = 512
 def attention_tasks(
     op: Attention, query: Range, frame: SpirvFrame, cache: KVBuffers, pages: Range
 ) -> list[Task]:
-    """`query` has elements i and i + head_size / 2 side by side, as the cache has."""
+    """The tasks of one attention.
+
+    `query` has elements i and i + head_size / 2 side by side, as the cache has.
+    """
     device, key, size = frame.caps, frame.attention, op.cache.head_size
     name, tiles = (key.contiguous and _matrix_kernel(size, device)) or _row_kernel(
         op, frame.tokens, key, device

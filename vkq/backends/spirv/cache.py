@@ -64,7 +64,7 @@ class KVBuffers:
 
     def push(self, shard: int) -> dict[str, int]:
         words = self.shape.pages * PAGE * self.shard_heads * self.cache.head_size // 2
-        return {"first_head": shard * self.shard_heads, "scales_at": words}
+        return {"first_head": shard * self.shard_heads, "values_at": words}
 
     def staging(self, tokens: int) -> Range:
         """Scratch memory for the keys and values of one step."""
@@ -77,7 +77,7 @@ class KVBuffers:
                 self.constants | {"THREADS": 64},
                 {"staged": staged, "step": step, "cache": shard},
                 (2 * self.shard_heads, tokens, 1),
-                self.push(index),
+                self.push(index) | {"staged_values_at": staged.size // 8},
             )
             for index, shard in enumerate(self.shards)
             if staged

@@ -18,7 +18,10 @@ def suspect(features: frozenset[str]) -> str | None:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults are the floor: the least that the portable tier asks of a device."""
+    """A device's limits and features.
+
+    The defaults are the floor: the least that the portable tier asks of a device.
+    """
 
     features: frozenset[str] = frozenset()
     threads: int = 64  # in a workgroup
@@ -39,13 +42,13 @@ class Capabilities:
         return tuple(t for t, needed in leading.items() if not needed or needed in self.features)
 
     def up_to(self, tier: str) -> "Capabilities":
-        """Without the features of later tiers."""
+        """These capabilities, without the features of later tiers."""
         names = list(TIER_FEATURES)
         kept = [TIER_FEATURES[name] for name in names[: names.index(tier) + 1]]
         return replace(self, features=self.features & frozenset().union(*kept))
 
     def without(self, *features: str) -> "Capabilities":
-        """Matrix units work on subgroups, so they go when those do."""
+        """These capabilities, less some features. Matrix units need subgroups, and go with them."""
         lost = {*features, *(TIER_FEATURES["matrix"] if "subgroups" in features else ())}
         return replace(self, features=self.features - lost)
 

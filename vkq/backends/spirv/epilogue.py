@@ -18,6 +18,7 @@ class EpilogueArguments:
     step: Range
     out_stride: int
     first_row: int = 0  # of this matrix, among q, k and v
+    values_at: int = 0  # in the binding of the cache, in words
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,26 @@ class SpirvRope:
     buffers: KVBuffers
     rope_table: Range
     gains: Range | None
+    binds_parts: bool
 
     def arguments(self, frame: SpirvFrame, out: Value) -> EpilogueArguments:
         epilogue, staged = self.epilogue, frame.staging.get(self.epilogue.cache)
         bindings = {"result": frame[out]} if epilogue.has_queries else {}
         bindings["operand"] = self.rope_table
-        if epilogue.part != "q":
-            bindings["cache"] = staged or self.buffers.shards[0]
+        cache = staged or self.buffers.shards[0]
+        half, keys, values = cache.size // 2, "k" in epilogue.part, "v" in epilogue.part
+        # With a half each, the matmuls of keys and of values can share a wave.
+        if keys != values and self.binds_parts:
+            cache, half = cache.part(half * values, half), 0
+        if keys or values:
+            bindings["cache"] = cache
         return EpilogueArguments(
             {**epilogue_constants(epilogue)},
             bindings,
             frame.staging_step if staged else frame.step,
             frame.stride(out) if epilogue.has_queries else 0,
             epilogue.first_head * epilogue.cache.head_size,
+            half // 4,
         )
 
     def task(self, frame: SpirvFrame, source: Range, width: int, out: Value) -> Task:
@@ -53,6 +61,7 @@ class SpirvRope:
         constants = own.constants | {"THREADS": 64, "PAIR_GAP": size // 2}
         bindings = own.bindings | {"source": source}
         push: Constants = {"rows": width, "first_row": own.first_row, "out_stride": own.out_stride}
+        push["values_at"] = own.values_at
         if norms and self.gains:
             bindings["weights"], push["eps"] = self.gains, norms[0].eps
         else:

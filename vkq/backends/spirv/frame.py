@@ -13,7 +13,10 @@ from vkq.weights.packed import round_up
 
 
 class SpirvFrame(Frame):
-    """Kernels are chosen for `caps`, which may be less than the device's if one failed to build."""
+    """A frame on a SPIR-V device.
+
+    Kernels are chosen for `caps`, which may be less than the device's if one failed to build.
+    """
 
     row_alignment = 4  # kernels read four floats at a time
 

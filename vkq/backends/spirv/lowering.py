@@ -11,10 +11,10 @@ from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import SpirvRope
 from vkq.backends.spirv.frame import SpirvFrame
+from vkq.backends.spirv.launches import DECODE_TOKENS
 from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
 from vkq.backends.spirv.prefetch import with_prefetch
 from vkq.backends.spirv.tasks import spirv_task
-from vkq.backends.spirv.tiles import DECODE_TOKENS
 from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.rows import ROW_BYTES, SAMPLE_CHUNK
@@ -61,7 +61,10 @@ def bucket(rows: int) -> int:
 
 
 class SpirvLowering(Lowering[SpirvFrame]):
-    """Without `binds_parts`, only whole buffers are bound, which rules out microbatches."""
+    """The lowering that Vulkan and Kompute share.
+
+    Without `binds_parts`, only whole buffers are bound, which rules out microbatches.
+    """
 
     frame_type = SpirvFrame
 
@@ -91,7 +94,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             for cache in graph.caches
         }
         self._merges = graph.body.find(Merge) if self._binds_parts else []
-        self._concurrent = _concurrent_matmuls(graph.body)
+        self._rows_beside = _rows_beside(graph.body)
         self._hidden_bytes = 4 * SpirvFrame.stride(graph.hidden)
         self._limits = self._row_limits(graph)
         return self._limits
@@ -171,8 +174,8 @@ class SpirvLowering(Lowering[SpirvFrame]):
 
     def _matmul(self, op: FusedMatmul) -> Lowered[SpirvFrame]:
         rope = self._rope(op.epilogue, op.out) if isinstance(op.epilogue, RopeAndStore) else None
-        loaded = SpirvMatmul(op, self.memory, self.caps, rope=rope)
-        loaded.concurrent_matmuls = self._concurrent.get(op, 1)
+        loaded = SpirvMatmul(op, self.memory, self.caps, rope=rope, repacker=self.repacker)
+        loaded.rows_beside = self._rows_beside.get(op, 0)
         self.matmuls.append(loaded)
         if len(op.projections) == 1:
             self._weights[op.projections[0].matrix] = loaded.weights
@@ -181,7 +184,8 @@ class SpirvLowering(Lowering[SpirvFrame]):
     def _rope(self, epilogue: RopeAndStore, out: Value) -> SpirvRope:
         if epilogue.has_queries:
             self._paired_queries.add(out)
-        return SpirvRope(epilogue, self._caches[epilogue.cache], *self.head_tables(epilogue))
+        buffers = self._caches[epilogue.cache]
+        return SpirvRope(epilogue, buffers, *self.head_tables(epilogue), self._binds_parts)
 
     def _rope_and_store(self, op: FusedRope) -> Lowered[SpirvFrame]:
         rope, (source,) = self._rope(op.epilogue, op.out), op.inputs
@@ -203,7 +207,9 @@ class SpirvLowering(Lowering[SpirvFrame]):
         return tasks
 
     def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[SpirvFrame]:
-        table = self._weights.get(op.table.matrix) or upload_for([op.table], self.memory, self.caps)
+        table = self._weights.get(op.table.matrix) or upload_for(
+            [op.table], self.memory, self.caps, repacker=self.repacker
+        )
         constants = table.format.constants()
         constants |= {"THREADS": 64, "OUTPUTS": op.out.width, "ROTATE": op.table.transform.rotate}
         tables = {"history": self.history}
@@ -275,11 +281,12 @@ class SpirvLowering(Lowering[SpirvFrame]):
         return max(size for size in ROW_BUCKETS if size <= limit)
 
 
-def _concurrent_matmuls(body: Block) -> dict[Op, int]:
-    """For each matmul, how many of its height have as long a chain of ops before them."""
+def _rows_beside(body: Block) -> dict[Op, int]:
+    """Counts, for each matmul, the rows of the others with as long a chain of ops before them."""
     depths: dict[Value, int] = {}
     for op in body.ops:
         depths[op.out] = 1 + max((depths.get(value, 0) for value in op.inputs), default=0)
-    places = {op: (depths[op.out], op.projections[0].rows) for op in body.find(FusedMatmul)}
-    counts = Counter(places.values())
-    return {op: counts[place] for op, place in places.items()}
+    matmuls, rows = body.find(FusedMatmul), Counter[int]()
+    for matmul in matmuls:
+        rows[depths[matmul.out]] += matmul.rows
+    return {matmul: rows[depths[matmul.out]] - matmul.rows for matmul in matmuls}

@@ -5,9 +5,16 @@ from collections.abc import Callable, Sequence
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import EpilogueArguments, SpirvRope
 from vkq.backends.spirv.frame import SpirvFrame
+from vkq.backends.spirv.launches import (
+    DECODE_TOKENS,
+    FLOATS,
+    MatmulProblem,
+    activation_bytes,
+    launch,
+)
 from vkq.backends.spirv.tasks import Constants, spirv_task
-from vkq.backends.spirv.tiles import FLOATS, MatmulProblem, activation_bytes, launch
 from vkq.dispatch.constants import epilogue_constants
+from vkq.dispatch.repack import Repacker
 from vkq.dispatch.tasks import Cost, Memory, Range, Task, scratch
 from vkq.dispatch.tuning import KernelConfig
 from vkq.dispatch.upload import Weights, upload_transform, upload_weights
@@ -25,7 +32,7 @@ from vkq.weights.transform import (
     activation_grid,
 )
 
-_BYTES, _PLANES, _PADDED_FLOATS = range(3)
+_BYTES, _PLANES, _PADDED_FLOATS, _HALVES = 0, 1, 2, 4  # as prepare.comp has them
 _LANES = 8
 _MAX_SHARD_BYTES = 512 << 20  # a shard is one allocation
 _MIN_ROWS_IN_A_GROUP = 8
@@ -34,7 +41,10 @@ Chooser = Callable[[MatmulProblem, Capabilities], KernelConfig]
 
 
 def can_fuse_input(op: FusedMatmul) -> bool:
-    """The fused kernel finds a token's largest value before it rounds, but no mean and no RMS."""
+    """Whether the matmul's own kernel can prepare its input.
+
+    The fused kernel finds a token's largest value before it rounds, but no mean and no RMS.
+    """
     transform = op.projections[0].transform
     layer_norm = op.norm is not None and op.norm.bias is not None
     return not (layer_norm or (transform.token_scale and transform.act_bits in GAUSSIAN_SCALES))
@@ -46,10 +56,11 @@ def upload_for(
     caps: Capabilities,
     pair_gap: int = BLOCK_ROWS,
     interleave: bool = False,
+    repacker: Repacker | None = None,
 ) -> Weights:
-    """Uploads in shards that this device can bind and dispatch."""
+    """Uploads the projections, in shards that this device can bind and dispatch."""
     limits = min(caps.binding_bytes, _MAX_SHARD_BYTES), caps.groups * _MIN_ROWS_IN_A_GROUP
-    return upload_weights(projections, memory, *limits, pair_gap, interleave)
+    return upload_weights(projections, memory, *limits, pair_gap, interleave, repacker)
 
 
 class SpirvMatmul:
@@ -65,31 +76,40 @@ class SpirvMatmul:
         caps: Capabilities,
         grid: Mode | None = None,
         rope: SpirvRope | None = None,
+        repacker: Repacker | None = None,
     ) -> None:
         self.op, self._rope = op, rope
-        self.concurrent_matmuls = 1  # that share its waves, itself included
+        self.rows_beside = 0  # of the matmuls that share its waves
         self._transform = op.projections[0].transform
         if self._transform.is_narrow and self._transform.wide_in_block:
             raise DeviceError(NO_DYNAMIC_MASKS)
         self._wide_blocks = self._transform.wide_blocks * self._transform.is_narrow
         self._integers = grid is not None
+        self._act_group = 0 if self._integers else op.projections[0].act_group
         self._layer_norm = op.norm is not None and op.norm.bias is not None
         if grid is None and self._transform.act_bits != FLOAT_ACTIVATIONS:
             grid = activation_grid(self._transform.act_bits)
         self._grid = grid
         self._gate_pairs = isinstance(op.epilogue, GatePair)
         self._gap = rope.epilogue.cache.head_size // 2 if rope else BLOCK_ROWS
-        self.weights = upload_for(op.projections, memory, caps, self._gap, self._gate_pairs)
+        self.weights = upload_for(
+            op.projections, memory, caps, self._gap, self._gate_pairs, repacker
+        )
         self._table = upload_transform(op, self.weights.format, memory)
 
     def problem(self, tokens: int) -> MatmulProblem:
         widest = INT8 if self._wide_blocks else self._grid
+        rows = self.weights.shards[0].push["rows"]
+        # In decode, a small matmul keeps its small workgroups, which fit between a large one's.
+        if tokens > DECODE_TOKENS or 2 * rows >= self.rows_beside:
+            rows += self.rows_beside
         return MatmulProblem(
-            rows=self.weights.shards[0].push["rows"] * self.concurrent_matmuls,
+            rows=rows,
             format=self.weights.format,
             tokens=tokens,
             act_planes=widest.planes if widest else FLOATS,
             can_fuse_input=not self._integers and can_fuse_input(self.op),
+            act_group=self._act_group,
         )
 
     def tasks(self, frame: SpirvFrame, choose: Chooser) -> list[Task]:
@@ -131,14 +151,15 @@ class SpirvMatmul:
             rows = shard.push["rows"]
             push: Constants = {**shard.push, "eps": op.norm.eps if op.norm else 0.0}
             push["first_row"] += epilogue.first_row
-            push["out_stride"] = epilogue.out_stride
+            push |= {"out_stride": epilogue.out_stride, "values_at": epilogue.values_at}
             across = ceil_div(ceil_div(rows, 2 * gap) * gap, pairs)
+            down = ceil_div(frame.tokens, plan.tile_tokens)
             tasks.append(
                 spirv_task(
                     config.pipeline,
                     constants,
                     bindings | {"weights": shard.at, "step": epilogue.step},
-                    (across, ceil_div(frame.tokens, plan.tile_tokens), 1),
+                    (down, across, 1) if config.pipeline == "prefill_half" else (across, down, 1),
                     push,
                     label=f"{config.pipeline} {rows}x{form.columns}",
                     cost=Cost(frame.tokens, rows * form.columns, shard.at.size),
@@ -162,6 +183,7 @@ class SpirvMatmul:
             "ROTATE": self._transform.rotate,
             "TOKEN_SCALE": self._transform.token_scale,
             "WIDE_BLOCKS": self._wide_blocks,
+            "ACT_GROUP": self._act_group,
         }
         if grid := self._grid:
             constants |= {"ACT_PLANES": grid.planes, "ACT_STEP": grid.step, "ACT_ZERO": grid.zero}
@@ -174,6 +196,9 @@ class SpirvMatmul:
         form = self.weights.format
         threads = min(frame.caps.threads, 256, _LANES << (form.blocks - 1).bit_length())
         kind = _PLANES if consumer.endswith("popcount") else _BYTES
+        runs = ceil_div(form.blocks * _LANES, threads)
+        if consumer == "prefill_half":
+            kind, runs = _HALVES, 1
         constants = self._input_constants(frame) | {
             "THREADS": threads,
             "LANES": _LANES,
@@ -190,7 +215,7 @@ class SpirvMatmul:
             "prepare",
             constants,
             bindings,
-            (ceil_div(form.blocks * _LANES, threads), frame.tokens, 1),
+            (runs, frame.tokens, 1),
             {"eps": self.op.norm.eps if self.op.norm else 0.0},
             label=f"prepare {form.columns}",
         )

@@ -11,7 +11,10 @@ _TUNED = ("prefill_stagger", "decode_stagger", "prefetch_bytes")
 
 
 def default_overlap(device: Capabilities) -> OverlapConfig:
-    """The prefetch is known to pay only on a large GPU, most of which attention leaves idle."""
+    """A device's default overlap settings.
+
+    The prefetch is known to pay only on a large GPU, most of which attention leaves idle.
+    """
     return OverlapConfig(prefetch_bytes=2 << 20 if device.is_gpu and device.units >= 64 else 0)
 
 

@@ -26,7 +26,7 @@ _SPEC_ID, _NON_WRITABLE, _BINDING = 1, 24, 33
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    """The names here are read from the module, so they cannot drift from the shader."""
+    """A SPIR-V module. Its names are read from it, so they cannot drift from the shader."""
 
     name: str
     tier: str
@@ -41,7 +41,7 @@ class Pipeline:
 
     @cached_property
     def counted_axes(self) -> frozenset[int]:
-        """Those on which the shader reads the number of workgroups."""
+        """The axes on which the shader reads the number of workgroups."""
         return reflection.counted_axes(self.code)
 
 

@@ -28,7 +28,7 @@ def position_tasks(op: EmbedPosition, table: Range, frame: SpirvFrame) -> list[T
 
 
 def norm_tasks(op: Norm, table: Range, frame: SpirvFrame) -> list[Task]:
-    """A second input is the residual of a `FusedNorm`."""
+    """The tasks of a norm. A second input is the residual of a `FusedNorm`."""
     bindings = {"step": frame.step, "gains": table, "result": frame[op.out]}
     bindings |= {name: frame[v] for name, v in zip(("source", "residual"), op.inputs, strict=False)}
     wanted = 1 << (ceil_div(op.size, 4) - 1).bit_length()

@@ -13,7 +13,10 @@ _WAVES_AHEAD = 6  # the rest of a layer, even where inputs are prepared in waves
 
 
 def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> list[Wave]:
-    """Adds no wave and no hazard: weights are only ever read, and each fetch has its own sink."""
+    """The waves, with a fetch of the next weights beside each attention.
+
+    This adds no wave and no hazard: weights are only ever read, and each fetch has its own sink.
+    """
     out = []
     for index, wave in enumerate(waves):
         fetches, left = [], budget

@@ -27,7 +27,10 @@ def check_profile(profile: object) -> None:
 
 
 def held_to(device: Capabilities, profile: str) -> Capabilities:
-    """A profile only takes away. The subgroup size stays the one that really runs."""
+    """The device's capabilities under a profile.
+
+    A profile only takes away. The subgroup size stays the one that really runs.
+    """
     if profile in TIER_FEATURES:
         return device.up_to(profile)
     limits = DEVICE_CLASSES[profile]

@@ -36,7 +36,7 @@ class Pace:
 
 
 def work_of(task: Task, positions: float) -> float:
-    """`positions` is how many a row attends to."""
+    """A task's work, in multiplies. `positions` is how many a row attends to."""
     work: float = task.cost.rows * task.cost.multiplies_per_row
     if task.cost.per_position:
         return _ATTENTION_WEIGHT * work * min(positions, task.constants.get("WINDOW") or positions)
@@ -105,8 +105,11 @@ class Cutter:
 
 
 def _boxes(part: Part, start: int, stop: int) -> Iterator[Part]:
-    """Workgroups are numbered with x slowest. Tokens lie along y or z and cost unequal time, so
-    in this order every run has its share of each."""
+    """Yields the boxes that cover a run of workgroups.
+
+    These are numbered with x slowest. Tokens lie along y or z and cost unequal time, so in this
+    order every run has its share of each.
+    """
     _, ys, zs = part.groups
     while start < stop:
         x, y, z, left = start // (ys * zs), start // zs % ys, start % zs, stop - start

@@ -55,7 +55,7 @@ class StandaloneMatmul:
         self._memory.write([(self._places[self._source], padded), (self._step, count)])
 
     def read(self, count: int) -> np.ndarray:
-        """The first rows of the output, as float32. An exact product's bits are int32."""
+        """The first rows of the output, as float32. An exact matmul's bits are int32."""
         data = self._memory.read(self._output.part(0, 4 * count * SpirvFrame.stride(self._out)))
         return data.view(np.float32).reshape(count, -1)[:, : self._out.width]
 
@@ -64,7 +64,7 @@ class StandaloneMatmul:
         self._memory.write([(self._output, np.full(self._output.size // 4, np.nan, np.float32))])
 
     def apply(self, x: np.ndarray, run: Callable[[int], None]) -> np.ndarray:
-        """Any number of rows. `run(count)` computes those that have been written."""
+        """Multiplies any number of rows. `run(count)` computes those that have been written."""
         out = np.empty((len(x), self._out.width), np.float32)
         for start in range(0, len(x), self.tokens):
             chunk = x[start : start + self.tokens]
@@ -91,7 +91,7 @@ def in_parts(
     device: Capabilities,
     multiply: Callable[[np.ndarray, Projection, Mode | None], np.ndarray],
 ) -> np.ndarray:
-    """`multiply` gets parts of which one row of input and of output fits a binding."""
+    """Multiplies in parts, of which one row of input and of output fits a binding."""
     matrix, transform = projection.matrix, projection.transform
     exact = grid is not None and isinstance(matrix, PackedMatrix) and matrix.scales is None
     out = np.zeros((len(x), projection.rows), np.int32 if exact else np.float32)

@@ -20,7 +20,10 @@ def spirv_task(
     label: str = "",
     cost: Cost = Cost(),
 ) -> Task:
-    """The module says which bindings are written. Leave out those that go unused."""
+    """A task for a SPIR-V kernel.
+
+    The module says which bindings are written. Leave out those that go unused.
+    """
     written = pipeline(kernel).written
     reads = tuple(at for name, at in bindings.items() if name not in written)
     writes = tuple(at for name, at in bindings.items() if name in written)
@@ -47,4 +50,5 @@ def push_bytes(task: Task) -> bytes:
 
 
 def words(values: Iterable[int | float]) -> bytes:
-    return b"".join(struct.pack("<f" if isinstance(v, float) else "<I", v) for v in values)
+    codes = ((v, "<f" if isinstance(v, float) else "<i" if v < 0 else "<I") for v in values)
+    return b"".join(struct.pack(code, value) for value, code in codes)

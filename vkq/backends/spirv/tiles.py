@@ -1,65 +1,13 @@
-"""Chooses the kernel and its tile sizes for a matrix product."""
+"""Chooses the default kernel and its tile sizes for a matmul."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.launches import MatmulProblem, launch, pipelines_for
 from vkq.dispatch.tuning import KernelConfig
-from vkq.weights.layout import MIXED, Format
+from vkq.weights.format import MIXED, Format
 from vkq.weights.packed import ceil_div
-
-DECODE_TOKENS = 8  # more than this go to the prefill kernels, or to `decode_matrix`
-_MAX_MATRIX_DECODE_TOKENS = 128
-FLOATS = 0  # as `act_planes`
-
-
-@dataclass(frozen=True)
-class MatmulProblem:
-    """All that the choice depends on."""
-
-    rows: int  # of all the products that run side by side
-    format: Format
-    tokens: int
-    act_planes: int  # of the widest block
-    can_fuse_input: bool
-
-
-@dataclass(frozen=True)
-class Launch:
-    constants: dict[str, int]
-    tile_tokens: int
-    shared_bytes: int
-
-
-def launch(config: KernelConfig, problem: MatmulProblem, device: Capabilities) -> Launch | None:
-    """The constants of a choice, or None if it cannot run this product on this device."""
-    if config.pipeline not in _pipelines(problem, device):
-        return None
-    settings = dict(config.settings)
-    if config.pipeline == "prefill_matrix":
-        found = _matrix_launch(settings, problem.format, device)
-    elif config.pipeline == "decode_matrix":
-        found = _matrix_decode_launch(settings, problem, device)
-    elif config.pipeline.startswith("prefill"):
-        found = _prefill_launch(config.pipeline, settings, problem)
-    else:
-        found = _decode_launch(config.pipeline, settings, problem, device)
-    if found is None or found.shared_bytes > device.shared_bytes:
-        return None
-    return found if found.constants["THREADS"] <= device.threads else None
-
-
-def candidates(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
-    """Every choice that can run, best tier first."""
-    for name in _pipelines(problem, device):
-        tunable = pipeline(name).tunable
-        for values in itertools.product(*tunable.values()):
-            config = KernelConfig.of(name, **dict(zip(tunable, values, strict=True)))
-            if launch(config, problem, device):
-                yield config
 
 
 def default_config(problem: MatmulProblem, device: Capabilities) -> KernelConfig:
@@ -67,7 +15,7 @@ def default_config(problem: MatmulProblem, device: Capabilities) -> KernelConfig
 
 
 def default_configs(problem: MatmulProblem, device: Capabilities) -> list[KernelConfig]:
-    """The default for each pipeline that can run the product, best first."""
+    """The default config of each pipeline that can run the matmul, best first."""
     first: dict[str, KernelConfig] = {}
     for config in _defaults(problem, device):
         if config.pipeline not in first and launch(config, problem, device):
@@ -75,91 +23,13 @@ def default_configs(problem: MatmulProblem, device: Capabilities) -> list[Kernel
     return list(first.values())
 
 
-def _pipelines(problem: MatmulProblem, device: Capabilities) -> list[str]:
-    decode = problem.tokens <= DECODE_TOKENS
-    if problem.act_planes == FLOATS:
-        names = ["decode_float" if decode else "prefill_float"]
-    elif decode:
-        names = ["decode_fused"] * problem.can_fuse_input + ["decode_dot", "decode_popcount"]
-    else:
-        names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
-    if problem.act_planes != FLOATS and 4 < problem.tokens <= _MAX_MATRIX_DECODE_TOKENS:
-        # A prefill tile unpacks less often, which pays once such tiles can fill the device.
-        outputs = problem.rows * problem.tokens / device.units
-        fills = problem.tokens >= 32 and outputs > (3500 if problem.format.max_planes > 6 else 5000)
-        names.insert(int(fills), "decode_matrix")
-    return [name for name in names if pipeline(name).features <= device.features]
-
-
-def activation_bytes(name: str, problem: MatmulProblem) -> int:
-    """For one token and block, in the form that this pipeline reads."""
-    if name.endswith("popcount"):
-        return 16 * problem.act_planes + problem.format.width * (problem.format.high_bits > 0)
-    return problem.format.width * (4 if problem.act_planes == FLOATS else 1)
-
-
-def _decode_launch(
-    name: str, settings: dict[str, int], problem: MatmulProblem, device: Capabilities
-) -> Launch | None:
-    form, tokens = problem.format, problem.tokens
-    threads = settings["PAIRS"] * settings.pop("SLICES")
-    shared = 8 * tokens * threads
-    if name == "decode_fused":
-        lanes = settings["LANES"]
-        if threads % device.subgroup or lanes > min(device.subgroup, form.width // 4):
-            return None
-        shared += tokens * (
-            form.blocks * (form.width + 8 * form.groups) + 8 * threads // device.subgroup
-        )
-    return Launch({**settings, "THREADS": threads, "TOKENS": tokens}, tokens, shared)
-
-
-def _prefill_launch(name: str, settings: dict[str, int], problem: MatmulProblem) -> Launch:
-    slices = settings.pop("SLICES")
-    tile_tokens = slices * settings["TOKENS"]
-    shared = tile_tokens * (activation_bytes(name, problem) + 8 * problem.format.groups)
-    threads = slices * settings["PAIRS"] // settings["PAIR_UNITS"]
-    return Launch({**settings, "THREADS": threads}, tile_tokens, shared)
-
-
-def _matrix_launch(settings: dict[str, int], form: Format, device: Capabilities) -> Launch | None:
-    m, n, k = device.int8_unit
-    rows, tokens = 2 * settings["PAIRS"], settings["TOKENS"]
-    across, spare_pairs = divmod(settings["PAIRS"], settings["PAIR_UNITS"] * n)
-    down, spare_tokens = divmod(tokens, settings["TOKEN_UNITS"] * m)
-    if spare_pairs or spare_tokens or form.group % k:
-        return None
-    threads = across * down * device.subgroup
-    # The shader's arrays for loads in flight hold this much.
-    if rows > 2 * threads or tokens * max(form.width // 32, form.groups) > 8 * threads:
-        return None
-    shared = max((rows + tokens) * (form.width + 16), 8 * across * down * m * n)
-    shared += 4 * (form.groups * (2 * rows + tokens) + tokens)
-    constants = {**settings, "THREADS": threads, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
-    return Launch(constants, tokens, shared)
-
-
-def _matrix_decode_launch(
-    settings: dict[str, int], problem: MatmulProblem, device: Capabilities
-) -> Launch | None:
-    (m, n, k), form = device.int8_unit, problem.format
-    rows, slices = 2 * settings["PAIRS"], settings.pop("SLICES")
-    if form.high_bits or form.group % k or 32 % k or device.subgroup > 4 * m:
-        return None
-    if settings["PAIRS"] % n or rows / device.subgroup not in (1, 2) or device.subgroup % m:
-        return None
-    words = max(rows * max(20, m), m * (form.width // 4 + 4))
-    words += form.groups * (2 * rows + m) + m
-    constants = {**settings, "THREADS": slices * device.subgroup}
-    constants |= {"UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
-    return Launch(constants, m, 4 * slices * words)
-
-
 def _defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
-    """Good choices, best first. The last fits the floor."""
-    for name in _pipelines(problem, device):
+    """Good configs, best first. The last fits the floor."""
+    for name in pipelines_for(problem, device):
         if name == "prefill_matrix":
             yield from _matrix_defaults(problem, device)
+        elif name == "prefill_half":
+            yield from _half_defaults(problem, device)
         elif name == "decode_matrix":
             yield from _matrix_decode_defaults(problem, device)
         elif name.startswith("prefill"):
@@ -197,7 +67,9 @@ def _decode_defaults(
     wanted = (1024 if form.max_planes == 1 or long_rows else 600) / share
     slices = _power_near(wanted, min(256, most) // pairs, most // pairs)
     slices = max(min(slices, 1 << (form.blocks - 1).bit_length()), 32 // pairs)
+    # More lanes for each block pay only if they need no more passes over the input.
     wide = device.subgroup >= 16 and 16 < form.blocks <= 64
+    wide = wide and pairs * slices >= 16 * min(form.blocks, 32)
     lanes = {"LANES": 16 if wide else 8} if fused else {}
     for fewer in slices, max(slices // 2, 1):
         yield KernelConfig.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)
@@ -217,7 +89,7 @@ def _matrix_decode_defaults(problem: MatmulProblem, device: Capabilities) -> Ite
 
 
 def _matrix_slices(share: float, form: Format) -> int:
-    """Enough to fill a processor that has this `share` of tiles, while each has blocks to do."""
+    """The slices that fill a processor with this `share` of tiles, while each has blocks to do."""
     if share > 5 and form.blocks < 16:
         return min(form.blocks, 2)
     slices = 16 if share <= 1 else 8 if share <= 2 and form.groups < 4 else 4
@@ -260,6 +132,31 @@ def _matrix_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[K
             yield _matrix_tile(pairs, tokens, units)
     yield _matrix_tile(16, 32, 2)
     yield _matrix_tile(16, 32, 1)
+
+
+def _half_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
+    """Yields the tiles that fill the device, the largest first."""
+    if device.is_gpu:
+        # Of 128 rows by 128 tokens, for each processor. One of them leaves no room for a second,
+        # unless it has half the threads; and a taller one may save a nearly empty round.
+        share = ceil_div(problem.rows, 128) * ceil_div(problem.tokens, 128) / device.units
+        if problem.tokens >= 128 and share > 0.7:
+            if share > 1.5:
+                yield _half_tile(64, 128, 2, 4, buffers=2)
+            yield _half_tile(96 if 1 < share <= 1.5 else 64, 128, 1, 4)
+        if problem.tokens >= 128 and share > 0.35:
+            yield _half_tile(32, 128, 1, 4)
+        if problem.tokens >= 64 and share > 0.15:
+            yield _half_tile(32, 64, 1, 2)
+    yield _half_tile(16, 32, 1, 2)
+    yield _half_tile(16, 32, 1, 1)
+
+
+def _half_tile(
+    pairs: int, tokens: int, pair_units: int, token_units: int, buffers: int = 1
+) -> KernelConfig:
+    units = {"PAIR_UNITS": pair_units, "TOKEN_UNITS": token_units}
+    return KernelConfig.of("prefill_half", PAIRS=pairs, TOKENS=tokens, BUFFERS=buffers, **units)
 
 
 def _matrix_tile(pairs: int, tokens: int, units: int) -> KernelConfig:

@@ -16,6 +16,7 @@ from vkq.backends.vulkan.logical import LogicalDevice
 from vkq.backends.vulkan.memory import Transfers
 from vkq.backends.vulkan.memory_types import free_bytes
 from vkq.backends.vulkan.physical import PhysicalDevice
+from vkq.backends.vulkan.repack import VulkanRepacker
 from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.footprint import require_room
@@ -69,7 +70,9 @@ class VulkanBackend:
             try:
                 stored = stored_overlap(self.physical.identity, self.capabilities)
                 overlap = replace(stored, serial=order == "serial")
-                return DeviceRunner(VulkanDevice(space, cache, self.choose), graph, overlap)
+                device = VulkanDevice(space, cache, self.choose)
+                with device.lowering.repacking(VulkanRepacker(self.workspace())):
+                    return DeviceRunner(device, graph, overlap)
             except BaseException:
                 space.close()
                 raise

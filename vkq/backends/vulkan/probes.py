@@ -11,11 +11,15 @@ from vkq.backends.numpy.backend import NumpyBackend
 from vkq.backends.numpy.sampler import sample
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.fallback import DISPATCH_BASE
+from vkq.backends.vulkan.repack import VulkanRepacker
 from vkq.backends.vulkan.standalone import VulkanMatmul
+from vkq.dispatch.upload import upload_whole
 from vkq.dispatch.waves import schedule
 from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Rotary
+from vkq.weights.converter import Converter
+from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, bipolar
 from vkq.weights.pack import pack
@@ -37,10 +41,12 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     """Yields the self-test's probes. Each must be called before the next is asked for."""
     for rows in 1, 16, _MANY_ROWS:
         yield f"scaled matmul, M = {rows}", partial(_scaled_matmul, backend, rows)
+    yield "matmul in small groups", partial(_small_groups, backend)
     for rows in 4, 16, _MANY_ROWS:
         yield f"exact matmul, M = {rows}", partial(_exact_matmul, backend, rows)
     if backend.capabilities.dispatch_base:
         yield DISPATCH_BASE, partial(_split_matmul, backend)
+    yield "repacking", partial(_repacking, backend)
 
     # Attention uses subgroups only if one can hold a head, at eight elements a thread.
     graph = _model(head_size=32 if backend.capabilities.subgroup == 4 else 64)
@@ -79,6 +85,30 @@ def _scaled_matmul(backend: VulkanBackend, rows: int) -> bool:
     projection = Projection("probe", pack(values, scales=scales), transform)
     x = random.normal(size=(rows, values.shape[1])).astype(np.float32)
     return _is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
+
+
+def _small_groups(backend: VulkanBackend) -> bool:
+    """Probes the kernel that GGUF's types prefill on: with matrix units, the f16 one."""
+    random = np.random.default_rng(5)
+    values = 2 * random.integers(-8, 8, (90, 256)) + 1
+    scales = random.uniform(0.5, 1, (len(values), 8)).astype(np.float16)
+    projection = Projection("probe", pack(values, bipolar(4).name, scales=scales), InputTransform())
+    x = random.normal(size=(_MANY_ROWS, values.shape[1])).astype(np.float32)
+    return _is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
+
+
+def _repacking(backend: VulkanBackend) -> bool:
+    """Probes the kernel that loads files, on codes that are stored as bytes."""
+    codes = np.random.default_rng(6).integers(0, 8, (64, _WIDTH), np.uint8)
+    converter = Converter(_WIDTH, bipolar(3), _WIDTH, lambda a, b: codes[a:b], lambda a, b: {})
+    raw = converter.raw("probe", 8 * np.arange(_WIDTH), _WIDTH, codes, order=np.arange(len(codes)))
+    projection = Projection(
+        "probe", DeferredMatrix((len(codes), _WIDTH), lambda: converter, lambda: raw)
+    )
+    with backend.workspace() as space, closing(VulkanRepacker(backend.workspace())) as repacker:
+        (shard,) = upload_whole([projection], space.heap, False, repacker).shards
+        got = space.heap.read(shard.at).view(np.uint32)
+    return np.array_equal(got, converter(0, len(codes)).words)
 
 
 def _exact_matmul(backend: VulkanBackend, rows: int) -> bool:

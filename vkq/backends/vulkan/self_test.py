@@ -16,7 +16,7 @@ from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.errors import DeviceLostError, KernelError
 from vkq.files import atomic_write, cache_dir
 
-_VERSION = 3  # raise it when the probes change
+_VERSION = 4  # raise it when the probes change
 
 _log = logging.getLogger(__name__)
 

@@ -1,21 +1,27 @@
 """A tensor's blocks as a matrix of bit-planes: the same codes, in another order."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from vkq.checkpoints.bit_pairs import has_fourth_code
-from vkq.checkpoints.gguf.blocks import Unpacked
+from vkq.checkpoints.gguf.decoding import codes_of, tables_of
+from vkq.checkpoints.gguf.packing import packing_of
 from vkq.checkpoints.gguf.tensor_types import BlockType, FloatType
 from vkq.checkpoints.gguf.tensors import Tensor
 from vkq.checkpoints.unpacked import as_low_bit, fits_halves
 from vkq.errors import ModelError
-from vkq.weights.deferred import Convert, DeferredMatrix, row_runs
+from vkq.weights.converter import Converter
+from vkq.weights.deferred import DeferredMatrix, row_runs
 from vkq.weights.dense import DenseMatrix, to_float32
+from vkq.weights.format import Scales
+from vkq.weights.layout import format_of
 from vkq.weights.modes import QUATERNARY
-from vkq.weights.pack import pack_codes
-from vkq.weights.packed import WHOLE_ROW, PackedMatrix, block_width, ceil_div
+from vkq.weights.packed import WHOLE_ROW, block_width, ceil_div
+from vkq.weights.raw import RawRows
 
 
 def read_matrix(tensor: Tensor, paired_head: int = 0) -> DenseMatrix | DeferredMatrix:
@@ -31,7 +37,8 @@ def read_matrix(tensor: Tensor, paired_head: int = 0) -> DenseMatrix | DeferredM
     if isinstance(kind, FloatType):
         floats = DenseMatrix(tensor.data.view(kind.dtype).reshape(tensor.shape), order)
         return as_low_bit(floats) or floats
-    return DeferredMatrix((rows, columns), partial(_scan, tensor, kind, order))
+    scan = cache(partial(_scan, tensor, kind, order))
+    return DeferredMatrix((rows, columns), scan, partial(_raw, tensor, kind, order, scan))
 
 
 def read_vector(tensor: Tensor, paired_head: int = 0) -> np.ndarray:
@@ -48,49 +55,77 @@ def read_vector(tensor: Tensor, paired_head: int = 0) -> np.ndarray:
     return _in_halves(vector, paired_head)
 
 
-def _scan(tensor: Tensor, kind: BlockType, order: np.ndarray | None) -> Convert:
+def _raw(
+    tensor: Tensor, kind: BlockType, order: np.ndarray | None, scan: Callable[[], Converter]
+) -> RawRows | None:
+    """The rows as they are, if a device can repack them."""
+    (rows, columns), runs = tensor.shape, row_runs(*tensor.shape)
+    if kind.base_3 or columns % kind.block_weights:
+        return None
+    data = tensor.data[: len(tensor.data) - kind.tail].reshape(rows, -1)
+    order, width = np.arange(rows) if order is None else order, block_width(columns, kind.group)
+    if kind.group not in (16, 32):
+        scales = _unpack(tensor, kind, _blocks(tensor, kind, runs[0])[0], runs[0])["scales"]
+        if (scales == scales[:, :1]).all():
+            # Faster kernels serve one scale for a row, as BitNet has. The host finds out.
+            tables = scan().without_planes
+            codes = packing_of(
+                replace(kind, mode=scan().mode, group=width, scales=Scales.NONE), width
+            )
+            unit = replace(format_of(tables(0, 1)), columns=codes.unit.columns)
+            return RawRows(
+                replace(codes, unit=unit, name="planes of " + kind.name),
+                columns,
+                data,
+                order,
+                tables=tables,
+            )
+    if any(kind.pairs):
+        kind = _with_true_mode(kind, data.reshape(-1, kind.block_bytes))
+    return RawRows(packing_of(kind, width), columns, data, order)
+
+
+def _with_true_mode(kind: BlockType, blocks: np.ndarray) -> BlockType:
+    """Code 3 is twice the scale. One mode for all spares a mode map and zero points."""
+    pairs = blocks[:, slice(*kind.pairs)]
+    return replace(kind, mode=QUATERNARY) if has_fourth_code(pairs) else kind
+
+
+def _scan(tensor: Tensor, kind: BlockType, order: np.ndarray | None) -> Converter:
     """One table entry for a row, and 16 bits for an entry, wherever that loses nothing."""
-    if kind.widened:  # its tables come only from decoding it, and it is rounded in any case
-        return partial(_pack, tensor, kind, order, False, np.float16)
-    by_row = narrow = True  # BitNet in TQ2_0 is both
+    # BitNet in TQ2_0 is both. Small groups stay, as activations are rounded by them.
+    by_row, narrow, columns = kind.group not in (16, 32), True, tensor.shape[1]
     for run in row_runs(*tensor.shape):
         blocks, _ = _blocks(tensor, kind, run)
-        # Code 3 is twice the scale. One mode for all spares a mode map and zero points.
-        if has_fourth_code(blocks[:, slice(*kind.pairs)]):
-            kind = replace(kind, mode=QUATERNARY)
-        for table in _unpack(tensor, kind, blocks, run)[1].values():
+        kind = _with_true_mode(kind, blocks)
+        for table in _unpack(tensor, kind, blocks, run).values():
             by_row = by_row and bool((table == table[:, :1]).all())
             narrow = narrow and fits_halves(table)
-    return partial(_pack, tensor, kind, order, by_row, np.float16 if narrow else np.float32)
+
+    def codes(start: int, stop: int) -> np.ndarray:
+        run, picked = _stored_rows(order, start, stop)
+        blocks, skipped = _blocks(tensor, kind, run)
+        stream = codes_of(kind, kind.fields(blocks)).ravel()[skipped:]
+        return stream[: (run.stop - run.start) * columns].reshape(-1, columns)[picked]
+
+    def tables(start: int, stop: int) -> dict[str, Any]:
+        (run, picked), entries = _stored_rows(order, start, stop), slice(1 if by_row else None)
+        found = _unpack(tensor, kind, _blocks(tensor, kind, run)[0], run)
+        dtype = np.float16 if narrow else np.float32
+        arrays = {name: table[picked, entries].astype(dtype) for name, table in found.items()}
+        return {"group": WHOLE_ROW if by_row else kind.group, "center": kind.center, **arrays}
+
+    return Converter(columns, kind.mode, block_width(columns, kind.group), codes, tables)
 
 
-def _pack(
-    tensor: Tensor,
-    kind: BlockType,
-    order: np.ndarray | None,
-    by_row: bool,
-    table_type: type,
-    start: int,
-    stop: int,
-) -> PackedMatrix:
-    run, mode, columns = slice(start, stop), kind.mode, tensor.shape[1]
-    picked: slice | np.ndarray = slice(None)
-    if order is not None:
-        stored = order[run]
-        run, picked = slice(int(stored.min()), int(stored.max()) + 1), stored - stored.min()
-    blocks, skipped = _blocks(tensor, kind, run)
-    unpacked, tables = _unpack(tensor, kind, blocks, run)
-    codes = unpacked.codes().ravel()[skipped:][: (run.stop - run.start) * columns]
-    packed = pack_codes(codes.reshape(-1, columns)[picked], mode, block_width(columns, kind.group))
-    entries = slice(1 if by_row else None)
-    tables = {name: table[picked, entries].astype(table_type) for name, table in tables.items()}
-    return replace(
-        packed,
-        group=WHOLE_ROW if by_row else kind.group,
-        scales=tables["scales"],
-        offsets=tables.get("offsets"),
-        center=float(mode.step * kind.zero - mode.zero),
-    )
+def _stored_rows(
+    order: np.ndarray | None, start: int, stop: int
+) -> tuple[slice, slice | np.ndarray]:
+    """The run of the file's rows that holds these, and their places in it."""
+    if order is None:
+        return slice(start, stop), slice(None)
+    stored = order[start:stop]
+    return slice(int(stored.min()), int(stored.max()) + 1), stored - stored.min()
 
 
 def _blocks(tensor: Tensor, kind: BlockType, run: slice) -> tuple[np.ndarray, int]:
@@ -103,20 +138,20 @@ def _blocks(tensor: Tensor, kind: BlockType, run: slice) -> tuple[np.ndarray, in
 
 def _unpack(
     tensor: Tensor, kind: BlockType, blocks: np.ndarray, run: slice
-) -> tuple[Unpacked, dict[str, np.ndarray]]:
-    """With the tables by row, and scaled for the mode's values."""
+) -> dict[str, np.ndarray]:
+    """The blocks' tables by row, scaled for the mode's values."""
     rows = run.stop - run.start
+    tables: dict[str, np.ndarray]
     with np.errstate(all="ignore"):  # the tables are checked instead
-        _, scales, offsets = unpacked = kind.unpack(blocks)
-        if scales is None:
-            scales = tensor.data[-kind.tail :][:4].view("<f4").repeat(rows)
-        # A mode's value is step * code - mode.zero, so code - kind.zero is (value - center) / step.
-        tables = {"scales": scales.reshape(rows, -1) / np.float32(kind.mode.step)}
-    if offsets is not None:
-        tables["offsets"] = offsets.reshape(rows, -1)
+        if kind.tail:
+            tables = {"scales": tensor.data[-kind.tail :][:4].view("<f4").repeat(rows)}
+        else:
+            tables = tables_of(kind, kind.fields(blocks))
+        tables["scales"] = tables["scales"] / np.float32(kind.mode.step)
+    tables = {name: table.reshape(rows, -1) for name, table in tables.items()}
     if not all(np.isfinite(table).all() for table in tables.values()):
         raise ModelError(f"tensor {tensor.name} holds NaN or infinity: get an undamaged checkpoint")
-    return unpacked, tables
+    return tables
 
 
 def _in_halves(rows: np.ndarray, paired_head: int) -> np.ndarray:

@@ -8,12 +8,11 @@ import numpy as np
 from vkq.checkpoints.gguf.header import Entry
 from vkq.checkpoints.gguf.parts import Part
 from vkq.checkpoints.gguf.tensor_types import (
-    EXACT_TYPES,
     Q2_0_ID,
     Q2_0_LAYOUTS,
+    TYPES,
     BlockType,
     TensorType,
-    widened_type,
 )
 from vkq.checkpoints.reading import damaged
 from vkq.errors import ModelError
@@ -56,16 +55,15 @@ def _with_room(parts: Sequence[Part]) -> Iterator[tuple[Part, Entry, int]]:
 
 
 def _types_in(parts: Sequence[Part]) -> dict[int, TensorType]:
-    types = dict(EXACT_TYPES)
+    types = dict(TYPES)
     for entry in (entry for part in parts for entry in part.header.entries):
         if entry.type_id not in types:
-            kind = _q2_0_layout(parts) if entry.type_id == Q2_0_ID else widened_type(entry.type_id)
-            if kind is None:
+            if entry.type_id != Q2_0_ID:
                 raise ModelError(
                     f"tensor {entry.name} has the unsupported type {entry.type_id}: use a file "
                     "in another type, such as Q4_0, Q4_K, Q8_0, TQ2_0 or I2_S"
                 )
-            types[entry.type_id] = kind
+            types[entry.type_id] = _q2_0_layout(parts)
     return types
 
 

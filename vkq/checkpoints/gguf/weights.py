@@ -1,8 +1,6 @@
 """A GGUF model's tensors, under Hugging Face's names."""
 
 import hashlib
-import logging
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +9,7 @@ from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.architectures import Architecture
 from vkq.checkpoints.gguf.matrices import read_matrix, read_vector
 from vkq.checkpoints.gguf.parts import Part
-from vkq.checkpoints.gguf.tensor_types import I2_S, BlockType
+from vkq.checkpoints.gguf.tensor_types import I2_S
 from vkq.checkpoints.gguf.tensors import Tensor
 from vkq.checkpoints.reading import damaged
 from vkq.weights.dense import DenseMatrix
@@ -19,8 +17,6 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
 _SAMPLE_BYTES = 256
-
-_log = logging.getLogger("vkq")
 
 
 class GgufWeights:
@@ -38,7 +34,6 @@ class GgufWeights:
         self._paired_head = config.count("head_dim") if architecture.paired_rope else 0
         self.names = self._tensors.keys()
         self.fingerprint = _fingerprint(parts, stored)
-        _report_widening(stored)
 
     def vector(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
@@ -65,15 +60,3 @@ def _fingerprint(parts: Sequence[Part], tensors: Sequence[Tensor]) -> str:
     for tensor in tensors:  # some tools give every file the same time
         digest.update(tensor.data[:_SAMPLE_BYTES].tobytes())
     return digest.hexdigest()
-
-
-def _report_widening(tensors: Sequence[Tensor]) -> None:
-    types = [tensor.type for tensor in tensors]
-    counts = Counter(kind.name for kind in types if isinstance(kind, BlockType) and kind.widened)
-    if counts:
-        _log.warning(
-            "%d tensors in %s load widened to 8 bits, as bit-planes cannot hold their codes: "
-            "a file in Q4_0 or a K type takes less memory",
-            counts.total(),
-            ", ".join(sorted(counts)),
-        )

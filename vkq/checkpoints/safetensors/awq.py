@@ -15,8 +15,10 @@ from vkq.checkpoints.safetensors.zero_points import (
     unpack_fields,
 )
 from vkq.errors import ModelError
+from vkq.weights.converter import Converter
 from vkq.weights.packed import ceil_div
 from vkq.weights.projection import Projection
+from vkq.weights.raw import RawRows
 from vkq.weights.transform import InputTransform
 
 _BITS = 4
@@ -46,6 +48,15 @@ class _AwqWeights(ZeroPointWeights):
         fields = unpack_fields(words.T, _BITS).reshape(-1, columns, 8).swapaxes(1, 2)
         codes = np.ascontiguousarray(fields[:, _FIELD_OF_OUTPUT]).reshape(-1, columns)
         return codes[: stop - start]
+
+    def _raw(self, layer: str, converter: Converter) -> RawRows:
+        words, width = self._array(f"{layer}.qweight", WORDS).T, converter.width
+        order, shifts = (
+            np.arange(len(words)).repeat(8),
+            _BITS * np.tile(_FIELD_OF_OUTPUT, len(words)),
+        )
+        places = 32 * np.arange(width)
+        return converter.raw("AWQ", places, 4 * width, words, order=order, shifts=shifts, sharing=8)
 
     def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
         fields = unpack_fields(words, _BITS)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,12 +13,13 @@ from vkq.checkpoints.finite import require_finite
 from vkq.checkpoints.safetensors.float_weights import FLOATS, FloatWeights
 from vkq.checkpoints.safetensors.shards import Shards
 from vkq.errors import ModelError
-from vkq.weights.deferred import Convert, DeferredMatrix, row_runs
+from vkq.weights.converter import Converter
+from vkq.weights.deferred import DeferredMatrix, row_runs
 from vkq.weights.dense import DenseMatrix, to_float32
 from vkq.weights.modes import TERNARY
-from vkq.weights.pack import pack_codes
-from vkq.weights.packed import PackedMatrix, block_width
+from vkq.weights.packed import block_width
 from vkq.weights.projection import Projection
+from vkq.weights.raw import RawRows
 from vkq.weights.transform import InputTransform
 
 _ACTIVATIONS = InputTransform(token_scale=True)  # as in training
@@ -70,11 +71,12 @@ class _BitNetWeights(FloatWeights):
     def projection(self, name: str) -> Projection:
         if name in self._scaled or self._tensors[name].type == "U8":
             stored = self._matrix(name, ("U8", *FLOATS))
-            rows, scan = len(stored), _survey_values
-            if stored.dtype == np.uint8:
-                rows, scan = 4 * rows, _survey_packed
             scale = self._scale(name)
-            matrix = DeferredMatrix((rows, stored.shape[1]), partial(scan, name, stored, scale))
+            if stored.dtype == np.uint8:
+                matrix = _packed_matrix(name, stored, scale)
+            else:
+                shape = len(stored), stored.shape[1]
+                matrix = DeferredMatrix(shape, partial(_survey_values, name, stored, scale))
             return Projection(name, matrix, _ACTIVATIONS)
         layer, kept = name.removesuffix(".weight"), self._form.kept_float
         if self._scaled or layer.startswith(kept) or layer.endswith(kept):
@@ -100,44 +102,56 @@ class _BitNetWeights(FloatWeights):
         return scale[0]
 
 
-def _survey_packed(name: str, stored: np.ndarray, scale: np.float32) -> Convert:
-    if any(has_fourth_code(stored[run]) for run in row_runs(*stored.shape)):
+def _packed_matrix(name: str, stored: np.ndarray, scale: np.float32) -> DeferredMatrix:
+    """A byte holds one row from each quarter of the matrix."""
+    scan, rows = cache(partial(_survey_packed, name, stored, scale)), 4 * len(stored)
+
+    def raw() -> RawRows:
+        width, (quarters, order) = scan().width, np.divmod(np.arange(rows), len(stored))
+        places = 8 * np.arange(width)
+        return scan().raw("BitNet", places, width, stored, order=order, shifts=2 * quarters)
+
+    return DeferredMatrix((rows, stored.shape[1]), scan, raw)
+
+
+def _survey_packed(name: str, stored: np.ndarray, scale: np.float32) -> Converter:
+    if has_fourth_code(stored):
         raise _not_ternary(name)
 
     def codes(start: int, stop: int) -> np.ndarray:
-        # A byte holds one row from each quarter of the matrix.
         quarters, rows = np.divmod(np.arange(start, stop), len(stored))
         return stored[rows] >> (2 * quarters[:, None]).astype(np.uint8) & 3
 
-    return partial(_pack, codes, scale)
+    return _converter(stored.shape[1], codes, scale)
 
 
-def _survey_values(name: str, stored: np.ndarray, scale: np.float32) -> Convert:
+def _survey_values(name: str, stored: np.ndarray, scale: np.float32) -> Converter:
     for run in row_runs(*stored.shape):
         if not np.isin(to_float32(stored[run]), (-1, 0, 1)).all():
             raise _not_ternary(name)
-    return partial(_pack, partial(_rounded, stored, np.float32(1)), scale)
+    return _converter(stored.shape[1], partial(_rounded, stored, np.float32(1)), scale)
 
 
-def _survey_master(name: str, weights: np.ndarray) -> Convert:
+def _survey_master(name: str, weights: np.ndarray) -> Converter:
     """The rounding of training: to -1, 0 or 1 times the mean magnitude."""
     require_finite(name, weights)
     runs = row_runs(*weights.shape)
     total = sum(np.abs(to_float32(weights[run])).sum(dtype=np.float64) for run in runs)
     scale = np.float32(max(total / weights.size, _MIN_SCALE))
-    return partial(_pack, partial(_rounded, weights, np.float32(1) / scale), scale)
+    return _converter(weights.shape[1], partial(_rounded, weights, np.float32(1) / scale), scale)
 
 
 def _rounded(weights: np.ndarray, factor: np.float32, start: int, stop: int) -> np.ndarray:
     return (np.rint(to_float32(weights[start:stop]) * factor).clip(-1, 1) + 1).astype(np.uint8)
 
 
-def _pack(
-    read_codes: Callable[[int, int], np.ndarray], scale: np.float32, start: int, stop: int
-) -> PackedMatrix:
-    codes = read_codes(start, stop)
-    packed = pack_codes(codes, TERNARY, block_width(codes.shape[1]))
-    return replace(packed, scales=np.full((len(codes), 1), scale, np.float32))
+def _converter(
+    columns: int, codes: Callable[[int, int], np.ndarray], scale: np.float32
+) -> Converter:
+    def tables(start: int, stop: int) -> dict[str, np.ndarray]:
+        return {"scales": np.full((stop - start, 1), scale, np.float32)}
+
+    return Converter(columns, TERNARY, block_width(columns), codes, tables)
 
 
 def _not_ternary(name: str) -> ModelError:

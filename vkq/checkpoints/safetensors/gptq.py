@@ -15,7 +15,9 @@ from vkq.checkpoints.safetensors.zero_points import (
     unpack_fields,
 )
 from vkq.errors import ModelError
+from vkq.weights.converter import Converter
 from vkq.weights.projection import Projection
+from vkq.weights.raw import RawRows
 from vkq.weights.transform import InputTransform
 
 
@@ -54,6 +56,13 @@ class _GptqWeights(ZeroPointWeights):
         words = self._array(f"{layer}.qweight", WORDS)
         codes, order = unpack_fields(words[:, start:stop].T, self._bits), self._orders[layer]
         return codes if order is None else codes.take(order, 1)
+
+    def _raw(self, layer: str, converter: Converter) -> RawRows:
+        words, order = self._array(f"{layer}.qweight", WORDS).T, self._orders[layer]
+        # Under act-order a column may come from anywhere, so the unit is a whole row.
+        places = self._bits * (np.arange(converter.width) if order is None else order.astype(int))
+        size = len(places) * self._bits // 8
+        return converter.raw("GPTQ", places, size, words, order=np.arange(len(words)))
 
     def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
         zeros = self._zero_points(words)[:, :rows]

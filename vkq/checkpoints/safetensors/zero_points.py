@@ -1,7 +1,7 @@
 """What GPTQ and AWQ share: weight = scale * (code - zero point), in groups of columns."""
 
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from vkq.checkpoints.safetensors.float_weights import FLOATS, FloatWeights
 from vkq.checkpoints.safetensors.shards import Shards
 from vkq.checkpoints.unpacked import fits_halves
 from vkq.errors import ModelError
-from vkq.weights.deferred import Convert, DeferredMatrix, row_runs
+from vkq.weights.converter import Converter
+from vkq.weights.deferred import DeferredMatrix, row_runs
 from vkq.weights.dense import to_float32
 from vkq.weights.modes import bipolar
-from vkq.weights.pack import pack_codes
-from vkq.weights.packed import GROUPS, WHOLE_ROW, PackedMatrix, block_width, ceil_div
+from vkq.weights.packed import GROUPS, WHOLE_ROW, block_width, ceil_div
 from vkq.weights.projection import Projection
+from vkq.weights.raw import RawRows
 
 WORDS = ("I32", "U32")
 
@@ -46,6 +47,10 @@ class ZeroPointWeights(FloatWeights):
         """uint8 [stop - start, columns], with the columns sorted by group."""
         raise NotImplementedError
 
+    def _raw(self, layer: str, converter: Converter) -> RawRows:
+        """The same codes, where they lie in the file."""
+        raise NotImplementedError
+
     def _zeros(self, layer: str, words: np.ndarray, rows: int) -> np.ndarray:
         """The zero points [groups, rows], from the words of `qzeros`."""
         raise NotImplementedError
@@ -54,8 +59,8 @@ class ZeroPointWeights(FloatWeights):
         groups = ceil_div(columns, self._group or columns)
         scales = self._shaped(f"{layer}.scales", FLOATS, groups, rows)
         zeros = self._shaped(f"{layer}.qzeros", WORDS, groups, ceil_div(rows * self._bits, 32))
-        shape = rows, columns
-        return DeferredMatrix(shape, partial(self._scan, layer, shape, scales, zeros))
+        scan = cache(partial(self._scan, layer, (rows, columns), scales, zeros))
+        return DeferredMatrix((rows, columns), scan, lambda: self._raw(layer, scan()))
 
     def _shaped(self, name: str, types: tuple[str, ...], *shape: int) -> np.ndarray:
         array = self._array(name, types)
@@ -68,7 +73,7 @@ class ZeroPointWeights(FloatWeights):
 
     def _scan(
         self, layer: str, shape: tuple[int, int], scales: np.ndarray, zeros: np.ndarray
-    ) -> Convert:
+    ) -> Converter:
         """Checks a layer's tables, and gives the function that packs its rows.
 
         With v = 2 * code - top, scale * (code - zero) is scale / 2 * (v - (2 * zero - top)).
@@ -90,15 +95,13 @@ class ZeroPointWeights(FloatWeights):
         scale_type = np.float16 if all(fits_halves(halves(run)) for run in runs) else np.float32
         symmetric = all((centers(run) == 1).all() for run in runs)  # every zero is in the middle
 
-        def convert(start: int, stop: int) -> PackedMatrix:
+        def tables(start: int, stop: int) -> dict[str, Any]:
             run = slice(start, stop)
-            packed = pack_codes(self._codes(layer, start, stop), mode, block_width(columns, group))
-            packed = replace(packed, group=group, scales=halves(run).astype(scale_type))
-            return (
-                replace(packed, center=1.0) if symmetric else replace(packed, centers=centers(run))
-            )
+            zero = {"center": 1.0} if symmetric else {"centers": centers(run)}
+            return {"group": group, "scales": halves(run).astype(scale_type), **zero}
 
-        return convert
+        codes = partial(self._codes, layer)
+        return Converter(columns, mode, block_width(columns, group), codes, tables)
 
 
 def read_group(settings: Config) -> int:

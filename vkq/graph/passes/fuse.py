@@ -146,9 +146,12 @@ class _Patterns:
                 separate.append((self._matmul(matmul, out, epilogue), [matmul, *chain]))
             if chain:
                 standalone.append((FusedRope((source,), out, epilogue), chain))
-        if len(separate) == len(_PARTS) and (stacked := _stacked([one for one, _ in separate])):
-            covered = [earlier for _, chain in separate for earlier in chain]
-            yield replace(stacked, epilogue=shared), covered
+        # GGUF files often give the values a wider type than the queries and keys.
+        for whole in shared, replace(shared, part="qk"):
+            members = separate[: len(whole.part)]
+            if len(separate) == len(_PARTS) and (stacked := _stacked([one for one, _ in members])):
+                covered = [earlier for _, chain in members for earlier in chain]
+                yield replace(stacked, epilogue=whole), covered
         yield from separate
         yield from standalone
 

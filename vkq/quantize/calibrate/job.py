@@ -28,6 +28,7 @@ from vkq.quantize.comparison import Divergence, divergence, scored_logits
 from vkq.quantize.options import Progress, QuantizeOptions, with_act_bits
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.summary import describe_formats
+from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.pack import pack
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Projection, stack
@@ -79,7 +80,7 @@ def quantize_model(
     checkpoint = open_checkpoint(model)
     original = build_graph(checkpoint)
     _require_storable(original)
-    planner = Planner(original, options, sq, outliers)
+    planner = Planner(original.map_projections(_as_saved), options, sq, outliers)
     graph = planner.graph
     text = (
         None if calibration is None else texts.from_string(calibration, checkpoint.tokenizer, graph)
@@ -147,6 +148,13 @@ def _require_dynamic_masks(backend: Backend) -> None:
     matrix = pack(ones, "binary", scales=np.ones((BLOCK_ROWS, 1)))
     transform = InputTransform(_NARROW_BITS, wide_in_block=1)
     backend.project(ones[:1].astype(np.float32), Projection("masks", matrix, transform))
+
+
+def _as_saved(projection: Projection) -> Projection:
+    """A saved model has no two-level scales and no tables, so a budget must not count on them."""
+    if isinstance(projection.matrix, DeferredMatrix):
+        return replace(projection, matrix=projection.matrix.as_saved())
+    return projection
 
 
 def _require_storable(graph: Graph) -> None:

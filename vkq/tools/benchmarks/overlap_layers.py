@@ -32,7 +32,7 @@ class Layer:
         # NumPy does one tile of rows, another in each layer.
         self._top = seed * BLOCK_ROWS % round_up(size, BLOCK_ROWS)
         tile = matrix.row_slice(self._top, self._top + BLOCK_ROWS).to_float()
-        self._wanted = tile @ projection.transform.apply(x, projection.columns, projection.width)[0]
+        self._wanted = tile @ projection.prepare(x)[0]
 
     def read(self) -> np.ndarray:
         y: np.ndarray = self.matmul.read(1)[0]

@@ -71,7 +71,7 @@ class CudaBench:
             self._device.run(work)
         got = self._heap.read(self._out).view(np.float16).reshape(self.problem.tokens, -1)
         checked = got[self._tokens][:, self._rows].astype(np.float32)
-        return bool(np.isfinite(got).all()) and is_close(checked, self._wanted)
+        return bool(np.isfinite(got).all()) and is_close(checked, *self._wanted)
 
     def seconds(self, configs: Sequence[KernelConfig], warm: float) -> list[float]:
         """Each kernel's time as a model runs it: with packing, and starting early if short."""

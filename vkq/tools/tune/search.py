@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.launches import candidates
 from vkq.backends.spirv.matmul import can_fuse_input
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.spirv.tiles import candidates, default_configs
+from vkq.backends.spirv.tiles import default_configs
 from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import DeviceError, KernelError
 from vkq.graph.fused import FusedMatmul
 from vkq.graph.graph import Graph
 from vkq.graph.passes.fuse import fuse
 from vkq.graph.passes.simplify import simplify
+from vkq.weights.deferred import DeferredMatrix, stack_raw
 from vkq.weights.layout import format_of
-from vkq.weights.projection import Projection, stack
+from vkq.weights.projection import Matrix, Projection, stack
 
 _MOVE_BELOW = 0.98  # of the best time so far: smaller gains are within the noise
 _RUNNER_UP_BELOW = 1.25  # of the best time: a slower kernel is not searched further
@@ -63,7 +65,15 @@ def distinct_matmuls(graph: Graph) -> Iterator[tuple[FusedMatmul, Projection]]:
         forms = tuple((p.rows, format_of(p.matrix)) for p in op.projections)
         if (key := (forms, first.transform.act_bits, can_fuse_input(op))) not in seen:
             seen.add(key)
-            yield op, replace(first, matrix=stack([p.matrix for p in op.projections]), bias=None)
+            yield op, replace(first, matrix=_stacked([p.matrix for p in op.projections]), bias=None)
+
+
+def _stacked(matrices: list[Matrix]) -> Matrix:
+    """A file's own types keep the layout that they have in a model."""
+    raw = [matrix for matrix in matrices if isinstance(matrix, DeferredMatrix) and matrix.raw]
+    if not raw or any(matrix.raw and matrix.raw.tables for matrix in raw):
+        return stack(matrices)
+    return raw[0] if len(raw) == 1 else stack_raw(raw)
 
 
 def search(bench: Bench, device: Capabilities) -> Outcome:

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from vkq.backends.spirv.launches import MatmulProblem
 from vkq.backends.spirv.lowering import ROW_BUCKETS, bucket
 from vkq.backends.spirv.matmul import can_fuse_input
-from vkq.backends.spirv.tiles import MatmulProblem
 from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import VulkanBackend
 from vkq.backends.vulkan.program import Program
@@ -77,8 +77,8 @@ class MatmulBench:
             self._space.program(schedule(self._tasks(config, self._copies[:1])))
         ) as program:
             program.run()
-        got = self._first.read(len(self._wanted))
-        return bool(np.isfinite(got).all()) and is_close(got[:, self._checked_rows], self._wanted)
+        got = self._first.read(len(self._wanted[0]))
+        return bool(np.isfinite(got).all()) and is_close(got[:, self._checked_rows], *self._wanted)
 
     def seconds(
         self, configs: Sequence[KernelConfig], warm: float = WARM_UP_SECONDS
@@ -97,8 +97,7 @@ class MatmulBench:
             rounds = [[program.timed_run().sum() for program in programs] for _ in range(_ROUNDS)]
         return [float(median) / len(copies) for median in np.median(rounds, axis=0)]
 
-    @staticmethod
-    def _tasks(config: KernelConfig, copies: Sequence[VulkanMatmul]) -> list[Task]:
+    def _tasks(self, config: KernelConfig, copies: Sequence[VulkanMatmul]) -> list[Task]:
         return [task for copy in copies for task in copy.tasks(lambda *_: config)]
 
 

@@ -55,7 +55,7 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
         UNROLLED(t, TOKENS) sums[t][0] += high * values(t)[column];
     });
     UNROLLED(word, WORDS) {
-        Codes codes(strip, word);
+        Codes codes(matrix, strip, word);
         UNROLLED(half, 2) {
             int column = 32 * word + 16 * half, group = column / GROUP;
             UNROLLED(t, TOKENS) add_products(sums[t], codes, 4 * half, values(t) + column);
@@ -69,6 +69,8 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
                 if (EXACT)
                     out[t] = add_sums(out[t], __int_as_float(step_of(strip.mode) * sum -
                                                              zero_of(strip.mode) * (int)act_scale.y));
+                else if (ZERO_CODE >= 0 && !OFFSETS)
+                    out[t] += affine.x * act_scale.x * (sum - ZERO_CODE * act_scale.y);
                 else
                     out[t] += act_scale.x * (affine.x * sum + affine.y * act_scale.y);
             }
@@ -107,6 +109,7 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogu
     Strip strips[DEPTH];
     UNROLLED(i, DEPTH)
         if (i < count) strips[i] = load_strip(matrix, row, first + i);
+    if (READING != IN_PLACE) matrix = with_shared_grid(matrix);
     if (READING == FUSED) prefetch_table(input);
     int live = min(live_tokens(epi) - first_token, TOKENS);
     wait_for_inputs();

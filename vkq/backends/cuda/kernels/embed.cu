@@ -21,7 +21,7 @@ KERNEL(THREADS) embed(Matrix table, const float* positions, const Step* step, fl
         float2 affine = {};
         UNROLLED(word, WORDS)
             UNROLLED(j, 8)
-                if (quad == 8 * word + j) codes = Codes(strip, word).quad(j);
+                if (quad == 8 * word + j) codes = Codes(table, strip, word).quad(j);
         for_each_high(strip, [&](int at, int high) {
             if (at / 4 == quad) codes += (u32)high << at % 4 * 8;
         });

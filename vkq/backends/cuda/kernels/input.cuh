@@ -60,6 +60,12 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
     bool live = block < BLOCKS;
     UNROLLED(quad, QUADS) {
         int column = column_of(block, 4 * quad);
+        if (ACT_GROUP) {
+            float most = 0;
+            UNROLLED(c, 4) most = max_or_nan(most, fabsf(x[4 * quad + c]));
+            scale = across_lanes<ACT_GROUP / 4>(most, Max()) * (1.0f / TOP);
+            inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f));
+        }
         float v[4];
         UNROLLED(c, 4) {
             v[c] = x[4 * quad + c] * (FORM == F32 ? factor : inverse);
@@ -90,6 +96,20 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
         }
     }
 }
+
+#if BY_QUAD
+// Halves in the order of prefill_half.cu. Of 8 LANES, each has the same quad of every word.
+INLINE void store_by_quad(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale, float factor) {
+    if (block >= BLOCKS) return;
+    float inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f));
+    uint4* at = (uint4*)(to.values + ((u64)token * PADDED + block * WIDTH) * 2) + THREAD % LANES * 2;
+    UNROLLED(odd, 2) {
+        auto pair = [&](int word) { return to_halves(x[4 * word + odd] * inverse, x[4 * word + 2 + odd] * inverse); };
+        at[odd] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+    if (block == 0 && THREAD == 0) to.act_scales[token] = {scale * factor, 0.0f};
+}
+#endif
 
 // Reads row `token` of the input from `first_block` on, and writes row `place`.
 INLINE void prepare_token(const Input& input, int token, int first_block, const Prepared& to, int place) {
@@ -146,13 +166,17 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
     EACH_PASS {
         int block = block_of(pass);
         float scale = INTEGERS ? 1.0f : token_scale, most = largest[pass], all = energy[pass];
-        if (FORM == I8 && !INTEGERS && (!TOKEN_SCALE || WIDE_BLOCKS)) {
+        if (FORM == I8 && !INTEGERS && !ACT_GROUP && (!TOKEN_SCALE || WIDE_BLOCKS)) {
             most = across_lanes<LANES>(most, Max());
             if (ACT_BITS <= 4) all = across_lanes<LANES>(all, Sum());
             if (!TOKEN_SCALE) scale = narrow_scale(input, most, all, min(COLUMNS - block * WIDTH, WIDTH));
             if (block < WIDE_BLOCKS) scale = most * (1.0f / 127);
         }
+#if BY_QUAD
+        store_by_quad(x[pass], to, place, block, scale, factor);
+#else
         store_block(x[pass], to, place, block, scale, factor);
+#endif
     }
 }
 

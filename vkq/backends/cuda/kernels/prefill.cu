@@ -1,20 +1,14 @@
 // A product of many tokens, on int8 tensor cores. A warp unpacks 32 rows of a block into shared
 // memory and multiplies them by TOKENS tokens. A block of threads has TILES such warps across the
 // rows, times SLICES along the columns. The grid is (tokens, rows), so weights are read once.
-#include "epilogue.cuh"
+#include "prefill_tile.cuh"
 #include "weights.cuh"
 
 constexpr int LINE = WIDTH + 16;  // of codes; padded, so that eight lines fall in different banks
 constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);  // a warp's codes, then their `scale_and_offset`
 constexpr int STAGES = DEPTH * SLICES;
 constexpr int ROUNDS = CEIL_DIV(BLOCKS, SLICES);
-constexpr int OCTETS = TOKENS / 8;
 constexpr int STEPS = CEIL_DIV(GROUP, 32);  // instructions along a group
-constexpr int SLICE_THREADS = 32 * TILES;
-
-// The bits of floats: [the pair's side][tokens / 8][two pairs, 8 apart, by two tokens]. With
-// WHOLE_SUMS, one scale serves a whole row and one a whole token, so they are integers until the end.
-using Sums = int[2][OCTETS][4];
 
 // One block of the activations, in shared memory.
 struct Stage {
@@ -70,8 +64,9 @@ INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
     }
     u8* own = to + LANE * LINE;
     UNROLLED(word, WORDS) {
-        if (SIGNED) strip.planes[MAX_PLANES - 1][word] ^= ~0u;
-        Codes codes(strip, word);
+        if (SIGNED && !CODE_PLANES) strip.planes[STORED_PLANES - 1][word] ^= ~0u;
+        Codes codes(matrix, strip, word);
+        if (SIGNED && CODE_PLANES) UNROLLED(j, CODE_BITS) codes.words[j] ^= BYTE_ONES << (MAX_PLANES - 1);
         auto quad = [&](int j) {
             return SIGNED
                        ? select_bits(TOPS, codes.words[j % CODE_BITS] << (RAISE - j + j % CODE_BITS), HALVES)
@@ -109,7 +104,7 @@ INLINE Operand load_operand(const u8* weights, int group, int side) {
 }
 
 // Scales a group's integer sums for eight tokens, and adds them to the block's. After the block's
-// last group, those take the tokens' scales and join the totals.
+// last group, or with ACT_GROUP after each, those take the tokens' scales and join the totals.
 INLINE void add_group(int (&totals)[4], float (&block)[4], const int (&sums)[4], const Operand& a, int group,
                       const float2* act_scales, const float* scales) {
     UNROLLED(i, 4) {
@@ -119,10 +114,11 @@ INLINE void add_group(int (&totals)[4], float (&block)[4], const int (&sums)[4],
             totals[i] += (int)affine.x * sums[i] + (int)(affine.y * values_sum);
             continue;
         }
-        block[i] = group ? fmaf(affine.x, sums[i], block[i]) : affine.x * sums[i];
+        block[i] = group && !ACT_GROUP ? fmaf(affine.x, sums[i], block[i]) : affine.x * sums[i];
         if (!SIGNED) block[i] = fmaf(affine.y, values_sum, block[i]);
-        if (group == GROUPS - 1)
-            totals[i] = __float_as_int(fmaf(scales[i % 2], block[i], __int_as_float(totals[i])));
+        float scale = ACT_GROUP ? act_scales[group * TOKENS + LANE % 4 * 2 + i % 2].x : scales[i % 2];
+        if (ACT_GROUP || group == GROUPS - 1)
+            totals[i] = __float_as_int(fmaf(scale, block[i], __int_as_float(totals[i])));
     }
 }
 
@@ -218,26 +214,6 @@ INLINE void scale_whole_sums(Sums& sums, const u8* weights, const float2* act_sc
             }
 }
 
-// The first slice takes over the sums of the others.
-INLINE void gather_slices(Sums& sums, int slice) {
-    int* parts = (int*)dynamic_shared() + THREAD % SLICE_THREADS;
-    auto part = [&](int slice, int octet, int i) -> int& {
-        return parts[(((slice - 1) * OCTETS + octet) * 8 + i) * SLICE_THREADS];
-    };
-    __syncthreads();
-    if (slice)
-        UNROLLED(octet, OCTETS)
-            UNROLLED(i, 8) part(slice, octet, i) = sums[i / 4][octet][i % 4];
-    __syncthreads();
-    if (slice) return;
-    for (int other = 1; other < SLICES; ++other)
-        UNROLLED(octet, OCTETS)
-            UNROLLED(i, 8) {
-                int& sum = sums[i / 4][octet][i % 4];
-                sum = __float_as_int(add_sums(__int_as_float(sum), __int_as_float(part(other, octet, i))));
-            }
-}
-
 KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Epilogue epi) {
     int slice = SLICES == 1 ? 0 : __shfl_sync(ALL_LANES, THREAD / SLICE_THREADS, 0);  // known to be uniform
     int own = THREAD % SLICE_THREADS, first_token = blockIdx.x * TOKENS;
@@ -291,19 +267,5 @@ KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Epilogue epi) {
         __syncthreads();
         scale_whole_sums(sums, weights, act_scales);
     }
-    if (SLICES > 1) gather_slices(sums, slice);
-    if (slice) return;
-
-    UNROLLED(batch, OCTETS / 4) {
-        EpilogueInputs operands[16];
-        auto token_of = [&](int i) { return 32 * batch + i / 4 * 8 + LANE % 4 * 2 + i % 2; };
-        auto pair_of = [&](int i) { return first_pair + i / 2 % 2 * 8 + LANE / 4; };
-        auto sum_of = [&](int i, int side) { return __int_as_float(sums[side][4 * batch + i / 4][i % 4]); };
-        UNROLLED(i, 16)
-            operands[i] = load_epilogue_inputs(epi, first_token + min(token_of(i), live - 1), pair_of(i));
-        UNROLLED(i, 16)
-            if (token_of(i) < live)
-                apply_epilogue<RAGGED>(epi, first_token + token_of(i), pair_of(i), {sum_of(i, 0), sum_of(i, 1)},
-                                    operands[i]);
-    }
+    finish_tile(sums, epi, slice, first_token, first_pair, live, [](int) { return 1.0f; });
 }

@@ -1,5 +1,5 @@
 // Every instruction that needs inline PTX. NVRTC comes without CUDA's headers.
-// tests/emulator has the same functions in plain C++.
+// tests/support/emulator has the same functions in plain C++.
 #pragma once
 
 using u8 = unsigned char;
@@ -44,6 +44,16 @@ INLINE u32 to_halves(float low, float high) {
     u32 bits;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
+}
+
+INLINE u32 subtract_halves(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
 }
 
 // sum + the dot product of four unsigned bytes and four signed ones.
@@ -154,6 +164,7 @@ INLINE void wait_for_products() {
 
 // Keeps the compiler from moving work on a sum across the calls above.
 INLINE void hold(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+INLINE void hold(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // Lines of SIZE, 64 or 128, with their pieces swizzled. Adding n moves on by 16 n bytes.
 template <int SIZE>
@@ -175,6 +186,30 @@ INLINE void warpgroup_mma_bytes(int (&s)[8][4], const u32 (&a)[4], u64 b, bool a
     if constexpr (IS_SIGNED) MMA("s8");
     else MMA("u8");
 #undef MMA
+#undef OCTET
+}
+
+// As `mma_f16`, for the 64 or 128 columns that are lines of `b`.
+template <int COUNT>
+INLINE void warpgroup_mma_halves(float (&s)[COUNT][4], const u32 (&a)[4], u64 b) {
+#define OCTET(i) "+f"(s[i][0]), "+f"(s[i][1]), "+f"(s[i][2]), "+f"(s[i][3])
+    if constexpr (COUNT == 8)
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+                     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+                     "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                     : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    else
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+                     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+                     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+                     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+                     "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+                     : OCTET(0), OCTET(1), OCTET(2), OCTET(3), OCTET(4), OCTET(5), OCTET(6), OCTET(7),
+                       OCTET(8), OCTET(9), OCTET(10), OCTET(11), OCTET(12), OCTET(13), OCTET(14), OCTET(15)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 #undef OCTET
 }
 

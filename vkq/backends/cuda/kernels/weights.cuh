@@ -4,9 +4,12 @@
 #include "shape.cuh"
 
 constexpr int TERNARY = 1, QUATERNARY = 2, MIXED = 11;
+constexpr int HALF_SCALES = 1, FULL_SCALES = 2, TWO_LEVEL = 3, E8M0 = 4, UE4M3 = 5;
+constexpr int SPARE_SUB_SCALE = 1, SPARE_INDEX = 2, INDEX_IN_SUB_SCALE = 3;
 constexpr bool SQ = HIGH_BITS > 0;
 constexpr int WORDS = WIDTH / 32;
-constexpr int TABLE_BYTES = 2 * SCALES * (ROW_SCALE ? 1 : GROUPS);  // of one row of a block
+constexpr int TABLE_BYTES = 2 * SCALE_HALVES;  // of one row of a block
+constexpr int STORED_PLANES = CODE_PLANES ? CODE_PLANES : MAX_PLANES;
 constexpr int HIGH_WORDS = CEIL_DIV(WIDTH / SPAN * SPAN_HIGHS * HIGH_BITS, 32);
 constexpr int CODE_BITS = MAX_PLANES <= 2 ? MAX_PLANES : MAX_PLANES <= 4 ? 4 : 8;
 constexpr u32 BYTE_ONES = 0x01010101u;
@@ -18,17 +21,18 @@ struct Matrix {
     const u8* ratios;
     const u8* scales;
     const u8* offsets;
-    const u32* map;
+    const u32* map;  // or the vector table
     FIELD float center;
     FIELD int rows;
 };
 
 // One row of one block. Nothing is computed from it as it loads, so a thread need not wait.
 struct Strip {
-    u32 planes[MAX_PLANES][WORDS];
+    u32 planes[STORED_PLANES][WORDS];
     u32 scales[TABLE_BYTES / 4 + 1], offsets[TABLE_BYTES / 4 + 1];
     u32 highs[HIGH_WORDS + 1];
     int mode, ratio;
+    u32 first_word;  // of the block, if the strip holds just one word of each plane
 };
 
 INLINE int planes_of(int mode) { return mode == 0 ? 1 : mode <= QUATERNARY ? 2 : mode - 2; }
@@ -45,6 +49,7 @@ INLINE void load_bytes(u32* to, const void* from) {
         uint2 v = *(const uint2*)from;
         to[0] = v.x, to[1] = v.y;
     }
+    if constexpr (SIZE == 12) UNROLLED(i, 3) to[i] = ((const u32*)from)[i];
     UNROLLED(i, SIZE / 16) {
         uint4 v = load_once((const uint4*)from + i);
         to[4 * i] = v.x, to[4 * i + 1] = v.y, to[4 * i + 2] = v.z, to[4 * i + 3] = v.w;
@@ -52,20 +57,28 @@ INLINE void load_bytes(u32* to, const void* from) {
 }
 
 INLINE u64 first_plane(const Matrix& matrix, u32 tile_block) {
-    return MODE == MIXED ? matrix.map[tile_block] >> 4 : tile_block * MAX_PLANES;
+    return MODE == MIXED ? matrix.map[tile_block] >> 4 : tile_block * STORED_PLANES;
 }
 
-INLINE Strip load_strip(const Matrix& matrix, u32 row, int block) {
+// Unless it is WHOLE, it has only `word` of each plane, which takes the first one's place.
+template <bool WHOLE = true>
+INLINE Strip load_strip(const Matrix& matrix, u32 row, int block, u32 word = 0) {
     Strip strip = {};
+    strip.first_word = word;
     u32 tile_block = row / 32 * BLOCKS + block, own = tile_block * 32 + row % 32;
     strip.mode = MODE == MIXED ? matrix.map[tile_block] & 15 : MODE;
     const u32* planes = matrix.planes + (first_plane(matrix, tile_block) * 32 + row % 32) * WORDS;
-    UNROLLED(p, MAX_PLANES)
+    UNROLLED(p, STORED_PLANES)
         if (p < MIN_PLANES || p < planes_of(strip.mode))
-            load_bytes<4 * WORDS>(strip.planes[p], planes + p * 32 * WORDS);
+            load_bytes<WHOLE ? 4 * WORDS : 4>(strip.planes[p], planes + p * 32 * WORDS + word);
     u64 table = (u64)(ROW_SCALE ? row : own) * TABLE_BYTES;
     load_bytes<TABLE_BYTES>(strip.scales, matrix.scales + table);
-    if (OFFSETS) load_bytes<TABLE_BYTES>(strip.offsets, matrix.offsets + table);
+    if constexpr (SCALES == TWO_LEVEL) {  // the super-block's halves
+        u32 index = (row / 32 * (COLUMNS / 256) + (u32)block * WIDTH / 256) * 32 + row % 32;
+        load_bytes<2 + 2 * OFFSETS>(strip.offsets, matrix.offsets + (u64)index * (2 + 2 * OFFSETS));
+    } else if (OFFSETS) {
+        load_bytes<TABLE_BYTES>(strip.offsets, matrix.offsets + table);
+    }
     if constexpr (SQ) {
         constexpr int RUN = HIGH_WORDS % 4 == 0 ? 4 : HIGH_WORDS % 2 == 0 ? 2 : 1;
         const u32* highs = matrix.highs + (u64)tile_block * 32 * HIGH_WORDS + row % 32 * RUN;
@@ -75,23 +88,13 @@ INLINE Strip load_strip(const Matrix& matrix, u32 row, int block) {
     return strip;
 }
 
-INLINE float table_entry(const u32* table, int group) {
-    int i = ROW_SCALE ? 0 : group;
-    return SCALES == 2 ? __uint_as_float(table[i]) : from_half(table[i / 2] >> i % 2 * 16);
-}
-
-// weight = x * code + y
-INLINE float2 scale_and_offset(const Matrix& matrix, const Strip& strip, int group) {
-    float scale = SCALES ? table_entry(strip.scales, group) : 1.0f;
-    float offset = OFFSETS ? table_entry(strip.offsets, group) : 0.0f;
-    float zero = zero_of(strip.mode) + (ZERO_POINTS ? offset : matrix.center);
-    return {scale * step_of(strip.mode), (ZERO_POINTS ? 0.0f : offset) - scale * zero};
-}
+#include "scales.cuh"
+#include "code_tables.cuh"
 
 // The places of SQ-format's high weights, whose low code is 0.
 INLINE u32 marks_of(const Strip& strip, int word) {
     u32 any = 0;
-    UNROLLED(p, MAX_PLANES) any |= strip.planes[p][word];
+    UNROLLED(p, STORED_PLANES) any |= strip.planes[p][word];
     return ~any;
 }
 
@@ -101,8 +104,13 @@ struct Codes {
     u32 words[CODE_BITS];
     int ratio;
 
-    __device__ __forceinline__ Codes(const Strip& strip, int word) : ratio(strip.ratio) {
-        UNROLLED(p, CODE_BITS) words[p] = p < MAX_PLANES ? strip.planes[p][word] : 0;
+    __device__ __forceinline__ Codes(const Matrix& matrix, const Strip& strip, int word) : ratio(strip.ratio) {
+        if constexpr (GRID_COLUMNS > 0) {
+            vector_codes(words, matrix, strip, word);
+            return;
+        }
+        UNROLLED(p, CODE_BITS)
+            words[p] = p >= MAX_PLANES ? 0 : CODE_PLANES ? table_plane(strip, word, p) : strip.planes[p % STORED_PLANES][word];
         if constexpr (MAX_PLANES > 1) {
             u32 sign = words[0], mask = words[1];
             if (strip.mode == TERNARY) words[0] = ~mask, words[1] = sign & mask;
