@@ -290,6 +290,15 @@ def head_bits(run: Run) -> Rows:
 
 
 @benchmark
+def activations_4_bit(run: Run) -> Rows:
+    """KL divergence by the columns that share an activation scale. Needs --test-text."""
+    for model, chunks in (SMOL, 4), ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2):
+        command = f"activation_scales.py {model} --chunks {chunks} --round 4 128 --round 4 64"
+        for row in run.script(command, run.inputs.test_text)["rows"]:
+            yield {"model": model.partition("/")[2]} | row
+
+
+@benchmark
 def parallel_quality(run: Run) -> Rows:
     """Perplexity with layers side by side. Needs --test-text."""
     for span in LAYER_PAIRS:
