@@ -45,9 +45,8 @@ class FakeHub(BaseHTTPRequestHandler):
             self.reply(b"", 404, "RepoNotFound")
         elif self.commit not in self.COMMITS.values():
             self.reply(b"", 404, "RevisionNotFound")
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": k, "size": len(v), "oid": k} for k, v in files.items()]
-            self.reply(json.dumps(tree).encode())
+        elif "/tree/" in path:  # some mirrors have no such route
+            self.reply(b"", 404)
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
             info = {"id": "owner/model", "sha": self.commit, "siblings": siblings}

@@ -35,7 +35,7 @@ def download(name: HubName, update: bool = False) -> Found:
         return _in_gguf(name, _download_gguf(name))
     files = _list_files(name)
     if not name.choice and (_has_safetensors(files) or not gguf_models(files)):
-        return _in_folder(name, _snapshot(name))
+        return _in_folder(name, _snapshot(name, files))
     name = _chosen(name, files)
     return _in_gguf(name, _download_gguf(name))
 
@@ -107,20 +107,24 @@ def _download_gguf(name: HubName) -> Path:
         return Path(hf_hub_download(name.repo, file, revision=name.revision))
 
 
-def _snapshot(name: HubName) -> Path:
-    """The repository's folder in the cache, with all that vkq reads except perhaps the weights."""
-    from huggingface_hub import snapshot_download
+def _snapshot(name: HubName, files: list[str]) -> Path:
+    """The repository's folder in the cache, with all that vkq reads except perhaps the weights.
 
-    download = partial(snapshot_download, name.repo, revision=name.revision)
-    with _explained(name, "config.json"):
-        folder = download(allow_patterns=list(SMALL_FILES))
-        if Path(folder, "config.json").exists() and not Path(folder, "tokenizer.json").exists():
-            download(allow_patterns=list(VOCABULARY_FILES))
-    if not Path(folder, "config.json").exists():
+    `snapshot_download` would list the files again, in a way that some mirrors do not answer.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import filter_repo_objects
+
+    if "config.json" not in files:
         raise ModelError(
             f"{name} has no config.json: use a repository with a safetensors or GGUF model"
         )
-    return Path(folder)
+    with _explained(name, "config.json"):
+        folder = Path(hf_hub_download(name.repo, "config.json", revision=name.revision)).parent
+    wanted = [*SMALL_FILES, *(() if "tokenizer.json" in files else VOCABULARY_FILES)]
+    for file in filter_repo_objects(files, allow_patterns=wanted):
+        _fetch(name, folder, file)
+    return folder
 
 
 def _fetch(name: HubName, folder: Path, file: str) -> None:
