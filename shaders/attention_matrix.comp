@@ -62,8 +62,9 @@ void main() {
     for (uint i = THREAD; i < ROWS * HEAD_VECTORS; i += THREADS) {
         uint token = first_token + min(i / HEAD_VECTORS, live - 1);
         uint at = ((token * QUERY_HEADS + head) * HEAD_VECTORS + i % HEAD_VECTORS) * 2;
+        vec4 a = query.data[at] * push.scale, b = query.data[at + 1] * push.scale;
         tile[i / HEAD_VECTORS * LINE + i % HEAD_VECTORS] =
-            narrow(query.data[at] * push.scale, query.data[at + 1] * push.scale);
+            uvec4(halves_or_nan(a.xy), halves_or_nan(a.zw), halves_or_nan(b.xy), halves_or_nan(b.zw));
     }
     barrier();
     Left q[HEAD_SIZE / UNIT_K];

@@ -37,8 +37,9 @@ void main() {
         return;
     }
     float largest = 0.0;
-    for (uint i = THREAD; i < QUADS; i += THREADS) largest = max(largest, max4(abs(widen(staged.data[from + i]))));
-    largest = max(max_lanes(largest, THREADS), 1e-20);
+    for (uint i = THREAD; i < QUADS; i += THREADS)
+        largest = max_or_nan(largest, max_magnitude(widen(staged.data[from + i])));
+    largest = max_or_nan(max_or_nan_lanes(largest, THREADS), 1e-20);
     if (THREAD == 0) cache.data[push.values_at + line] = floatBitsToUint(largest);
     for (uint i = THREAD; i < QUADS; i += THREADS)
         cache.data[line * QUADS + i] = packSnorm4x8(widen(staged.data[from + i]) / largest);

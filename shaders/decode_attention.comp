@@ -56,7 +56,7 @@ void main() {
     if (THREAD < PAIRS && operands.live) {
         vec2 y = apply_rope(pair, intBitsToFloat(sum_of_slices(0)) * input_factor(0) + operands.bias, operands);
         if (part == 0) new_query[element] = y;
-        else new_halves[THREAD - PAIR_GAP] = packHalf2x16(y);
+        else new_halves[THREAD - PAIR_GAP] = halves_or_nan(y);
         if (part > 0 && head % GROUP_HEADS == 0) store_in_cache(pair, y, operands.slot);
     }
     barrier();

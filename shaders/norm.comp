@@ -37,7 +37,7 @@ void main() {
         UNROLLED(i, OWN) x[i] -= mean;
     }
     UNROLLED(i, OWN) if (i * THREADS + THREAD < SIZE) squares += x[i] * x[i];
-    float factor = inversesqrt(sum_lanes(squares, THREADS) / SIZE + push.eps);
+    float factor = inverse_rms(sum_lanes(squares, THREADS) / SIZE, push.eps);
     UNROLLED(i, OWN) if (i * THREADS + THREAD < SIZE)
         result.data[first + i * THREADS + THREAD] = x[i] * factor * gain[i] + added[i];
 }

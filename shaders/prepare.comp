@@ -54,12 +54,12 @@ vec2 mean_and_inverse_deviation(uint token) {
         vec4 centered = mix(vec4(0), load_quad(token, quad) - mean, columns_below(quad, INPUTS));
         squares += dot(centered, centered);
     }
-    return vec2(mean, inversesqrt(sum_lanes(squares, THREADS) / INPUTS + push.eps));
+    return vec2(mean, inverse_rms(sum_lanes(squares, THREADS) / INPUTS, push.eps));
 }
 
 // One scale for the token keeps them in range. prefill_half.comp wants each quad's even columns first.
 void store_halves(uint token, float largest, float factor) {
-    float scale = max(largest * (1.0 / 4096), 1.0e-37);
+    float scale = max_or_nan(largest * (1.0 / 4096), 1.0e-37);
     if (THREAD == 0) act_scales.data[token] = uvec2(floatBitsToUint(scale * factor), 0);
     for (uint block = THREAD / LANES; block < BLOCKS; block += BLOCKS_AT_ONCE) {
         vec4 x[4];
@@ -88,14 +88,14 @@ void main() {
             if (block < BLOCKS) {
                 squares += own;
                 vec2 part = measure(x);
-                size = vec2(max(size.x, part.x), size.y + part.y);
+                size = vec2(max_or_nan(size.x, part.x), size.y + part.y);
             }
         }
     }
     if (NORM) squares = sum_lanes(squares, THREADS);
     float factor = rotation_factor() * norm_factor(squares, push.eps);
     if (FORM == HALVES) {
-        store_halves(token, max_lanes(size.x, THREADS), factor);
+        store_halves(token, max_or_nan_lanes(size.x, THREADS), factor);
         return;
     }
 

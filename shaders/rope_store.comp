@@ -26,7 +26,7 @@ void main() {
         vec2 y = load_pair(token, first + i);
         squares += dot(y, y);
     }
-    float factor = NORM ? inversesqrt(sum_lanes(squares, THREADS) / (2 * PAIR_GAP) + push.eps) : 1.0;
+    float factor = NORM ? inverse_rms(sum_lanes(squares, THREADS) / (2 * PAIR_GAP), push.eps) : 1.0;
 
     for (uint i = THREAD; i < PAIR_GAP; i += THREADS) {
         vec2 y = load_pair(token, first + i);

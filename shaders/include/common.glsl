@@ -42,6 +42,8 @@ float sum4(vec4 v) { return (v.x + v.y) + (v.z + v.w); }
 float max4(vec4 v) { return max(max(v.x, v.y), max(v.z, v.w)); }
 vec4 widen(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
 
+#include "not_finite.glsl"
+
 struct Row {
     uint token;
     uint sequence;

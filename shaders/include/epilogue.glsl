@@ -61,7 +61,7 @@ vec2 apply_rope(uint pair, vec2 y, EpilogueInputs operands) {
 // Heads are stored with elements i and i + size / 2 side by side, so a pair fills one word.
 void store_in_cache(uint pair, vec2 y, uint slot) {
     uint head = head_of(pair) - QUERY_HEADS, line = (slot / PAGE * KV_HEADS + head % KV_HEADS) * PAGE + slot % PAGE;
-    cache.data[head / KV_HEADS * push.values_at + line * PAIR_GAP + pair % PAIR_GAP] = packHalf2x16(y);
+    cache.data[head / KV_HEADS * push.values_at + line * PAIR_GAP + pair % PAIR_GAP] = halves_or_nan(y);
 }
 
 void rope_and_store(uint token, uint pair, vec2 y, EpilogueInputs operands) {

@@ -45,3 +45,9 @@ float max_lanes(float value, uint lanes) {
     EACH_DISTANCE(distance, lanes, value = max(value, exchange(value, distance)))
     return value;
 }
+
+// As `max_lanes`, for magnitudes.
+float max_or_nan_lanes(float value, uint lanes) {
+    EACH_DISTANCE(distance, lanes, value = max_or_nan(value, exchange(value, distance)))
+    return value;
+}

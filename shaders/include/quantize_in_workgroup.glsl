@@ -48,12 +48,12 @@ float token_scale(uint token) {
         if (pass == 0) apply_gains(requested, block, x);
         else apply_gains(load_raw(token, block), block, x);
         rotate_block(x);
-        largest = max(largest, measure(x).x);
+        largest = max_or_nan(largest, measure(x).x);
     }
-    largest = subgroupMax(largest);
+    largest = uintBitsToFloat(subgroupMax(floatBitsToUint(largest)));
     if (subgroupElect()) input_largest[token * SUBGROUP_COUNT + gl_SubgroupID] = largest;
     barrier();
-    UNROLLED(i, SUBGROUP_COUNT) largest = max(largest, input_largest[token * SUBGROUP_COUNT + i]);
+    UNROLLED(i, SUBGROUP_COUNT) largest = max_or_nan(largest, input_largest[token * SUBGROUP_COUNT + i]);
     return largest * (1.0 / ACT_TOP);
 }
 

@@ -98,19 +98,24 @@ void rotate_block(inout vec4 x[4]) {
 }
 
 float rotation_factor() { return !ROTATE ? 1.0 : WIDTH == 64 ? 0.125 : 0.08838834764831845; }
-float norm_factor(float squares, float eps) { return NORM ? inversesqrt(squares / INPUTS + eps) : 1.0; }
+float norm_factor(float squares, float eps) { return NORM ? inverse_rms(squares / INPUTS, eps) : 1.0; }
+
+// Codes cannot hold NaN or infinity, so the scale must. A norm's factor sees to that, and so does a
+// rotation, which leaves no element finite. Otherwise the maximum has to keep them.
+float largest_in(vec4 x) { return NORM || ROTATE ? magnitude(max4(abs(x))) : max_magnitude(x); }
 
 // This thread's largest magnitude and sum of squares.
 vec2 measure(vec4 x[4]) {
     vec2 size = vec2(0);
-    REPEATED(i, QUADS, size = vec2(max(size.x, max4(abs(x[i]))), size.y + dot(x[i], x[i])))
+    REPEATED(i, QUADS, size = vec2(max_or_nan(size.x, largest_in(x[i])), size.y + dot(x[i], x[i])))
     return size;
 }
 
 // The scale that `lanes` threads share, for `count` real columns.
 float choose_scale(vec2 size, uint lanes, uint count, bool wide) {
-    float largest = max_lanes(size.x, lanes), scale = largest * (1.0 / ACT_TOP);
-    if (RMS_SCALE != 0.0) scale = min(scale, RMS_SCALE * sqrt(sum_lanes(size.y, lanes) / count));
+    float largest = max_or_nan_lanes(size.x, lanes), scale = largest * (1.0 / ACT_TOP);
+    if (RMS_SCALE != 0.0)
+        scale = nan_unless_finite(min(scale, RMS_SCALE * sqrt(sum_lanes(size.y, lanes) / count)), largest);
     return wide ? largest * (1.0 / 127) : scale;
 }
 
@@ -141,7 +146,7 @@ void quantize_block(uint token, uint block, vec4 x[4], float scale, float factor
     const uint group_quads = GROUP / 4;
     int total = 0;
     REPEATED(i, QUADS, {
-        if (ACT_GROUP > 0) scale = max_lanes(max4(abs(x[i])), ACT_GROUP / 4) * (1.0 / ACT_TOP);
+        if (ACT_GROUP > 0) scale = max_or_nan_lanes(largest_in(x[i]), ACT_GROUP / 4) * (1.0 / ACT_TOP);
         ivec4 values = round_quad(x[i], scale, block * WIDTH / 4 + quad_index(i));
         store_bytes(token, block, quad_index(i), values, live);
         total += values.x + values.y + values.z + values.w;

@@ -11,18 +11,23 @@ QUERIES_AT_ONCE = 128  # in a run of tokens from position 0, early queries then 
 # Each takes the input and the op's constant.
 UNARY: dict[UnaryFunction, Callable[[np.ndarray, float], np.ndarray]] = {
     "silu": lambda x, _: x / (1 + np.exp(-x)),
-    "relu2": lambda x, _: np.square(np.maximum(x, 0)),
+    "relu2": lambda x, _: np.maximum(x, 0) * x,
     "gelu_tanh": lambda x, _: (
         0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
     ),
     "scale": lambda x, factor: x * factor,
-    "soft_cap": lambda x, cap: cap * np.tanh(x / cap),
+    "soft_cap": lambda x, cap: nan_unless_finite(cap * np.tanh(x / cap), x),
 }
 BINARY: dict[BinaryFunction, np.ufunc] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
 }
+
+
+def nan_unless_finite(result: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """The result of an op that would hide an overflow, which must reach the logits."""
+    return np.where(np.isfinite(source), result, np.nan)
 
 
 def as_heads(x: np.ndarray, size: int) -> np.ndarray:
@@ -34,7 +39,8 @@ def normalize(op: Norm, x: np.ndarray) -> np.ndarray:
     if op.bias is not None:
         heads = heads - heads.mean(-1, keepdims=True)
     mean_square = np.square(heads).mean(-1, keepdims=True)
-    heads = heads / np.sqrt(mean_square + np.float32(op.eps)) * op.gain
+    rms = nan_unless_finite(np.sqrt(mean_square + np.float32(op.eps)), mean_square)
+    heads = heads / rms * op.gain
     return (heads if op.bias is None else heads + op.bias).reshape(x.shape)
 
 

@@ -107,7 +107,8 @@ def as_cached(heads: np.ndarray, bits: int) -> np.ndarray:
     """Keys or values [..., head_size], as they come back from a cache of 16 or 8 bits."""
     halves = heads.astype(np.float16)
     if bits == 16:
-        return halves
+        # A softmax would ignore a key whose infinity makes its score negative.
+        return functions.nan_unless_finite(halves, halves)
     x = halves.astype(np.float32)
     step = np.maximum(np.abs(x).max(-1, keepdims=True), 1e-20) / 127
     return (np.rint(x / step) * step).astype(np.float16)

@@ -51,10 +51,22 @@ INLINE void store_float(void* data, u64 index, float value) {
         ((float*)data)[index] = value;
 }
 
-// cap * tanh(x / cap)
+// `result`, or NaN if `source` is not finite. An overflow must reach the logits, to be reported.
+INLINE float nan_unless_finite(float result, float source) { return result + 0.0f * source; }
+
+// A norm's factor. Squares that overflowed would make it 0, and the result plausible.
+INLINE float inverse_rms(float mean_square, float eps) {
+    return nan_unless_finite(rsqrtf(mean_square + eps), mean_square);
+}
+
+// A half, or NaN if it is out of range. A softmax would ignore a key whose infinity makes its
+// score negative.
+INLINE u16 half_or_nan(float value) { return fabsf(value) < 65520.0f ? to_half(value) : 0x7e00; }
+
+// cap * tanh(x / cap), but NaN for an infinity.
 INLINE float soft_cap(float x, float cap) {
     float decay = fast_exp2(fabsf(x) * (-2 * 1.44269504089f / cap));
-    return (x < 0 ? -cap : cap) * __fdividef(1 - decay, 1 + decay);
+    return nan_unless_finite((x < 0 ? -cap : cap) * __fdividef(1 - decay, 1 + decay), x);
 }
 
 // Over each aligned run of COUNT lanes.

@@ -57,7 +57,7 @@ INLINE void store_head(const Epilogue& epi, int token, int head, int element, fl
         query[0] = y.x, query[PAIR_GAP] = y.y;
     } else {
         u16* line = (u16*)epi.cache + cache_line(slot, head - QUERY_HEADS, KV_HEADS) * STORED_HEAD + element;
-        line[0] = to_half(y.x), line[PAIR_GAP] = to_half(y.y);
+        line[0] = half_or_nan(y.x), line[PAIR_GAP] = half_or_nan(y.y);
     }
 }
 

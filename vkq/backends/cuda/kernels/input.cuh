@@ -132,7 +132,7 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
     if (NORM)
         EACH_PASS
             UNROLLED(i, 4 * QUADS) squares += x[pass][i] * x[pass][i];
-    if (NORM == LAYER_NORM) deviation = rsqrtf(across_threads(squares, Sum()) / INPUTS + input.eps);
+    if (NORM == LAYER_NORM) deviation = inverse_rms(across_threads(squares, Sum()) / INPUTS, input.eps);
 
     float largest[PASSES], energy[PASSES];
     EACH_PASS {
@@ -154,7 +154,7 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
             energy[pass] += x[pass][i] * x[pass][i];
         }
     }
-    if (NORM == RMS_NORM) factor *= rsqrtf(across_threads(squares, Sum()) / INPUTS + input.eps);
+    if (NORM == RMS_NORM) factor *= inverse_rms(across_threads(squares, Sum()) / INPUTS, input.eps);
 
     float token_scale = 0;
     if (TOKEN_SCALE) {

@@ -26,7 +26,7 @@ KERNEL(THREADS) normalize(const float* source, const float* gains, const float* 
         UNROLLED(i, OWN) x[i] -= mean;
     }
     UNROLLED(i, OWN) squares += exists(i) ? x[i] * x[i] : 0.0f;
-    float factor = rsqrtf(across_threads(squares, Sum()) / LENGTH + eps);
+    float factor = inverse_rms(across_threads(squares, Sum()) / LENGTH, eps);
     UNROLLED(i, OWN)
         if (exists(i)) out[first + element(i)] = x[i] * factor * gain[i] + added[i];
 }

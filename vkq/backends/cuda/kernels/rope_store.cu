@@ -19,7 +19,7 @@ KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, flo
             y[i] = {at[0], at[PAIR_GAP]};
             squares += y[i].x * y[i].x + y[i].y * y[i].y;
         }
-    float factor = rsqrtf(across_lanes<32>(squares, Sum()) / (2 * PAIR_GAP) + eps);
+    float factor = inverse_rms(across_lanes<32>(squares, Sum()) / (2 * PAIR_GAP), eps);
     int slot = epi.step->rows[token].slot;
     bool to_bytes = cache_scales && head >= QUERY_HEADS;
     UNROLLED(i, OWN)
