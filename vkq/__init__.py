@@ -7,15 +7,17 @@ from vkq.errors import Error
 if TYPE_CHECKING:
     from vkq.api.matmul import matmul
     from vkq.api.model import Model, load
+    from vkq.text.reply import Reply
     from vkq.weights.pack import pack
 
     __version__: str
 
-__all__ = ["Error", "Model", "load", "matmul", "pack"]
+__all__ = ["Error", "Model", "Reply", "load", "matmul", "pack"]
 
 # Imported at first use, so that `import vkq` and `vkq --help` do not wait for NumPy.
 _HOMES = {
     "Model": "vkq.api.model",
+    "Reply": "vkq.text.reply",
     "load": "vkq.api.model",
     "matmul": "vkq.api.matmul",
     "pack": "vkq.weights.pack",

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 from vkq.api.context import default_context, shortest_context
 from vkq.api.options import Options
@@ -14,8 +15,9 @@ from vkq.graph.graph import Graph
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
 from vkq.quantize.options import Progress
+from vkq.text.turn import ChatOptions, Turn
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Loader:
@@ -50,10 +52,10 @@ class Loader:
             raise ModelError("this model has no tokenizer.json, so it takes token ids, not text")
         return self._tokenizer
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    def encode(self, prompt: str | Messages, think: bool | str | None = None) -> list[int]:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
-        return self.tokenizer.encode_chat(prompt)
+        return Turn(self.tokenizer, prompt, ChatOptions(think)).ids
 
     def start(self, progress: Progress | None = None) -> Engine:
         """Quantize if asked to, and put the weights on the device."""

@@ -2,9 +2,10 @@
 
 import os
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -15,7 +16,11 @@ from vkq.engine import checks
 from vkq.engine.request import Request
 from vkq.errors import InputError
 from vkq.quantize.options import Progress
+from vkq.text.parsing import Parser
+from vkq.text.reply import Reply
 from vkq.text.streaming import Answer
+from vkq.text.tools import Tools
+from vkq.text.turn import ChatOptions, Turn
 
 
 def load(
@@ -100,7 +105,7 @@ class Model:
 
     def generate(
         self,
-        prompt: str | Messages,
+        prompt: str | Sequence[int] | Messages,
         *,
         max_tokens: int | None = None,
         temperature: float | None = None,
@@ -110,33 +115,63 @@ class Model:
         repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        think: bool | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[str, None, None]:
-        """Stream the text that continues a string, or that answers a list of messages.
+        """Stream the text that continues a string or token ids, or that answers messages.
 
         A sampling setting that is left out is the model's own, or else llama.cpp's default.
+        Thoughts stay in the text, between their markers.
         """
-        tokenizer = self._loader.tokenizer
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        given |= {"repeat_penalty": repeat_penalty, "seed": seed}
-        sampling = checks.sampling_or_defaults(given, tokenizer.defaults.sampling)
-        stops = checks.stop_strings(stop)
-        count = self.context
-        if max_tokens is not None:
-            count = checks.whole_number(max_tokens, "max_tokens", 0)
-        ids = self.encode(prompt)
-        checks.prompt_length(len(ids) if prompt else 0, self.context)
-        # Timings decide what is drafted, and that can tip a near-tie. A seed must always repeat.
-        request = self._engine.request(
-            ids, sampling, count, tokenizer.stop_ids, speculate=seed is None
-        )
-        # An answer is a text of its own, with no space to keep between it and the prompt.
-        answer = Answer(tokenizer, stops, ids if isinstance(prompt, str) else ())
-        return self._stream(request, answer, count)
+        settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        settings |= {"min_p": min_p, "repeat_penalty": repeat_penalty, "seed": seed}
+        tokenizer, stops = self._loader.tokenizer, checks.stop_strings(stop)
+        options = ChatOptions(think, chat_template_kwargs or {})
+        self._engine.require_open()
+        if _is_conversation(prompt):
+            # An answer is a text of its own, with no space to keep between it and the prompt.
+            ids, answer = Turn(tokenizer, prompt, options).ids, Answer(tokenizer, stops)
+        elif think is not None or chat_template_kwargs:
+            raise InputError("think and chat_template_kwargs need messages, not raw text")
+        else:
+            if isinstance(prompt, str):
+                ids = tokenizer.encode(prompt) if prompt else []
+            else:
+                ids = checks.token_ids(prompt, self._engine.vocabulary)
+            answer = Answer(tokenizer, stops, ids)
+        return self._start(ids, answer, max_tokens, settings)
 
-    def encode(self, prompt: str | Messages) -> list[int]:
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        think: bool | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> Generator[Reply, None, None]:
+        """Stream the answer in pieces, each of which is thoughts, text or one tool call.
+
+        It takes the keywords of `generate`, and tools in OpenAI's shape.
+        """
+        if unknown := sampling.keys() - checks.DEFAULT_SAMPLING.keys():
+            raise TypeError(f"a chat got an unexpected keyword argument {min(unknown)!r}")
+        options = ChatOptions(think, chat_template_kwargs or {}, Tools.of(tools))
+        self._engine.require_open()
+        turn = Turn(self._loader.tokenizer, messages, options)
+        answer, parser = turn.reader(checks.stop_strings(stop))
+        return _parsed(self._start(turn.ids, answer, max_tokens, sampling), answer, parser)
+
+    def chat(self, messages: Messages, **options: Any) -> Reply:
+        """The whole answer. It takes the keywords of `stream_chat`."""
+        return Reply.joined(self.stream_chat(messages, **options))
+
+    def encode(self, prompt: str | Messages, *, think: bool | str | None = None) -> list[int]:
         """A string is raw text. A list of messages goes through the chat template."""
         self._engine.require_open()
-        return self._loader.encode(prompt)
+        return self._loader.encode(prompt, think)
 
     def decode(self, ids: Sequence[int]) -> str:
         self._engine.require_open()
@@ -149,6 +184,20 @@ class Model:
     def close(self) -> None:
         """Free the device. Closing twice is harmless."""
         self._free()
+
+    def _start(
+        self, ids: list[int], answer: Answer, max_tokens: int | None, settings: dict[str, Any]
+    ) -> Generator[str, None, None]:
+        tokenizer, count = self._loader.tokenizer, self.context
+        sampling = checks.sampling_or_defaults(settings, tokenizer.defaults.sampling)
+        if max_tokens is not None:
+            count = checks.whole_number(max_tokens, "max_tokens", 0)
+        # Timings decide what is drafted, and that can tip a near-tie. A seed must always repeat.
+        speculate = settings.get("seed") is None
+        request = self._engine.request(
+            ids, sampling, count, tokenizer.stop_ids, speculate=speculate
+        )
+        return self._stream(request, answer, count)
 
     def _stream(self, request: Request, answer: Answer, count: int) -> Generator[str, None, None]:
         prompt, reason, rest = len(request.tokens), "cancelled", ""
@@ -166,6 +215,9 @@ class Model:
                         break
                     if piece:
                         yield piece
+                    if answer.stopped:  # by its reader
+                        reason = "stop"
+                        break
                 else:
                     reason = "length" if answer.generated == count else "context"
                     rest = answer.finish()
@@ -176,6 +228,22 @@ class Model:
             self.statistics = Statistics(prompt, cached, generated, prefill, decode, reason)
         if rest:
             yield rest
+
+
+def _is_conversation(prompt: object) -> TypeGuard[Messages]:
+    if isinstance(prompt, str) or hasattr(prompt, "tolist"):
+        return False
+    return not (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], int | np.integer))
+
+
+def _parsed(
+    pieces: Generator[str, None, None], answer: Answer, parser: Parser
+) -> Generator[Reply, None, None]:
+    with closing(pieces):
+        for piece in pieces:
+            yield from parser.push(piece)
+            answer.stopped |= parser.done
+    yield from parser.push("", last=True)
 
 
 def _rate(tokens: int, seconds: float) -> float:

@@ -19,16 +19,18 @@ class ChatTemplate:
         self.source = source
         self.named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> str:
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        fixed = {
+            "messages": messages,
+            "raise_exception": _refuse,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        }
         try:
             return self._compiled.render(
-                **self.named_tokens,
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                raise_exception=_refuse,
-                strftime_now=lambda pattern: datetime.now().strftime(pattern),
+                {**usual, **self.named_tokens, **(variables or {}), **fixed}
             )
         except InputError:
             raise

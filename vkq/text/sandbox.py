@@ -29,7 +29,7 @@ class BoundedTemplate:
         tree.set_environment(self._sandbox)
         self._template = self._sandbox.from_string(tree)
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: Mapping[str, Any]) -> str:
         self._sandbox.deadline = time.monotonic() + MAX_SECONDS
         pieces, size = [], 0
         for piece in self._template.generate(variables):

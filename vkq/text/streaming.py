@@ -1,6 +1,6 @@
 """Tokens to text as they arrive: whole characters only, and nothing of a stop string."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from vkq.text.tokenizer import Tokenizer
 
@@ -114,9 +114,17 @@ class Answer:
     """The text of one generation, and why it ended."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], prompt: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        prompt: Sequence[int] = (),
+        markers: Mapping[int, str] | None = None,
     ) -> None:
-        """`prompt` is the text that the answer continues, if any. No `stops` means the model's."""
+        """`prompt` is the text that the answer continues, if any. No `stops` means the model's.
+
+        `markers` gives the text of tokens that are not to be decoded.
+        """
+        self._markers = tokenizer.shown_markers if markers is None else markers
         self.generated = 0  # tokens, the end token included
         self.decoded = 0  # characters, with those that are held back or cut off
         self.stopped = False  # by the end token or a stop string
@@ -126,11 +134,13 @@ class Answer:
 
     def push(self, token: int) -> str:
         self.generated += 1
-        piece = self._filter.push_special(self._special[token]) if token in self._special else ""
+        marker, piece = self._markers.get(token), ""
+        if token in self._special and not marker:
+            piece = self._filter.push_special(self._special[token])
         if token in self._stop_ids or self._filter.stopped:
             self.stopped = True
             return piece + self.finish()
-        text = self._text.push(token)
+        text = marker or self._text.push(token)
         self.decoded += len(text)
         piece += self._filter.push(text)
         self.stopped = self._filter.stopped

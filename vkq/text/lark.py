@@ -1,0 +1,70 @@
+"""Writes grammars in llguidance's variant of Lark."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vkq.errors import InputError
+from vkq.text.markers import Markers
+
+# Free whitespace would let a weak model fill its whole answer with it.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class Lark:
+    """Collects rules. Each method returns an expression, for use in other rules."""
+
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
+        self._tokens = {code: f"<[{token}]>" for token, code in markers.code_of_token.items()}
+        self._rules: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def literal(self, text: str) -> str:
+        """Exactly this text, with each marker as its token."""
+        parts = filter(None, re.split("([\ud800-\udbff])", self._markers.encode(text)))
+        return " ".join(self._tokens.get(part) or quoted(part) for part in parts)
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        try:
+            written = json.dumps({**schema, "x-guidance": _ONE_LINE}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"the schema is not valid JSON: {error}") from None
+        return self.rule(f"%json {written}")
+
+    def text(self) -> str:
+        """Any text, with no marker's token."""
+        return self.rule(_ANY_TEXT)
+
+    def until(self, marker: str) -> str:
+        """Any text, up to and with the first `marker`."""
+        if self._markers.encode(marker)[0] in self._tokens:
+            return f"{self.text()} {self.literal(marker)}"
+        return self.rule(f"{_ANY_TEXT} {quoted(marker)}", "[lazy]")
+
+    def one_of(self, expressions: Sequence[str]) -> str:
+        return self.rule(" | ".join(expressions))
+
+    def sequence(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """The items in order, with separators between. Each comes with whether it is required."""
+        first = rest = '""'  # what is left of the list, before and after an item has been written
+        for item, required in reversed(items):
+            taken = self.rule(f"{item} {rest}")
+            later = f"{quoted(separator)} {taken}"
+            first = taken if required else self.one_of([taken, first])
+            rest = self.rule(later) if required else self.one_of([later, rest])
+        return first
+
+
+def quoted(text: str) -> str:
+    """Exactly this text, in ordinary tokens."""
+    return json.dumps(text, ensure_ascii=False)
