@@ -1,5 +1,8 @@
 """The errors that vkq raises. Each message names the cause and, where there is one, the cure."""
 
+# Fewer --bits is no general cure: a file that is quantized already does not survive it.
+LESS_MEMORY = "try a shorter --context, --kv-bits 8, or a smaller file of the model"
+
 
 class Error(Exception):
     """Base of every error that vkq raises."""

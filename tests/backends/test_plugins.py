@@ -136,4 +136,4 @@ def test_what_needs_vulkan_is_refused_in_one_line(command, tmp_path, arguments, 
 def test_a_missing_extra_gets_the_command_that_installs_it():
     code = "import sys, vkq; sys.modules['kp'] = None; vkq.load('none', backend='kompute')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install ".[kompute]"' in done.stderr.splitlines()[-1]
+    assert '-m pip install "vkq[kompute]"' in done.stderr.splitlines()[-1]

@@ -72,6 +72,12 @@ def test_run_reports_the_modes_and_bits_it_got(folder):
     assert re.search(r"Quantizing.*4\.\d\d bits.*bipolar4", result.stderr, re.DOTALL)
 
 
+def test_rounding_to_few_bits_gets_a_warning(folder):
+    for options, warned in ("--bits 4", False), ("--bits 2.75", True), ("--mode ternary", True):
+        said = command("run", folder, "a", *options.split(), *SHORT).stderr
+        assert ("ruins most models" in said) == warned
+
+
 def test_text_is_never_markup(folder, monkeypatch):
     script(monkeypatch, folder, "[bold]x[/red] :smile:")
     assert command("run", folder, "[/b]").stdout == "[bold]x[/red] :smile:\n"

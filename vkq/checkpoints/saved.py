@@ -63,7 +63,7 @@ def open_saved(folder: Path, config: Config, fetch: Fetch | None) -> Checkpoint:
     if (version := settings.count("format_version")) > FORMAT_VERSION:
         raise ModelError(
             f"{config.source} has format version {version}, but this vkq reads up to "
-            f"{FORMAT_VERSION}: pip install --upgrade vkq"
+            f"{FORMAT_VERSION}: upgrade vkq"
         )
     checksums = settings.section("checksums")
     for name in (CONFIG, *TOKENIZER_FILES):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vkq.engine import Engine
 
 _SLOW_SECONDS = 2  # a quicker load needs no bar
+_FEW_BITS = 4
 
 
 def open_loader(model: str, **options: Any) -> "AbstractContextManager[Loader]":
@@ -34,6 +35,9 @@ def start(loader: "Loader") -> "Engine":
     note(f"Weights: {loader.bits_per_weight:.2f} bits each ({format_modes(loader.modes)})")
     if loader.options.context is None and loader.context < loader.max_context:
         note(f"Context: {loader.context} tokens (--context takes up to {loader.max_context})")
+    asked = loader.options.bits or (loader.options.mode and loader.bits_per_weight)
+    if asked and asked < _FEW_BITS:
+        note("Rounding to under 4 bits ruins most models: `vkq quantize` loses less")
     capabilities = getattr(loader.backend, "capabilities", None)
     if isinstance(capabilities, Capabilities) and not capabilities.is_gpu:
         note("This driver runs on the CPU, and may compile kernels for minutes before it answers")

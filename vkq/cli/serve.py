@@ -12,6 +12,7 @@ from vkq.cli import options
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import note
 from vkq.errors import InputError
+from vkq.extras import install_command
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -60,10 +61,7 @@ def serve(
     SIGTERM lets the requests in hand finish. Ctrl-C stops at once.
     """
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
-        raise InputError(
-            f"serving needs {', '.join(missing)}: install vkq's `serve` extra "
-            "(in a clone, pip install '.[serve]')"
-        )
+        raise InputError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
     from vkq.server import Server, Settings, listen
     from vkq.server.listening import is_exposed, url
 

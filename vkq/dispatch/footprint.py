@@ -11,8 +11,13 @@ from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection, stored_bytes
 
-_MIN_BITS = 1.25  # one plane, and a scale for each 64 weights
 _QUANTIZED_HEAD_BITS = 8.25
+_USEFUL_CONTEXT = 2048
+# Rounding with no calibration ruins a model below 4 bits, and adds to a low-bit file's error.
+_LEAST_ROUNDED_BITS, _LEAST_BITS_TO_ROUND = 4.5, 6
+_LEAST_FILE_BITS = 3
+# About the bits of each weight in a whole GGUF file.
+_FILE_TYPES = {"Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.7, "Q4_K_M": 4.9, "Q3_K_M": 4.0}
 
 
 @dataclass(frozen=True)
@@ -66,19 +71,21 @@ def _device_bytes(projection: Projection) -> int:
 
 
 def _cure(graph: Graph, shape: CacheShape, free: int) -> str:
-    cures = []
+    """The changes that would fit and leave the model usable, mildest first."""
+    cures, narrow = [], replace(shape, bits=8)
     if context := _longest_context(graph, shape, free):
         cures.append(f"--context {context}")
-    if footprint(graph, replace(shape, bits=8)).total <= free:
+    if footprint(graph, narrow).total <= free:
         cures.append("--kv-bits 8")
-    if bits := _most_bits(graph, shape, free):
-        cures.append(f"--bits {bits:g}")
-    for context in 2048, 512, PAGE:  # if no one change will do, two may
-        if not cures and (bits := _most_bits(graph, _shortened(shape, context), free)):
-            cures.append(f"--bits {bits:g} with --context {context}")
-    if not cures:
-        return "no --bits or --context would fit, so use a smaller model, or --backend numpy"
-    return f"{' or '.join(cures)} would fit"
+    elif context < _USEFUL_CONTEXT and (longer := _longest_context(graph, narrow, free)) > context:
+        cures.append(f"--kv-bits 8 with --context {longer}")
+    smaller = _smaller_weights(graph, shape, free)
+    if not smaller and context < _USEFUL_CONTEXT:  # if no one change will do, two may
+        smaller = _smaller_weights(graph, _shortened(shape, _USEFUL_CONTEXT), free)
+        smaller = [f"{cure} with --context {_USEFUL_CONTEXT}" for cure in smaller]
+    if not cures + smaller:
+        return "use a smaller model, or --backend numpy"
+    return f"{', or '.join(cures + smaller)} would fit"
 
 
 def _shortened(shape: CacheShape, context: int) -> CacheShape:
@@ -98,14 +105,20 @@ def _longest_context(graph: Graph, shape: CacheShape, free: int) -> int:
     return fits * PAGE
 
 
-def _most_bits(graph: Graph, shape: CacheShape, free: int) -> float:
-    """The largest budget that fits, to a quarter of a bit, or 0 if none does."""
-    need = footprint(graph, shape)
-    weights = sum(projection.rows * inputs for projection, inputs in graph.block_projections())
-    vocabulary = sum(
-        min(_device_bytes(p), p.rows * p.columns * _QUANTIZED_HEAD_BITS / 8)
-        for p in graph.vocabulary_projections()
-    )
-    room = free - need.cache - need.working - vocabulary
-    bits = min(math.floor(4 * 8 * room / max(weights, 1)) / 4, 8.5)
-    return bits if bits >= _MIN_BITS else 0
+def _smaller_weights(graph: Graph, shape: CacheShape, free: int) -> list[str]:
+    """The ways to shrink the weights until they fit beside this cache."""
+    need, cures = footprint(graph, shape), []
+    room = free - need.cache - need.working
+    in_blocks = max(sum(p.rows * inputs for p, inputs in graph.block_projections()), 1)
+    tables = {p: p.rows * p.columns for p in graph.vocabulary_projections()}
+
+    head = sum(min(_device_bytes(p), n * _QUANTIZED_HEAD_BITS / 8) for p, n in tables.items())
+    budget = min(math.floor(4 * 8 * (room - head) / in_blocks) / 4, 8.5)  # to a quarter of a bit
+    if budget >= _LEAST_ROUNDED_BITS and 8 * need.blocks / in_blocks >= _LEAST_BITS_TO_ROUND:
+        cures.append(f"--bits {budget:g}")
+
+    file_bits = 8 * room / (in_blocks + sum(tables.values()))
+    if file_bits >= _LEAST_FILE_BITS:
+        names = (f", such as its {name}" for name, bits in _FILE_TYPES.items() if bits <= file_bits)
+        cures.append(f"a smaller file of this model (up to {format_bytes(room)}{next(names, '')})")
+    return cures

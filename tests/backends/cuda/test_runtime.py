@@ -118,7 +118,7 @@ def test_a_kernel_that_does_not_compile_says_why():
 def test_a_missing_extra_gets_the_command_that_installs_it():
     code = "import sys, vkq; sys.modules['cuda'] = None; vkq.load('none', backend='cuda')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install ".[cuda]"' in done.stderr.splitlines()[-1]
+    assert '-m pip install "vkq[cuda]"' in done.stderr.splitlines()[-1]
 
 
 def test_other_packages_named_cuda_are_not_taken_for_the_extra(monkeypatch, tmp_path):
@@ -127,7 +127,7 @@ def test_other_packages_named_cuda_are_not_taken_for_the_extra(monkeypatch, tmp_
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path
     )
-    assert 'pip install ".[cuda]"' in done.stderr.splitlines()[-1]
+    assert '-m pip install "vkq[cuda]"' in done.stderr.splitlines()[-1]
     monkeypatch.setattr("vkq.backends.cuda.version", lambda package: "12.9.4")
     with pytest.raises(DeviceError, match="cuda-bindings is 12.9.4.*pip install"):
         open_backend("cuda")
@@ -162,7 +162,7 @@ def gpu(cuda_by_name):
 
 @needs_gpu
 def test_too_large_an_allocation_is_a_memory_error(gpu):
-    with pytest.raises(DeviceMemoryError, match="fewer bits"):
+    with pytest.raises(DeviceMemoryError, match="smaller file"):
         gpu.allocate(2 * gpu.free_bytes() + (1 << 40))
 
 

@@ -93,7 +93,7 @@ def test_after_a_failed_allocation_the_same_device_loads_again(driver, right_tok
     driver.replaced["vkAllocateMemory"] = lambda real, *arguments: (
         DEVICE_MEMORY if driver.live["Memory"] else real(*arguments)
     )
-    with pytest.raises(DeviceMemoryError, match="cannot allocate.*--context or --bits"):
+    with pytest.raises(DeviceMemoryError, match="cannot allocate.*--context.*smaller file"):
         Engine(backend, TINY, 64)
     assert not driver.live["Memory"]
     driver.replaced.clear()

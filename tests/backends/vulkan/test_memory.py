@@ -57,7 +57,7 @@ def test_a_model_that_cannot_fit_is_refused_with_settings_that_do(tmp_path, driv
     with pytest.raises(DeviceMemoryError, match=r"needs about .* has 24.0 MiB free") as refusal:
         vkq.load(folder, backend="vulkan")
     assert not driver.calls["vkAllocateMemory"] and not driver.leaked
-    context, bits = re.search(r"--context (\d+).*--bits (\S+)", str(refusal.value)).groups()
+    context, bits = re.search(r"--context (\d+).*--bits ([\d.]+)", str(refusal.value)).groups()
     vkq.load(folder, backend="vulkan", context=int(context)).close()
     vkq.load(folder, backend="vulkan", bits=float(bits)).close()
     with pytest.raises(DeviceMemoryError):
@@ -67,12 +67,29 @@ def test_a_model_that_cannot_fit_is_refused_with_settings_that_do(tmp_path, driv
         vkq.load(folder, backend="vulkan")
 
 
-def test_the_advice_runs_out_honestly():
+def advice(graph, free):
+    with pytest.raises(DeviceMemoryError) as refusal:
+        require_room(graph, CacheShape(1, 4096, 64), free, "the device")
+    return str(refusal.value).partition(" free: ")[2]
+
+
+@pytest.mark.parametrize("mode", ["bipolar8", "bipolar4", "ternary"])
+def test_all_advice_fits_and_none_ruins_the_model(mode):
     shape = replace(SHAPES["smollm2-135m"], layers=8, vocabulary=64)
-    graph = random_model(shape, Recipe.named("bipolar8"), head_recipe(8), 4096)
-    for free, advice in (20, r"--bits \S+ with --context \d+ would"), (4, "smaller model"):
-        with pytest.raises(DeviceMemoryError, match=advice):
-            require_room(graph, CacheShape(1, 4096, 64), free << 20, "the device")
+    graph = random_model(shape, Recipe.named(mode), head_recipe(8), 4096)
+    whole = footprint(graph, CacheShape(1, 4096, 64))
+    said = {free: advice(graph, free) for free in range(1 << 20, whole.total, 1 << 20)}
+    for free, text in said.items():
+        for cure in text.split(", or "):
+            if cure.startswith(("--context", "--kv-bits")):
+                context = int(re.search(r"--context (\d+)|$", cure)[1] or 4096)
+                cache = CacheShape(1, context, context // 64, 8 if "--kv-bits" in cure else 16)
+                assert footprint(graph, cache).total <= free
+    everything = "\n".join(said.values())
+    widths = [float(bits) for bits in re.findall(r"--bits ([\d.]+)", everything)]
+    assert min(widths) == 4.5 if mode == "bipolar8" else not widths
+    assert ("a smaller file of this model" in everything) == (mode != "ternary")
+    assert "--kv-bits 8 with --context" in everything and "smaller model" in said[1 << 20]
 
 
 def test_each_kind_of_device_gets_the_memory_that_suits_it():

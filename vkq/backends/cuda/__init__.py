@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 from vkq.backends.base import DeviceInfo
 from vkq.errors import DeviceError
+from vkq.extras import install_command
 
 if TYPE_CHECKING:
     from vkq.backends.cuda.backend import CudaBackend
     from vkq.backends.cuda.gpu import Gpu
 
-INSTALL = 'in a clone of vkq, pip install ".[cuda]"'
+INSTALL = install_command("cuda")
 
 
 def devices() -> list[DeviceInfo]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from vkq.backends.base import DeviceInfo
 from vkq.errors import DeviceError
+from vkq.extras import install_command
 
 if TYPE_CHECKING:
     from vkq.backends.kompute.backend import KomputeBackend
@@ -33,6 +34,6 @@ def open_backend(device: int | str | None = None) -> "KomputeBackend":
 def _require_kp() -> None:
     if find_spec("kp") is None:
         raise DeviceError(
-            'Kompute is not installed: in a clone of vkq, pip install ".[kompute]". '
+            f"Kompute is not installed: {install_command('kompute')}. "
             "It builds from source, with what docs/guides/backends.md lists"
         )

@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 
-from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError
+from vkq.errors import LESS_MEMORY, DeviceError, DeviceLostError, DeviceMemoryError
 
 _LINUX_PACKAGES = {
     "debian": "sudo apt install libvulkan1 mesa-vulkan-drivers",
@@ -21,11 +21,11 @@ _LINUX_PACKAGES = {
     "alpine": "apk add vulkan-loader, and mesa-vulkan-ati or mesa-vulkan-intel",
 }
 _FAILURES: dict[int, tuple[type[DeviceError], str]] = {
-    -1: (DeviceMemoryError, "the host is out of memory: try a smaller --context or --bits"),
-    -2: (DeviceMemoryError, "the device is out of memory: try a smaller --context or --bits"),
+    -1: (DeviceMemoryError, f"the host is out of memory: {LESS_MEMORY}"),
+    -2: (DeviceMemoryError, f"the device is out of memory: {LESS_MEMORY}"),
     -3: (DeviceError, "the driver could not start"),
     -4: (DeviceLostError, "the device was lost. If it happens again, try --profile portable"),
-    -5: (DeviceMemoryError, "the driver cannot map more memory: try a smaller --context or --bits"),
+    -5: (DeviceMemoryError, f"the driver cannot map more memory: {LESS_MEMORY}"),
     -10: (DeviceMemoryError, "the driver allows no more allocations: close another model"),
 }
 
