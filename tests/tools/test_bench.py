@@ -23,7 +23,7 @@ from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import KernelError
 from vkq.tools import random_weights, speed
 from vkq.tools.benchmarks.ablation import Ablation
-from vkq.tools.benchmarks.comparison import Result
+from vkq.tools.benchmarks.comparison import Comparison, Result, summarize
 from vkq.tools.benchmarks.overlap_model import Case
 from vkq.tools.profile import breakdown
 from vkq.tools.random_weights import Recipe, Shape, random_matrix, random_transform
@@ -108,7 +108,8 @@ def test_overlap_of_layers_gives_depths_and_pairs(tmp_path):
     assert result["overlap"] == pytest.approx(1 - deepest["microseconds"] / serial["microseconds"])
     assert result["speed_up"] == pytest.approx(serial["microseconds"] / deepest["microseconds"])
     assert len({one["work"] for one in pairs}) == 16
-    assert "ternary + bipolar4" in plot.read_text()
+    for label in "Against depth", "Against size", "Second layer", "Overlap", "1×":
+        assert label in plot.read_text()
     assert len(slices_of(trace)) == 2
 
 
@@ -116,7 +117,8 @@ def test_overlap_of_a_model_saves_its_best_settings(tmp_path, monkeypatch):
     monkeypatch.setattr(Case, "best_value", lambda case, results: max(case.values.values()))
     folder = write_llama(tmp_path / "model", num_hidden_layers=1)
     assert "needs -r 7" in vkq("bench overlap --quick --save", folder).output
-    result = result_of("bench overlap -p 40 -r 7 --quick --save", folder)
+    result = result_of("bench overlap -p 40 -r 7 --quick --save --plot", tmp_path / "a.svg", folder)
+    assert all(one["work"] in (tmp_path / "a.svg").read_text() for one in result["results"])
     assert len({one["work"] for one in result["results"]}) == 4
     saved = stored_overlap(find_device().identity, find_device().capabilities)
     assert saved == OverlapConfig(decode_stagger=9, prefetch_bytes=24 << 20)
@@ -129,6 +131,35 @@ def test_a_schedule_must_win_by_more_than_the_noise(overlap, spread, wanted):
     case = Case(None, "decode_stagger", {"default": 0, "other": 5})
     results = [Result("default", 1, 1, 0.2, 1, 0), Result("other", 1, 1, overlap, 1, spread)]
     assert case.best_value(results) == wanted
+
+
+@pytest.mark.parametrize(
+    ("own", "serial", "noisy"),
+    [
+        ([50, 51, 49], [100, 100, 100], False),
+        ([100, 101, 99], [100, 100, 100], False),  # surely no gain
+        ([50, 100, 200], [100, 200, 400], False),  # a drift that both share
+        ([98, 103, 93], [100, 100, 100], True),  # a gain within the spread
+        ([5, 8, 3], [100, 100, 100], True),  # surely a gain, but of 12 to 33 times
+        ([50], [100], True),
+    ],
+)
+def test_a_result_that_noise_swamps_is_marked(own, serial, noisy):
+    result = summarize("depth 2", 1, np.array(own), np.array(serial))
+    assert result.noisy == noisy
+    assert result.speed_up_quartiles[0] <= result.speed_up <= result.speed_up_quartiles[1]
+
+
+@pytest.mark.parametrize(("jitter", "warned"), [(0, False), (9, True)])
+def test_overlap_warns_of_noise(monkeypatch, jitter, warned):
+    def measure(comparison, rounds):
+        times = 1 + jitter * np.arange(rounds)
+        return [summarize(name, 1, times, np.ones(rounds)) for name in comparison.schedules]
+
+    monkeypatch.setattr(Comparison, "measure", measure)
+    done = vkq("bench overlap --quick")
+    assert ("noise swamps 18 of the 18" in done.stderr) == ("noisy" in done.stdout) == warned
+    assert done.exit_code == 0
 
 
 def test_ablation_times_each_variant():

@@ -36,7 +36,8 @@ def ablation(
     as_json: bool,
 ) -> None:
     """Time if-cascade against switch, shared memory padded or not, and the four pipelines."""
-    from vkq.tools.plots.bars import check_plot, plot_bars
+    from vkq.tools.plots.bars import plot_bars
+    from vkq.tools.plots.saving import check_plot
 
     if plot:
         check_plot(plot)

@@ -73,7 +73,8 @@ def matmul(
     A time includes rotating and quantizing the input, and a barrier.
     """
     from vkq.tools.benchmarks.matmul import time_matmuls
-    from vkq.tools.plots.bars import check_plot, plot_bars
+    from vkq.tools.plots.bars import plot_bars
+    from vkq.tools.plots.saving import check_plot
 
     if suite == "apt":
         _against_cublas(backend, device, profile, as_json)

@@ -76,7 +76,7 @@ def overlap(
 
     Overlap is 1 - (time without barriers / time with them). Every schedule is checked first.
     """
-    from vkq.tools.plots.bars import check_plot, plot_bars
+    from vkq.tools.plots.saving import check_plot
     from vkq.tools.profile.trace import check_trace, write_trace
 
     _check(model, shape, sizes, save, precision)
@@ -84,7 +84,7 @@ def overlap(
         check_plot(plot)
     if trace:
         check_trace(trace)
-    rounds = repeats or (3 if quick else 15)
+    mode, rounds = precision["mode"] or "quaternary", repeats or (3 if quick else 15)
     if save and rounds < _ROUNDS_TO_SAVE:
         raise InputError(
             f"so few rounds would save noise: --save needs -r {_ROUNDS_TO_SAVE} or more"
@@ -99,7 +99,7 @@ def overlap(
         elif shape:
             headline = suite.model(random_graph(shape, precision, MAX_CONTEXT), prompt, int(chunk))
         else:
-            headline = suite.layers(precision["mode"] or "quaternary", sizes)
+            headline = suite.layers(mode, sizes)
             size = suite.headline_size(sizes)
             pairs = suite.pairs(size)
             if not as_json:
@@ -108,17 +108,20 @@ def overlap(
             suite.save()
             saved = ", ".join(f"{name} {value}" for name, value in suite.best_settings.items())
             note(f"Saved for this device: {saved}")
+    _warn_of_noise([r for results in suite.results.values() for r in results[1:]], rounds)
     if as_json:
         listed = [{"work": w, **asdict(r)} for w, results in suite.results.items() for r in results]
         facts = {"overlap": headline.overlap, "speed_up": headline.speed_up}
         print_json({"device": opened.device, **facts, "results": listed})
     if plot:
-        gains = {
-            ("pairs", work) if " + " in work else (work, r.arrangement): r.speed_up
-            for work, results in suite.results.items()
-            for r in results[1:]
-        }
-        plot_bars(plot, gains, opened.device, "speed-up over the serial order")
+        from vkq.tools.plots.overlap import plot_layers, plot_schedules
+
+        title = f"{model or shape or f'Independent {mode} layers'} on {opened.device}"
+        title += f", {rounds} round{'s' * (rounds > 1)}"
+        if model or shape:
+            plot_schedules(plot, suite.results, title)
+        else:
+            plot_layers(plot, suite.by_size_and_depth, pairs, size, title)
     if trace:
         write_trace(trace, opened.device, suite.traces)
 
@@ -139,6 +142,18 @@ def _check(
     Recipe.named(given["mode"] or "quaternary")
 
 
+def _warn_of_noise(results: "list[Result]", rounds: int) -> None:
+    from vkq.tools.benchmarks.comparison import MIN_ROUNDS
+
+    if rounds < MIN_ROUNDS:
+        note(f"Warning: so few rounds cannot tell a gain from noise: use -r {MIN_ROUNDS} or more")
+    elif noisy := sum(result.noisy for result in results):
+        note(
+            f"Warning: noise swamps {noisy} of the {len(results)} results, so do not quote them: "
+            f"stop whatever else uses this machine, or raise -r from {rounds}"
+        )
+
+
 def _print_results(work: str, results: "list[Result]") -> None:
     rows = [[r.arrangement, f"{r.waves:,}", f"{r.microseconds:,.1f}", *_gain(r)] for r in results]
     print_table([work, "waves", "µs", "overlap", "spread", "speed-up"], rows)
@@ -153,4 +168,5 @@ def _print_pairs(size: int, pairs: "dict[tuple[str, str], Result]") -> None:
 
 
 def _gain(result: "Result") -> list[str]:
-    return [f"{result.overlap:.1%}", f"{result.spread:.1%}", f"{result.speed_up:.2f}×"]
+    speed_up = f"{'noisy ' * result.noisy}{result.speed_up:.2f}×"
+    return [f"{result.overlap:.1%}", f"{result.spread:.1%}", speed_up]

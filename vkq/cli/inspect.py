@@ -31,8 +31,8 @@ def inspect(model: str, plot: Path | None, as_json: bool, **settings: Any) -> No
     """
     from vkq.quantize.options import QuantizeOptions
     from vkq.tools.inspection import inspect_model
-    from vkq.tools.plots.bars import check_plot
     from vkq.tools.plots.mode_map import plot_modes
+    from vkq.tools.plots.saving import check_plot
 
     if plot:
         check_plot(plot)

@@ -14,6 +14,9 @@ from vkq.errors import DeviceError
 from vkq.tools import speed
 
 SERIAL = "serial"
+MIN_ROUNDS = 3  # fewer say nothing of the noise
+# An idle H100's spreads are at most 2% of the time, and mostly under 0.5%.
+_SMALL_SPREAD, _LARGE_SPREAD = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,27 @@ class Result:
     overlap: float  # 1 - its time / the serial order's
     speed_up: float
     spread: float  # the interquartile range of the overlap, over the rounds
+    speed_up_quartiles: tuple[float, float] = (1, 1)
+    noisy: bool = False  # whether the spread swamps the result
+
+
+def summarize(name: str, waves: int, own: np.ndarray, serial: np.ndarray) -> Result:
+    """The result of a schedule, from its seconds and the serial order's in each round."""
+    share = float(np.median(own) / np.median(serial))
+    low, high = np.percentile(own / serial, [25, 75]).tolist()
+    spread = high - low
+    hides_gain = spread > max(abs(1 - share), _SMALL_SPREAD)
+    noisy = len(own) < MIN_ROUNDS or hides_gain or spread > _LARGE_SPREAD * share
+    return Result(
+        name,
+        waves,
+        microseconds=float(np.median(own)) * 1e6,
+        overlap=1 - share,
+        speed_up=1 / share,
+        spread=spread,
+        speed_up_quartiles=(1 / high, 1 / low),
+        noisy=noisy and name != SERIAL,
+    )
 
 
 @dataclass(frozen=True)
@@ -51,13 +75,10 @@ class Comparison:
                 for name, program in programs.items():
                     self.reset()
                     times[name].append(program.timed_run().sum())
-        serial, results = np.array(times[SERIAL]), []
-        for name, own in times.items():
-            share = float(np.median(own) / np.median(serial))
-            spread = float(np.subtract(*np.percentile(own / serial, [75, 25])))
-            waves, microseconds = len(self.schedules[name]), float(np.median(own)) * 1e6
-            results.append(Result(name, waves, microseconds, 1 - share, 1 / share, spread))
-        return results
+        return [
+            summarize(name, len(self.schedules[name]), np.array(own), np.array(times[SERIAL]))
+            for name, own in times.items()
+        ]
 
     def _check(self, programs: Mapping[str, Program]) -> None:
         wanted = self.outputs(programs[SERIAL].run)

@@ -37,6 +37,7 @@ class OverlapSuite:
         self._backend, self._rounds, self._quick = backend, rounds, quick
         self._traced, self._report = traced, report
         self.results: dict[str, list[Result]] = {}  # by the name of the work
+        self.by_size_and_depth: dict[tuple[int, int], Result] = {}  # of the square layers
         self.traces: dict[str, list[tuple[Wave, float]]] = {}
         self.best_settings: dict[str, Any] = {}  # the fields of `OverlapConfig` that `model` chose
 
@@ -44,14 +45,15 @@ class OverlapSuite:
         """Times square layers at each size and depth. Returns the headline size's deepest."""
         backend, depths = self._backend, _QUICK_DEPTHS if self._quick else _DEPTHS
         planes = min(one.planes for one in Recipe.named(mode).modes)
-        deepest = {}
         for size in sorted(set(self._sizes(sizes))):
             with backend.workspace() as space:
                 count = pool_size(backend, planes, size, max(depths))
                 layers = make_layers(backend, space, mode, size, count)
                 work = f"{count} {mode} layers, N = {size:,}"
-                deepest[size] = self._measure(work, in_groups(space, layers, depths))[-1]
-        return deepest[self.headline_size(sizes)]
+                _, *results = self._measure(work, in_groups(space, layers, depths))
+            for depth, result in zip(depths, results, strict=True):
+                self.by_size_and_depth[size, depth] = result
+        return self.by_size_and_depth[self.headline_size(sizes), depths[-1]]
 
     def headline_size(self, sizes: Sequence[int]) -> int:
         return min(self._sizes(sizes), key=lambda size: abs(size - _HEADLINE_SIZE))

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vkq.errors import InputError
-from vkq.files import atomic_write
 from vkq.graph.graph import Graph
+from vkq.tools.plots.saving import save_figure
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import MODES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div
@@ -52,11 +51,7 @@ def plot_modes(path: Path, graph: Graph, title: str) -> None:
     figure.legend(
         handles=[Patch(color=_COLORS[i], label=_NAMES[i]) for i in used], loc="outside right upper"
     )
-    try:
-        with atomic_write(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    save_figure(figure, path)
 
 
 def _ids(matrix: Matrix) -> np.ndarray:
