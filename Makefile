@@ -1,7 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= Why is the sky blue?
-BITS ?= 4.5
+PROMPT ?= In one sentence, why is the sky blue?
+# So small a model rambles with fewer bits, or at a higher temperature.
+BITS ?= 8.5
+OPTIONS ?= --temperature 0.3 --max-tokens 512
 
 BIN := .venv/bin
 PRODUCT := .venv/.product-installed
@@ -16,7 +18,7 @@ WITH_LOADER := LD_LIBRARY_PATH="$(CURDIR)/.tools/loader$${LD_LIBRARY_PATH:+:$$LD
 unexport PROMPT
 run: export VKQ_PROMPT := $(value PROMPT)
 run: $(PRODUCT)
-	$(BIN)/vkq run "$(MODEL)" "$$VKQ_PROMPT" --bits $(BITS)
+	$(BIN)/vkq run "$(MODEL)" "$$VKQ_PROMPT" --bits $(BITS) $(OPTIONS)
 
 test: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)

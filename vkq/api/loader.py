@@ -19,6 +19,8 @@ from vkq.text.turn import ChatOptions, Turn
 
 Messages = Sequence[Mapping[str, Any]]
 
+_ANSWER_TOKENS = 1024
+
 
 class Loader:
     """Loads in two halves, so that a prompt can be checked before the slow one, `start`.
@@ -39,6 +41,7 @@ class Loader:
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
             self._origin, self.max_context = checkpoint.origin, self._stored.max_context
+            self._shortest = int(options.context or shortest_context(self._stored))
             may_shrink = any(v is not None for v in (options.bits, options.mode, options.head_bits))
             self.context = self._fit_context(self._stored, with_weights=not may_shrink)
             options.paired_layers(self._stored)  # a bad range is refused before quantizing
@@ -57,11 +60,18 @@ class Loader:
             return self.tokenizer.encode(prompt)
         return Turn(self.tokenizer, prompt, ChatOptions(think)).ids
 
+    def make_room(self, prompt_tokens: int) -> None:
+        """Keeps a default context long enough for a prompt and its answer, if the model allows."""
+        if self.options.context is None and self._shortest <= prompt_tokens <= self.max_context:
+            self._shortest = min(prompt_tokens + _ANSWER_TOKENS, self.max_context)
+            self.context = max(self.context, self._shortest)
+
     def start(self, progress: Progress | None = None) -> Engine:
         """Quantize if asked to, and put the weights on the device."""
         try:
             graph = self.options.quantize(self._stored, self._fingerprint, progress, self._origin)
-            self.context = min(self.context, self._fit_context(graph, with_weights=True))
+            fitting = self._fit_context(graph, with_weights=True)
+            self.context = max(min(self.context, fitting), self._shortest)
             del self._stored  # lets go of the checkpoint's files
             self.bits_per_weight, self.modes = describe(graph)
             self.engine = self._open_engine(graph)
@@ -81,12 +91,11 @@ class Loader:
         return int(options.context)
 
     def _open_engine(self, graph: Graph) -> Engine:
-        shortest = self.options.context or shortest_context(graph)
-        while self.context > shortest:
+        while self.context > self._shortest:
             # The free memory may not all be there, or a buffer may be too large to bind.
             with suppress(DeviceMemoryError):
                 return self.options.open_engine(self.backend, graph, self.context)
-            self.context = max(self.context // 2, shortest)
+            self.context = max(self.context // 2, self._shortest)
         try:
             return self.options.open_engine(self.backend, graph, self.context)
         except DeviceMemoryError as error:

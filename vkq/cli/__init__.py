@@ -1,7 +1,5 @@
 """The `vkq` command. Commands import what they compute with only when they run."""
 
-import io
-import sys
 from typing import Any
 
 import click
@@ -16,10 +14,11 @@ from vkq.cli.perplexity import perplexity
 from vkq.cli.pull import pull
 from vkq.cli.quantize import quantize
 from vkq.cli.run import run
+from vkq.cli.screen import guarded_output, printable
 from vkq.cli.serve import serve
 from vkq.cli.terminal import warnings_as_notes
 from vkq.cli.tune import tune
-from vkq.errors import Error
+from vkq.errors import LESS_MEMORY, Error
 
 _INTERRUPTED = 130  # what a shell reports for SIGINT
 
@@ -27,21 +26,28 @@ _INTERRUPTED = 130  # what a shell reports for SIGINT
 class _Commands(click.Group):
     """Reports a user's mistake in a line or two. Click itself keeps a closed pipe quiet."""
 
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        with guarded_output():
+            return super().main(*arguments, **settings)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings_as_notes():
                 return super().invoke(ctx)
         except Error as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(str(error))) from None
         except MemoryError:
-            raise click.ClickException(
-                "out of memory: use fewer --bits or less --context"
-            ) from None
+            raise click.ClickException(f"the host is out of memory: {LESS_MEMORY}") from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(printable(f"{where}{error.strerror or error}")) from None
+        except click.exceptions.NoArgsIsHelpError:
+            raise
         except click.UsageError as error:
-            if error.ctx is None or "\n" in error.format_message():  # a group's help, in full
-                raise
-            hint = f"Try '{error.ctx.command_path} --help'."
-            raise click.UsageError(f"{error.format_message()}\n{hint}") from None
+            hint = f"\nTry '{error.ctx.command_path} --help'." if error.ctx else ""
+            raise click.UsageError(printable(error.format_message() + hint)) from None
         except KeyboardInterrupt:
             click.echo(err=True)
             ctx.exit(_INTERRUPTED)
@@ -51,8 +57,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="vkq", prog_name="vkq")
 def main() -> None:
     """Run low-bit language models on any Vulkan GPU."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
-        sys.stdout.reconfigure(errors="replace")
 
 
 for _command in (

@@ -1,22 +1,38 @@
 """`vkq chat`."""
 
+import os
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from vkq.cli import options
-from vkq.cli.answers import note_statistics, opening, stream
+from vkq.cli.answers import Writer, check_length, note_statistics, opening, plain_writer, stream
+from vkq.cli.conversation import Conversation, Message
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_lines, note, write
 from vkq.errors import InputError
 
 if TYPE_CHECKING:
-    from vkq.api.model import Model
+    from vkq.api.loader import Loader
 
 _ANSWER_ROOM = 256  # tokens of context that old turns give up for an answer
+_COMMAND = re.compile(r"(/[a-z]+|/\?)(?:\s+(.*))?", re.DOTALL)
+_HELP = """\
+/system [TEXT]   Set the system message, or show it. `/system default` gives the model's own.
+/save FILE       Write the conversation as JSON.
+/load FILE       Go on from a saved conversation.
+/clear           Start afresh.
+/help            Show this.
+/exit            Leave, as Ctrl-D does.
+Alt-Enter adds a line. Up and Ctrl-R find earlier messages. Ctrl-C stops an answer, or clears
+the line. A second slash, as in //help, sends a command to the model."""
+_COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
+_ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
 
 
 @click.command()
@@ -27,81 +43,132 @@ _ANSWER_ROOM = 256  # tokens of context that old turns give up for an answer
 def chat(model: str, system: str | None, **settings: Any) -> None:
     """Hold a conversation that keeps its KV cache.
 
-    /clear starts afresh. /exit or Ctrl-D leaves. Ctrl-C stops an answer.
+    /help lists the commands. /exit or Ctrl-D leaves. Ctrl-C stops an answer.
     """
-    from vkq.api.model import Model
-
     generation = options.take_generation(settings)
     with open_loader(model, **settings) as loader:
-        templated = loader.tokenizer.has_chat_template
-        if not templated:
+        if not loader.tokenizer.has_chat_template:
             note("This model has no chat template, so it continues the conversation as raw text")
         start(loader)
-        conversation = Conversation(Model(loader), system, templated, generation)
-        for line in _lines():
-            if line.strip() in ("/exit", "/quit"):
-                break
-            if line.strip() == "/clear":
-                conversation.turns.clear()
-            elif line.strip():
-                try:
-                    conversation.answer(line)
-                except InputError as error:
-                    note(f"Error: {error}")
+        _Chat(loader, Conversation(system), generation).run()
 
 
-class Conversation:
+class _Chat:
     def __init__(
-        self, model: "Model", system: str | None, templated: bool, generation: dict[str, Any]
+        self, loader: "Loader", conversation: Conversation, generation: dict[str, Any]
     ) -> None:
-        self.turns: list[dict[str, str]] = []
-        self._model = model
-        self._opening = opening(system)
-        self._templated = templated
-        self._generation = generation
+        from vkq.api.model import Model
 
-    def answer(self, line: str) -> None:
-        """Print the answer and remember the turn. A line that is refused changes nothing."""
-        turns = [*self.turns, {"role": "user", "content": line}]
-        room = min(self._generation["max_tokens"] or _ANSWER_ROOM, self._model.context // 4)
-        forgotten = 0
-        while len(turns) > 1 and self._length(turns) + room > self._model.context:
-            turns, forgotten = turns[2:], forgotten + 1
-        pieces = self._model.generate(self._prompt(turns), **self._generation)
-        if forgotten:
-            note(f"The context is full, so the oldest turns are forgotten ({forgotten})")
+        self._loader, self._model = loader, Model(loader)
+        self._conversation, self._generation = conversation, generation
+        self._templated = loader.tokenizer.has_chat_template
+        self._typed = sys.stdin is not None and sys.stdin.isatty()
+
+    def run(self) -> None:
+        for message in self._messages():
+            command, argument = self._parse(message)
+            if command == "/exit":
+                return
+            try:
+                if command:
+                    self._obey(command, argument)
+                elif argument.strip():
+                    self._answer(argument)
+            except InputError as error:
+                note(f"Error: {error}")
+            except KeyboardInterrupt:  # before the answer began
+                note("")
+
+    def _messages(self) -> Iterable[str]:
+        if not self._typed:
+            return decode_lines(sys.stdin.buffer, "standard input") if sys.stdin else ()
+        from vkq.cli.line_editor import typed_messages
+
+        note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.")
+        return typed_messages(_COMMANDS)
+
+    def _parse(self, message: str) -> tuple[str | None, str]:
+        """A command and its argument, or else None and the text for the model."""
+        text = message.strip()
+        if found := _COMMAND.fullmatch(text):
+            command, argument = _ALIASES.get(found[1], found[1]), found[2] or ""
+            # A paste or a sentence may happen to begin like a command. A typo is one word.
+            if command == "/system" or (command in ("/save", "/load") and "\n" not in text):
+                return command, argument
+            if not argument and (command in _COMMANDS or self._typed):
+                return command, ""
+        if self._typed and message.startswith("//") and _COMMAND.fullmatch(text[1:]):
+            return None, message[1:]
+        return None, message
+
+    def _obey(self, command: str, argument: str) -> None:
+        conversation = self._conversation
+        match command, argument:
+            case "/help", _:
+                note(_HELP)
+            case "/clear", _:
+                self._conversation = Conversation(conversation.system)
+            case "/system", "":
+                note(conversation.system or "The system message is the model's own")
+            case "/system", text:
+                conversation.system = None if text == "default" else text
+                note("The system message is set")
+            case "/save" | "/load", "":
+                raise InputError(f"name a file, as in {command} chat.json")
+            case "/save", name:
+                conversation.save(_path(name))
+                note(f"Saved {len(conversation.turns)} messages to {name}")
+            case "/load", name:
+                self._conversation = Conversation.load(_path(name))
+                note(f"Loaded {len(self._conversation.turns)} messages from {name}")
+            case _:
+                raise InputError(f"there is no {command}: /help lists the commands")
+
+    def _answer(self, text: str) -> None:
+        """Prints the answer and remembers the turn. A message that is refused changes nothing."""
+        before = self._conversation
+        after = self._fitted(
+            replace(before, turns=[*before.turns, {"role": "user", "content": text}])
+        )
+        pieces = self._model.generate(self._prompt(after), **self._generation)
+        if forgotten := after.forgotten - before.forgotten:
+            note(f"The context is full, so the oldest messages are forgotten ({forgotten})")
         shown: list[str] = []
         try:
-            stream(pieces, shown)
+            stream(pieces, shown, self._writer())
         except KeyboardInterrupt:
             write("\n")
-        self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
-        note_statistics(self._model)
+        after.turns.append({"role": "assistant", "content": "".join(shown)})
+        self._conversation = after
+        note_statistics(self._model, self._loader.max_context)
 
-    def _length(self, turns: list[dict[str, str]]) -> int:
-        return len(self._model.encode(self._prompt(turns)))
+    def _fitted(self, conversation: Conversation) -> Conversation:
+        """The conversation, with as few of its oldest turns forgotten as leave room to answer."""
+        context, turns = self._model.context, conversation.turns
+        room = min(self._generation["max_tokens"] or _ANSWER_ROOM, context // 4)
+        later = range(conversation.forgotten + 1, len(turns))
+        for first in [conversation.forgotten, *(i for i in later if turns[i]["role"] == "user")]:
+            conversation = replace(conversation, forgotten=first)
+            length = len(self._model.encode(self._prompt(conversation)))
+            if length + room <= context:
+                break
+        check_length(length, self._loader)
+        return conversation
 
-    def _prompt(self, turns: list[dict[str, str]]) -> str | list[dict[str, str]]:
-        messages = self._opening + turns
+    def _prompt(self, conversation: Conversation) -> str | list[Message]:
+        messages = opening(conversation.system) + conversation.turns[conversation.forgotten :]
         if self._templated:
             return messages
         return "".join(m["content"] + ("" if m["role"] == "user" else "\n") for m in messages)
 
+    def _writer(self) -> Writer:
+        if not (self._templated and sys.stdout.isatty()):
+            return plain_writer
+        from vkq.cli.markdown import markdown_writer
 
-def _lines() -> Iterator[str]:
-    if sys.stdin is None:
-        return
-    if not sys.stdin.isatty():
-        yield from decode_lines(sys.stdin.buffer, "standard input")
-        return
-    with suppress(ImportError):  # gives `input` editing and history, where there is one
-        import readline  # noqa: F401
-    note("/clear starts afresh. /exit or Ctrl-D leaves. Ctrl-C stops an answer.")
-    while True:
-        try:
-            if not sys.stdout.isatty():  # `input` would put its prompt among the answers
-                click.echo("> ", nl=False, err=True)
-            yield input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            note("")
-            return
+        return markdown_writer
+
+
+def _path(name: str) -> Path:
+    """The file that a user typed, or dropped on the terminal, which then adds quotes."""
+    return Path(os.path.expanduser(name.strip("'\"")))  # noqa: PTH111 (`Path` raises for ~unknown)

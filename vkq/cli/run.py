@@ -1,6 +1,9 @@
 """`vkq run`."""
 
+import os
+import stat
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,7 +11,7 @@ from typing import Any
 import click
 
 from vkq.cli import options
-from vkq.cli.answers import note_statistics, opening, stream
+from vkq.cli.answers import check_length, note_statistics, opening, stream
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_text, note, print_json
 from vkq.cli.tracing import check_tracing, trace_option
@@ -18,6 +21,14 @@ from vkq.errors import InputError
 @click.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
+@click.option(
+    "--file",
+    "-f",
+    "files",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+    help="Put this text before the prompt; - is standard input. Repeatable.",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @options.generation_options
 @trace_option
@@ -27,6 +38,7 @@ from vkq.errors import InputError
 def run(
     model: str,
     prompt: str | None,
+    files: tuple[str, ...],
     raw: bool,
     system: str | None,
     trace: Path | None,
@@ -38,14 +50,11 @@ def run(
     MODEL is a folder, a .gguf file, or a Hugging Face id or address, as in owner/repo:Q4_K_M.
     """
     from vkq.api.model import Model
-    from vkq.engine import checks
 
     generation = options.take_generation(settings)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off: drop one")
-    text = _read_prompt() if prompt is None else prompt
-    if not text:
-        raise InputError("the prompt is empty: give it after the model, or on standard input")
+    text = _whole_prompt(prompt, files)
     with open_loader(model, **settings) as loader:
         request: str | list[dict[str, str]] = text
         if not raw and loader.tokenizer.has_chat_template:
@@ -54,7 +63,8 @@ def run(
             note("This model has no chat template, so it continues the prompt as raw text")
             request = text if system is None else f"{system}\n\n{text}"
         length = len(loader.encode(request))
-        checks.prompt_length(length, loader.context)
+        loader.make_room(length)
+        check_length(length, loader)
         check_tracing(trace, loader.backend)
         if trace and length + 2 > loader.context:
             raise InputError(
@@ -69,17 +79,52 @@ def run(
             print_json({**result, "bits_per_weight": loaded.bits_per_weight, **statistics})
         else:
             stream(pieces, [])
-        note_statistics(loaded)
+        note_statistics(loaded, loader.max_context)
         if trace:
             from vkq.tools.profile.breakdown import time_steps, write_steps
 
             write_steps(trace, loader.backend.device, time_steps(engine, length, length))
 
 
-def _read_prompt() -> str:
-    if sys.stdin is None:
-        return ""
-    if sys.stdin.isatty():
-        note("Type the prompt, then Ctrl-D (Ctrl-Z and Enter on Windows)")
+def _whole_prompt(prompt: str | None, files: tuple[str, ...]) -> str:
+    """The files' texts and then the prompt, with a blank line between each two."""
+    if prompt is None and not files:
+        prompt = _read("-")
+    elif {"-", "/dev/stdin"}.isdisjoint(files) and _input_is_waiting():
+        # It stays unread: in a shell's `while read` loop it holds the next lines.
+        note("Standard input is not read: add `--file -` to put it before the prompt")
+    texts = []
+    for name in files:
+        texts.append(_read(name))
+        if not texts[-1].strip():
+            raise InputError(f"{_source(name)} is empty: give --file a text")
+    if not prompt and not texts:
+        raise InputError("the prompt is empty: give it after the model, or on standard input")
+    return "\n\n".join([*texts, prompt] if prompt else texts)
+
+
+def _read(name: str) -> str:
+    if name != "-":
+        data = Path(name).read_bytes()
+    elif sys.stdin is None:
+        data = b""
+    else:
+        if sys.stdin.isatty():
+            note("Type the text, then Ctrl-D (Ctrl-Z and Enter on Windows)")
+        data = sys.stdin.buffer.read()
     # The line end that `echo` adds would change what a raw prompt continues into.
-    return decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    return decode_text(data, _source(name)).removesuffix("\n")
+
+
+def _source(name: str) -> str:
+    return "standard input" if name == "-" else name
+
+
+def _input_is_waiting() -> bool:
+    """Whether standard input is a pipe, or a file with something in it."""
+    with suppress(AttributeError, OSError):  # it may be closed
+        status = os.fstat(sys.stdin.fileno())
+        return stat.S_ISFIFO(status.st_mode) or (
+            stat.S_ISREG(status.st_mode) and status.st_size > 0
+        )
+    return False

@@ -13,11 +13,12 @@ from typing import BinaryIO
 
 import click
 
+from vkq.cli.screen import printable
 from vkq.errors import InputError
 
 
 def note(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
 
 
 class _Notes(logging.Handler):
@@ -40,9 +41,8 @@ def format_modes(shares: Mapping[str, float]) -> str:
 
 
 def write(piece: str) -> None:
-    """Show streamed text at once, exactly as it is."""
+    """Show streamed text at once. `click.echo` would strip what looks like a color."""
     sys.stdout.write(piece)
-    sys.stdout.flush()
 
 
 def print_json(result: object) -> None:

@@ -73,7 +73,7 @@ def _report(name: str, batch: int, outcome: "Outcome", as_json: bool) -> dict[st
         note(f"Skipped {config}: it does not compile, or is wrong, for {name}")
     before, after = outcome.default_seconds * 1e6, outcome.best_seconds * 1e6
     line = f"{name}, batch {batch}: {before:,.1f} µs by default, {after:,.1f} with {outcome.best}"
-    click.echo(line, err=as_json)
+    (note if as_json else click.echo)(line)
     return {
         "matrix": name,
         "batch": batch,

@@ -1,0 +1,126 @@
+"""`vkq chat`, on a pseudo-terminal and through a pipe."""
+
+import json
+import re
+import stat
+
+import pytest
+from click.testing import CliRunner
+
+from terminals import CTRL_C, CTRL_D, ENTER, FOREVER, HANG, UP, Terminal, copy_model, pasted
+from vkq.cli import main
+
+NUMPY = "--backend", "numpy"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return copy_model(tmp_path_factory.mktemp("chat") / "model")
+
+
+@pytest.fixture(autouse=True)
+def history(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VKQ_HISTORY", str(tmp_path / "state" / "history"))
+    return tmp_path / "state" / "history"
+
+
+def piped(model, *lines, options=()):
+    arguments = ["chat", str(model), *NUMPY, "-n", "3", "--temperature", "0", *options]
+    result = CliRunner().invoke(main, arguments, "\n".join(lines), catch_exceptions=False)
+    assert result.exit_code == 0
+    return result
+
+
+def contents(path, role):
+    return [each["content"] for each in json.loads(path.read_bytes()) if each["role"] == role]
+
+
+def test_editing_and_a_history_that_survives_a_restart(model, tmp_path, history):
+    with Terminal("chat", model, *NUMPY, answers=["yes"]) as terminal:
+        terminal.say(pasted("one\n/exit\nthree"))
+        terminal.say("never sent" + CTRL_C + "first\x1b\rsecond")
+        assert terminal.say("/help")[0].startswith("/system")
+        assert terminal.say("/hlep") == ["Error: there is no /hlep: /help lists the commands"]
+        terminal.say("//help")
+        terminal.say("/usr is what?")
+        terminal.say("/save first.json")
+        terminal.send(CTRL_D)
+        assert terminal.finish() == 0
+    sent = ["one\n/exit\nthree", "first\nsecond", "/help", "/usr is what?"]
+    assert contents(tmp_path / "first.json", "user") == sent
+    assert stat.S_IMODE(history.stat().st_mode) == 0o600
+
+    with Terminal("chat", model, *NUMPY, answers=["no"]) as terminal:
+        terminal.say(UP * 2)
+        terminal.say("/save second.json")
+    assert contents(tmp_path / "second.json", "user") == ["/usr is what?"]
+
+
+def test_answers_are_markdown_and_can_be_stopped(model, tmp_path):
+    code = [f"line {n}" for n in range(30)]  # taller than the screen
+    answers = [
+        "## Title\n\nA **bold** List<int>,\nand a verse\n\n- one\n- two\n\n"
+        + "\n".join(["```", *code, "```", "", "[link](http://a/b) \x1b]0;x <http://c/%1b]0;y>"]),
+        "Half an answer" + HANG,
+        "So it goes. " + FOREVER,
+    ]
+    with Terminal("chat", model, *NUMPY, answers=answers) as terminal:
+        *shown, _ = terminal.say("a")
+        assert [line.strip() for line in shown if line] == [
+            *("Title", "A bold List<int>,", "and a verse", "• one", "• two", *code),
+            r"link (http://a/b) \x1b]0;x http://c/\x1b]0;y (http://c/%1b%5D0;y)",
+        ]
+        assert "\x1b[1mbold" in terminal.raw and "\x1b]" not in terminal.raw
+
+        terminal.send("b" + ENTER)
+        terminal.wait_for("Half an answer")  # so it is drawn before it ends
+        terminal.send(CTRL_C)
+        assert "keeps repeating itself" in terminal.say("c")[-2]
+        assert terminal.lines.count("Half an answer") == 1
+        terminal.say("/save chat.json")
+    first, second, third = contents(tmp_path / "chat.json", "assistant")
+    assert (first, second) == (answers[0], "Half an answer")
+    assert len(third) < 1200
+
+
+def test_a_loaded_conversation_goes_on_as_the_saved_one_would(model, tmp_path):
+    piped(model, "/system be brief", "sky", "/save a b.json", "air", "/save whole.json")
+    piped(model, "/system other", "sea", "/load 'a b.json'", "air", "/save again.json")
+    assert contents(tmp_path / "whole.json", "system") == ["be brief"]
+    assert (tmp_path / "again.json").read_bytes() == (tmp_path / "whole.json").read_bytes()
+
+
+def test_the_system_message_is_shown_set_and_dropped(model):
+    lines = "/system", "a", "/clear", "/system default", "/system", "a"
+    said = piped(model, *lines, options=["--system", "be very brief"]).stderr
+    assert re.search("be very brief.*the model's own", said, re.DOTALL)
+    with_one, without = map(int, re.findall(r"Prompt: (\d+)", said))
+    assert with_one > without
+
+
+def test_forgotten_turns_are_still_saved(model, tmp_path):
+    said = piped(model, *"abcdef", "/save all.json", options=["-c", "64"]).stderr
+    assert "forgotten" in said
+    assert contents(tmp_path / "all.json", "user") == list("abcdef")
+
+
+def test_a_bad_file_loses_nothing(model, tmp_path):
+    files = {"notes.txt": "mine", "list.json": '[{"role": "user"}]'}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    mistakes = {
+        "/save notes.txt": "not a saved conversation",
+        "/save list.json": "not a saved conversation",
+        "/save .": "not a saved conversation",
+        "/save notes.txt/inside": "cannot write",
+        "/save": "name a file",
+        "/load absent": "No such file",
+        "/load notes.txt": "not JSON",
+        "/load list.json": "list of messages",
+    }
+    said = piped(model, "a", "/save kept", *mistakes, "/unknown", "/save kept").stderr
+    for error, wanted in zip(re.findall("Error: .*", said), mistakes.values(), strict=True):
+        assert wanted in error
+    assert {name: (tmp_path / name).read_text() for name in files} == files
+    assert contents(tmp_path / "kept", "user") == ["a", "/unknown"]  # a script makes no typos

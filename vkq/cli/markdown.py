@@ -1,0 +1,88 @@
+"""Draws Markdown on a terminal while it is being written."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import dropwhile
+
+from markdown_it import MarkdownIt
+from rich.console import Console
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.text import Text
+
+from vkq.cli.screen import printable, unguarded_output
+
+# Rich's own parser takes HTML, and then drops it: `List<int>` would lose its type.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_BLOCK_PARSER = MarkdownIt("commonmark", {"html": False}).enable("table").disable("inline")
+_FRAMES_PER_SECOND = 12
+
+
+@contextmanager
+def markdown_writer() -> Iterator[Callable[[str], None]]:
+    """Gives `write(piece)`."""
+    stream = _Stream(Console(file=unguarded_output()))
+    with stream.live:
+        try:
+            yield stream.write
+        finally:
+            stream.finish()
+
+
+class _Stream:
+    """Prints each finished block once, and redraws only the one that is still growing.
+
+    A terminal cannot redraw what has scrolled away, so a tall block shows its end until it is done.
+    """
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._growing, self._has_printed = console, "", False
+        self.live = Live(
+            console=console,
+            get_renderable=self._growing_end,
+            refresh_per_second=_FRAMES_PER_SECOND,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def write(self, piece: str) -> None:
+        self._growing += printable(piece)
+        if "\n" not in piece:
+            return
+        lines = self._growing.split("\n")
+        tokens = _BLOCK_PARSER.parse("\n".join(lines[:-1]))  # half a line may look like any block
+        starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+        if len(starts) > 1:
+            self._growing = "\n".join(lines[starts[-1] :])
+            self._print("\n".join(lines[: starts[-1]]))
+
+    def finish(self) -> None:
+        last, self._growing = self._growing, ""
+        self._print(last)
+
+    def _print(self, source: str) -> None:
+        if lines := self._lines(source):
+            self._has_printed = True
+            self.live.refresh()
+            self._console.print(Text("\n").join(lines))
+
+    def _growing_end(self) -> Text:
+        return Text("\n").join(self._lines(self._growing)[-max(self._console.height - 2, 1) :])
+
+    def _lines(self, source: str) -> list[Text]:
+        document = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        document.parsed = _PARSER.parse(source)
+        for token in document.parsed:
+            for child in token.children or ():
+                if child.type == "softbreak":  # a poem keeps its lines
+                    child.type = "hardbreak"
+        lines = []
+        for segments in self._console.render_lines(document, pad=False):
+            # The parser decodes %1b in a link, so its output is made printable again.
+            line = Text.assemble(*((printable(s.text), s.style or "") for s in segments))
+            line.rstrip()
+            lines.append(line)
+        for _ in range(2):  # drops the blank lines at both ends
+            lines = list(dropwhile(lambda line: not line.plain, lines))[::-1]
+        return [Text(), *lines] if lines and self._has_printed else lines
