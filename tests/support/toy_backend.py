@@ -1,7 +1,8 @@
 """A runner whose next token is a function of all that a row sees through the page table.
 
 So any wrong page, position or stale key changes its output. It works one step ahead, as a GPU does,
-and keeps a clock of its own, so that tests of speculation's choices need no real timings.
+and keeps a clock of its own, so that tests of speculation's choices need no real timings. With
+`recurrent`, each slot of state is the list of tokens that made it, and must match the pages.
 """
 
 import zlib
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from vkq.backends.base import PAGE, Step
+from vkq.backends.base import PAGE
 from vkq.engine import Engine
 
 VOCABULARY = 1000
@@ -30,12 +31,13 @@ def continuation(rule, prompt, seed, count):
 class ToyRunner:
     setup_seconds = 0.0
 
-    def __init__(self, shape, rule, cost, max_rows, head_rows):
+    def __init__(self, shape, rule, cost, max_rows, head_rows, recurrent):
         self.rule, self.cost, self.max_rows = rule, cost, max_rows
         self.max_sampled = head_rows
         self.now, self.restarts, self.steps = 0.0, 0, []
         self._memory = np.full(shape.pages * PAGE, -1)
         self._context, self._generating = shape.context, False
+        self._states = [None] * shape.state_slots if recurrent else None
 
     def forward(self, step):
         assert not self._generating and len(step.tokens) <= self.max_rows
@@ -58,10 +60,7 @@ class ToyRunner:
                     for row, own in zip(rows, sampling, strict=True)
                 ]
                 if left:
-                    fed = np.array(tokens)
-                    self._run(
-                        Step(fed, step.sequences[rows], step.positions[rows] + 1, step.page_table)
-                    )
+                    self._run(step.following(rows, np.array(tokens)))
                     rows = list(range(len(rows)))
                 yield tokens
         finally:
@@ -74,19 +73,48 @@ class ToyRunner:
         assert step.positions.max() < self._context
         pages = step.page_table[step.sequences, step.positions // PAGE]
         self._memory[pages * PAGE + step.positions % PAGE] = step.tokens
+        if self._states is not None:
+            self._advance_states(step)
         self.steps.append(step)
         self.now += self.cost(len(step.tokens))
+
+    def _advance_states(self, step):
+        """A device runs sequences in any order, so none may write what another reads or writes."""
+        plans = {sequence: step.state_slots(sequence) for sequence in set(step.sequences.tolist())}
+        written = [own.target for own in plans.values()]
+        written += [own.snapshot for own in plans.values() if own.snapshot_at]
+        assert len(set(written)) == len(written)
+        for sequence, own in plans.items():
+            rows = np.flatnonzero(step.sequences == sequence)
+            resumes = step.positions[rows[0]] > 0
+            assert not (resumes and own.source in written)
+            state = [*(self._states[own.source] if resumes else []), *step.tokens[rows].tolist()]
+            assert state == self._memory[self._places(step, rows[-1])].tolist()
+            self._states[own.target] = None  # as an interrupted step leaves it
+            if own.snapshot_at:
+                self._states[own.snapshot] = state[: own.snapshot_at]
+            self._states[own.target] = state
 
     def _places(self, step, row):
         positions = np.arange(step.positions[row] + 1)
         return step.page_table[step.sequences[row], positions // PAGE] * PAGE + positions % PAGE
 
 
-def toy_engine(sequences, rule=scramble, cost=lambda rows: 1, context=400, max_rows=64, heads=64):
+def toy_engine(
+    sequences,
+    rule=scramble,
+    cost=lambda rows: 1,
+    context=400,
+    max_rows=64,
+    heads=64,
+    recurrent=False,
+):
     backend = SimpleNamespace(
-        load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads)
+        load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads, recurrent)
     )
-    graph = SimpleNamespace(vocabulary=VOCABULARY, map_blocks=lambda change: graph)  # no ops
+    graph = SimpleNamespace(  # it has no ops
+        vocabulary=VOCABULARY, states=[None] * recurrent, map_blocks=lambda change: graph
+    )
     engine = Engine(backend, graph, context, sequences=sequences)
     engine.scheduler.clock = lambda: engine.runner.now
     return engine

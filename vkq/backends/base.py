@@ -1,6 +1,6 @@
 """What the engine asks of a backend."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -9,6 +9,7 @@ import numpy as np
 from vkq.graph.graph import Graph
 from vkq.graph.state import PAGE as PAGE
 from vkq.graph.state import CacheShape as CacheShape
+from vkq.graph.state import StateSlots as StateSlots
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import Projection
@@ -23,13 +24,27 @@ DispatchOrder = Literal["overlap", "serial"]
 class Step:
     """Rows that go through the model together. Each has its own sequence and position.
 
-    A row comes after any other of the step that it attends to.
+    A row comes after any other of the step that it attends to. In a model with recurrent state, a
+    sequence's rows are one run of consecutive positions.
     """
 
     tokens: np.ndarray  # int32 [rows]
     sequences: np.ndarray  # int32 [rows]
     positions: np.ndarray  # int32 [rows]
     page_table: np.ndarray  # int32 [sequences, pages_per_sequence]
+    states: Mapping[int, StateSlots] | None = None  # by sequence
+
+    def state_slots(self, sequence: int) -> StateSlots:
+        """Without `states`, each sequence updates the slot of its own number in place."""
+        return self.states[sequence] if self.states else StateSlots(sequence, sequence, sequence)
+
+    def following(self, rows: Sequence[int], tokens: np.ndarray) -> "Step":
+        """The step that feeds a token after each of these rows."""
+        picked = list(rows)
+        states = self.states and {n: slots.following() for n, slots in self.states.items()}
+        return Step(
+            tokens, self.sequences[picked], self.positions[picked] + 1, self.page_table, states
+        )
 
 
 @dataclass(frozen=True)
@@ -67,8 +82,8 @@ class Runner(Protocol):
 
         Each token but the last is fed back at the next position, so the page table of that step
         must already cover those positions. Unless `count` is 1, the rows belong to different
-        sequences. The runner may work ahead of the caller, and takes no other call until the
-        generator is closed.
+        sequences. The runner may work ahead of the caller, as far as feeding the token that it
+        last yielded. It takes no other call until the generator is closed.
         """
 
     def close(self) -> None: ...

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vkq.backends.base import PAGE, Backend, CacheShape, DispatchOrder, Sampling
+from vkq.backends.base import Backend, CacheShape, DispatchOrder, Sampling
 from vkq.engine import checks
 from vkq.engine.fair_lock import FairLock
 from vkq.engine.request import Request
@@ -15,7 +15,6 @@ from vkq.engine.speculation import Lookup
 from vkq.errors import InputError, ModelError
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Rope
-from vkq.weights.packed import ceil_div
 
 _AHEAD = 16  # tokens that a request may get before its reader; then it pauses
 
@@ -34,9 +33,10 @@ class Engine:
     ) -> None:
         self.context = context
         self.vocabulary = graph.vocabulary
-        shape = CacheShape(sequences, context, sequences * ceil_div(context, PAGE), kv_bits)
+        self._recurrent = bool(graph.states)
+        shape = CacheShape.for_engine(sequences, context, kv_bits)
         self.runner = backend.load(_with_rope_for(graph, context), shape, order)
-        self.scheduler = Scheduler(self.runner, shape)
+        self.scheduler = Scheduler(self.runner, shape, self._recurrent)
         self._lock = FairLock()
         self._closed = False
 
@@ -64,7 +64,9 @@ class Engine:
     ) -> Request:
         """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it."""
         tokens = self._prompt(ids)
-        lookup = Lookup(tokens) if speculate and logprobs is None else None
+        # Recurrent state could not go back to the last token that a draft got right.
+        drafts = speculate and logprobs is None and not self._recurrent
+        lookup = Lookup(tokens) if drafts else None
         end = min(len(tokens) + count, self.context)
         return Request(tokens, sampling, end, stop_ids, logprobs, lookup)
 

@@ -5,7 +5,7 @@ is never stored: it follows from its tokens, and from how many of them its slot 
 """
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -35,11 +35,11 @@ class _Stream:
 class Scheduler:
     """Chooses and runs each step. Any thread may `add`; the rest is for one thread at a time."""
 
-    def __init__(self, runner: Runner, shape: CacheShape) -> None:
+    def __init__(self, runner: Runner, shape: CacheShape, recurrent: bool = False) -> None:
         self.drafted = self.accepted = 0  # counts of tokens so far
         self.running: dict[Request, Slot] = {}
         self._runner = runner
-        self._slots = Slots(shape)
+        self._slots = Slots(shape, recurrent)
         self._sampled = min(runner.max_sampled, runner.max_rows)
         self.width = min(shape.sequences, self._sampled)
         self._waiting: list[Request] = []
@@ -82,8 +82,8 @@ class Scheduler:
 
     def fill(self, slot: Slot, max_tokens: int) -> None:
         """Run up to `max_tokens` of the slot's tokens that are not cached."""
-        chunk = slot.tokens[slot.length : slot.length + max_tokens]
-        self._run(slot, chunk)
+        chunk = slot.chunk(max_tokens)
+        self._forward({slot: chunk})
         slot.length += len(chunk)
 
     def clock(self) -> float:
@@ -93,6 +93,8 @@ class Scheduler:
         self._retire()
         decoding, filling = [], None
         for request, slot in self.running.items():
+            if self._stream is None:
+                self._slots.recover(slot)
             if request.paused:
                 continue
             if slot.length == len(request.tokens) - 1:
@@ -151,13 +153,13 @@ class Scheduler:
     def _prefill(self, request: Request, max_tokens: int, alone: bool) -> None:
         """Runs one chunk as a step of its own: fast attention needs one run of one sequence."""
         slot = self.running[request]
-        rest = len(request.tokens) - slot.length
-        self._prefilled += max(min(rest, max_tokens), _MIN_CHUNK)
-        if rest > max_tokens:
+        chunk = slot.chunk(max_tokens)
+        self._prefilled += max(len(chunk), _MIN_CHUNK)
+        if slot.length + len(chunk) < len(request.tokens):
             self.fill(slot, max_tokens)
         else:
-            self._run(slot, request.tokens[slot.length :])
-            self._sample([request], [rest - 1], run_ahead=alone)
+            self._forward({slot: chunk})
+            self._sample([request], [len(chunk) - 1], run_ahead=alone)
 
     def _decode(self, requests: list[Request], run_ahead: bool) -> None:
         """Runs one decode step. `run_ahead` queues the next, which is likely to be the same."""
@@ -173,9 +175,7 @@ class Scheduler:
         if steady:
             self._collect()
         else:
-            slots = [self.running[request] for request in requests]
-            tokens = [request.tokens[-1] for request in requests]
-            self._forward(tokens, [s.sequence for s in slots], [s.length for s in slots])
+            self._forward({self.running[request]: request.tokens[-1:] for request in requests})
             self._sample(requests, range(len(requests)), run_ahead)
         if lookup is not None and steady:
             self._drafts.stepped(self.clock() - start)
@@ -191,7 +191,7 @@ class Scheduler:
         if steady:
             self._drafts.left(self.clock() - start)
         start, rows = self.clock(), len(draft) + 1
-        self._run(self.running[request], [request.tokens[-1], *draft])
+        self._forward({self.running[request]: [request.tokens[-1], *draft]})
         (drawn,) = self._runner.generate(range(rows), [request.sampling] * rows, 1)
         self._drafts.verified(rows, self.clock() - start)
         self._verified = True
@@ -202,14 +202,25 @@ class Scheduler:
             if token != guess or request.done:
                 break
 
-    def _run(self, slot: Slot, tokens: list[int]) -> None:
-        positions = range(slot.length, slot.length + len(tokens))
-        self._forward(tokens, [slot.sequence] * len(tokens), positions)
-
-    def _forward(self, *columns: Sequence[int]) -> None:
+    def _forward(self, runs: Mapping[Slot, list[int]]) -> None:
+        """Runs each slot's tokens, from its length on."""
         self.stop()
-        tokens, sequences, positions = (np.array(column, np.int32) for column in columns)
-        self._runner.forward(Step(tokens, sequences, positions, self._slots.pages.table))
+        ends, states = (
+            {slot: slot.length + len(run) for slot, run in runs.items()},
+            self._slots.states,
+        )
+        step = Step(
+            np.concatenate(list(runs.values()), dtype=np.int32),
+            np.repeat([slot.sequence for slot in runs], list(map(len, runs.values()))).astype(
+                np.int32
+            ),
+            np.concatenate([np.arange(slot.length, ends[slot]) for slot in runs], dtype=np.int32),
+            self._slots.pages.table,
+            states.plan(ends, self.running.values()) if states else None,
+        )
+        self._runner.forward(step)
+        if states:
+            states.ran()
 
     def _sample(self, requests: list[Request], rows: Sequence[int], run_ahead: bool) -> None:
         """Open a stream on these rows of the last forward, and take its first tokens."""
@@ -225,13 +236,17 @@ class Scheduler:
         self._collect(logits)
 
     def _collect(self, logits: dict[Request, np.ndarray] | None = None) -> None:
-        stream = self._stream
+        stream, states = self._stream, self._slots.states
         assert stream is not None
+        if states:
+            states.decoding()
         for request, token in zip(stream.requests, next(stream.steps), strict=True):
             if logits and request in logits and token != NOT_FINITE:
                 score = Score.of(token, logits[request], request.logprobs or 0)
                 request.scores[len(request.tokens)] = score
             self._append(request, token)
+        if states:
+            states.decoded()
         stream.left -= 1
         if stream.left == 0:
             self.stop()

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from vkq.graph.ops import Attention, Embed, Matmul, Op, Value
-from vkq.graph.state import KVCache
+from vkq.graph.ops import Attention, Embed, Matmul, Op, Recurrent, Value
+from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
 InputGroup = tuple[Matmul, ...]  # matmuls that read one value
@@ -92,6 +92,10 @@ class Graph:
     @property
     def caches(self) -> list[KVCache]:
         return list(dict.fromkeys(op.cache for op in self.body.find(Attention)))
+
+    @property
+    def states(self) -> list[RecurrentState]:
+        return [op.state for op in self.body.find(Recurrent)]
 
     def block_projections(self) -> Iterator[tuple[Projection, int]]:
         """The layers' projections, each with the width of its input."""

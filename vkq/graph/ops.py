@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from vkq.graph.state import KVCache
+from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
 Activation = Literal["silu", "relu2", "gelu_tanh"]
@@ -132,3 +132,10 @@ class Attention(Op):
     @property
     def heads(self) -> int:
         return self.out.width // self.cache.head_size
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent(Op):
+    """An op that takes a sequence's tokens in order, and carries a state from each to the next."""
+
+    state: RecurrentState

@@ -1,6 +1,7 @@
-"""What a model keeps from one step to the next: the paged KV cache."""
+"""What a model keeps from one step to the next: the paged KV cache, and recurrent state."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 PAGE = 64  # positions in a page
 # Heads that backends must take: an attention kernel has up to 64 threads of 8 elements for one.
@@ -19,14 +20,51 @@ class KVCache:
         return 4 * self.head_size if bits == 16 else 2 * (self.head_size + 4)
 
 
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """What one op remembers of a sequence. Unlike a KV cache, it cannot be cut back."""
+
+    size: int  # floats in one slot
+
+
+class StateSlots(NamedTuple):
+    """Where a step finds one sequence's recurrent state, and where it leaves it.
+
+    A run of rows from position 0 starts from zeros, whatever `source` holds.
+    """
+
+    source: int
+    target: int
+    spare: int  # the steps of `Runner.generate` write this and `target` in turn
+    snapshot: int = 0  # also gets the state after `snapshot_at` tokens, unless that is 0
+    snapshot_at: int = 0
+
+    def following(self) -> "StateSlots":
+        return StateSlots(self.target, self.spare, self.target)
+
+
 @dataclass(frozen=True)
 class CacheShape:
-    """The size of every KV cache of a model."""
+    """The size of every KV cache and recurrent state of a model."""
 
     sequences: int
     context: int  # most positions in one sequence
     pages: int  # in the pool that all sequences share
     bits: int = 16  # of a stored element: a float, or with 8 an integer under one scale a head
+    extra_states: int = 0  # slots of recurrent state, beyond one for each sequence
+
+    @staticmethod
+    def for_engine(sequences: int, context: int, bits: int = 16) -> "CacheShape":
+        """A whole context for each sequence, with a spare state and a snapshot.
+
+        One more snapshot holds a prefix that several prompts share.
+        """
+        pages = sequences * -(-context // PAGE)
+        return CacheShape(sequences, context, pages, bits, extra_states=2 * sequences + 1)
+
+    @property
+    def state_slots(self) -> int:
+        return self.sequences + self.extra_states
 
     @property
     def pages_per_sequence(self) -> int:

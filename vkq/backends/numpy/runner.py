@@ -93,9 +93,7 @@ class NumpyRunner:
             fed = np.array(tokens, np.int32).clip(0)  # one row's NOT_FINITE must not stop the rest
             yield tokens
             if remaining:
-                self.forward(
-                    Step(fed, step.sequences[rows], step.positions[rows] + 1, step.page_table)
-                )
+                self.forward(step.following(rows, fed))
                 rows = list(range(len(rows)))
 
     def close(self) -> None:
