@@ -7,8 +7,20 @@ import stat
 import pytest
 from click.testing import CliRunner
 
-from terminals import CTRL_C, CTRL_D, ENTER, FOREVER, HANG, UP, Terminal, copy_model, pasted
+from terminals import (
+    CTRL_C,
+    CTRL_D,
+    ENTER,
+    FOREVER,
+    HANG,
+    THINKING,
+    UP,
+    Terminal,
+    copy_model,
+    pasted,
+)
 from vkq.cli import main
+from vkq.engine import Engine
 
 NUMPY = "--backend", "numpy"
 
@@ -57,12 +69,13 @@ def test_editing_and_a_history_that_survives_a_restart(model, tmp_path, history)
     assert contents(tmp_path / "second.json", "user") == ["/usr is what?"]
 
 
-def test_answers_are_markdown_and_can_be_stopped(model, tmp_path):
+def test_answers_are_markdown_and_can_be_stopped(tmp_path):
+    model = copy_model(tmp_path / "model", THINKING)
     code = [f"line {n}" for n in range(30)]  # taller than the screen
     answers = [
         "## Title\n\nA **bold** List<int>,\nand a verse\n\n- one\n- two\n\n"
         + "\n".join(["```", *code, "```", "", "[link](http://a/b) \x1b]0;x <http://c/%1b]0;y>"]),
-        "Half an answer" + HANG,
+        "<think>\nLet me *see*\x1b\n</think>\n\nHalf an answer" + HANG,
         "So it goes. " + FOREVER,
     ]
     with Terminal("chat", model, *NUMPY, answers=answers) as terminal:
@@ -75,6 +88,8 @@ def test_answers_are_markdown_and_can_be_stopped(model, tmp_path):
 
         terminal.send("b" + ENTER)
         terminal.wait_for("Half an answer")  # so it is drawn before it ends
+        assert terminal.lines[-4:] == ["> b", r"Let me *see*\x1b", "", "Half an answer"]
+        assert "".join(re.findall("\x1b\\[2m(.*?)\x1b\\[0m", terminal.raw)) == r"Let me *see*\x1b"
         terminal.send(CTRL_C)
         assert "keeps repeating itself" in terminal.say("c")[-2]
         assert terminal.lines.count("Half an answer") == 1
@@ -97,6 +112,17 @@ def test_the_system_message_is_shown_set_and_dropped(model):
     assert re.search("be very brief.*the model's own", said, re.DOTALL)
     with_one, without = map(int, re.findall(r"Prompt: (\d+)", said))
     assert with_one > without
+
+
+def test_think_switches_what_the_template_is_told(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "stream", lambda engine, request: (t for t in request.tokens))
+    thinker = copy_model(tmp_path / "thinker", THINKING.replace("<think></think>", "off"))
+    steps = "/think", "/think", "/think high", "/think hard", "/think off"
+    lines = [line for step in steps for line in (step, "/clear", "a")]
+    result = piped(thinker, "a", *lines)
+    assert result.stdout.split() == ["a", "a", "off", "a", *["a", "high"] * 2, "a", "off"]
+    assert "not 'hard'" in result.stderr
+    assert "no switch for thinking" in piped(model, "/think").stderr
 
 
 def test_forgotten_turns_are_still_saved(model, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import vkq
-from terminals import FOREVER, Terminal, copy_model
+from terminals import FOREVER, THINKING, Terminal, copy_model
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.cli import main
 from vkq.cli.repetition import RepetitionDetector
@@ -71,6 +71,19 @@ def test_the_default_context_makes_room_for_the_prompt(model, parrot, monkeypatc
     assert "--context above 5010 (at most 40960)" in refusal
     refusal = run(model, "#" * 50000, "--raw", status=1).stderr
     assert "at most 40960" in refusal and "--context" not in refusal
+
+
+def test_thoughts_stay_out_of_the_result(model, parrot, tmp_path):
+    thinker, said = copy_model(tmp_path / "thinker", THINKING), "<think>hm</think>four"
+    result = run(thinker, said)
+    assert result.stdout.strip() == "four" and "\nhm\n\n" in result.stderr
+    report = json.loads(run(thinker, said, "--json", "--reasoning-effort", "low").stdout)
+    assert (report["reasoning"], report["text"]) == ("hm", "four\nlow")
+    sizes = [json.loads(run(thinker, "a", "--json", o).stdout) for o in ("--think", "--no-think")]
+    assert sizes[0]["prompt_tokens"] < sizes[1]["prompt_tokens"]
+    assert "still thinking" in run(thinker, "<think>hm").stderr
+    assert "no switch" in run(model, "a", "--think").stderr
+    assert "--raw" in run(thinker, "a", "--raw", "--no-think", status=1).stderr
 
 
 def test_a_program_gets_the_answer_as_it_is(model, parrot):

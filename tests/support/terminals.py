@@ -14,14 +14,18 @@ from environment import DATA
 
 ENTER, UP, CTRL_C, CTRL_D = "\r", "\x1b[A", "\x03", "\x04"
 FOREVER, HANG = "<forever>", "<hang>"  # at the end of an answer: say it for ever, or then wait
+THINKING = """{% for m in messages %}{{ m.content }}
+{% endfor %}{{ "<think></think>" if enable_thinking is false else reasoning_effort }}"""
 
 
-def copy_model(folder):
+def copy_model(folder, template=None):
     """A tiny model with a chat template and a long context, made without PyTorch."""
     path = shutil.copytree(DATA / "saved-v1", folder) / "config.json"
     config = json.loads(path.read_text()) | {"max_position_embeddings": 40960}
     del config["quantization_config"]["checksums"]["config.json"]
     path.write_text(json.dumps(config))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
     return folder
 
 

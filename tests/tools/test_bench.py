@@ -158,7 +158,7 @@ def test_overlap_warns_of_noise(monkeypatch, jitter, warned):
 
     monkeypatch.setattr(Comparison, "measure", measure)
     done = vkq("bench overlap --quick")
-    assert ("noise swamps 18 of the 18" in done.stderr) == ("noisy" in done.stdout) == warned
+    assert ("noise swamps 18 of the 18" in done.stderr) == ("×?" in done.stdout) == warned
     assert done.exit_code == 0
 
 

@@ -3,16 +3,23 @@
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import click
 
 from vkq.cli.repetition import RepetitionDetector
+from vkq.cli.screen import printable
 from vkq.cli.terminal import note, write
 from vkq.errors import InputError
+from vkq.text.reply import Reply
 
 if TYPE_CHECKING:
     from vkq.api.loader import Loader
     from vkq.api.model import Model
 
+Prompt = str | list[dict[str, str]]
 Writer = Callable[[], AbstractContextManager[Callable[[str], None]]]
 
 
@@ -33,28 +40,67 @@ def check_length(length: int, loader: "Loader") -> None:
         )
 
 
+def think_switch(loader: "Loader") -> bool | None:
+    """Whether the model thinks unless it is told. None if telling it changes nothing."""
+    if not loader.tokenizer.has_chat_template:
+        return None
+    encode = partial(loader.encode, [{"role": "user", "content": "a"}])
+    return None if encode(True) == encode(False) else encode(None) != encode(False)
+
+
+def note_idle_think(loader: "Loader", think: bool | str | None) -> None:
+    if think is not None and think_switch(loader) is None:
+        note("This model's chat template has no switch for thinking")
+
+
+def ask(model: "Model", prompt: Prompt, generation: dict[str, Any]) -> Generator[Reply, None, None]:
+    """The answer's pieces. A mistake in the request is raised by this call."""
+    if isinstance(prompt, str):
+        return _as_replies(model.generate(prompt, **generation | {"think": None}))
+    return model.stream_chat(prompt, **generation)
+
+
+def _as_replies(pieces: Generator[str, None, None]) -> Generator[Reply, None, None]:
+    with closing(pieces):
+        yield from map(Reply, pieces)
+
+
 @contextmanager
 def plain_writer() -> Iterator[Callable[[str], None]]:
     yield write
     write("\n")
 
 
-def stream(
-    pieces: Generator[str, None, None], shown: list[str], writer: Writer = plain_writer
-) -> None:
-    """Prints an answer. `shown` keeps what was printed, even if Ctrl-C cuts it short.
+@contextmanager
+def _thought_writer() -> Iterator[Callable[[str], None]]:
+    yield lambda text: click.secho(printable(text), dim=True, err=True, nl=False)
+    note("\n")
 
-    On a terminal it stops an answer that loops. A program gets all that the model writes.
+
+def stream(
+    pieces: Generator[Reply, None, None], shown: list[Reply], writer: Writer = plain_writer
+) -> None:
+    """Prints an answer, and its thoughts dimmed on standard error.
+
+    `shown` keeps what was printed, even if Ctrl-C cuts it short. On a terminal, an answer that
+    loops is stopped. A program gets all that the model writes.
     """
     detector, loops = RepetitionDetector(), False
-    with closing(pieces), writer() as show:
-        for piece in pieces:
-            shown.append(piece)
-            show(piece)
-            if loops := sys.stdout.isatty() and detector.push(piece):
-                break
-    if loops:
-        note("Stopped, as the answer keeps repeating itself: try --repeat-penalty 1.1")
+    with closing(pieces):
+        for is_thought, run in groupby(pieces, lambda piece: bool(piece.reasoning)):
+            with (_thought_writer if is_thought else writer)() as show:
+                for piece in run:
+                    shown.append(piece)
+                    show(text := piece.reasoning or piece.content)
+                    if loops := sys.stdout.isatty() and detector.push(text):
+                        break
+            if loops:
+                note("Stopped, as the answer keeps repeating itself: try --repeat-penalty 1.1")
+                return
+    if not shown or shown[-1].reasoning:
+        write("\n")  # so that every answer ends a line
+    if shown and shown[-1].reasoning:
+        note("The model was still thinking: allow it more tokens, or use --no-think")
 
 
 def note_statistics(model: "Model", max_context: int) -> None:

@@ -149,7 +149,7 @@ def _warn_of_noise(results: "list[Result]", rounds: int) -> None:
         note(f"Warning: so few rounds cannot tell a gain from noise: use -r {MIN_ROUNDS} or more")
     elif noisy := sum(result.noisy for result in results):
         note(
-            f"Warning: noise swamps {noisy} of the {len(results)} results, so do not quote them: "
+            f"Warning: noise swamps {noisy} of the {len(results)} results, marked ?: "
             f"stop whatever else uses this machine, or raise -r from {rounds}"
         )
 
@@ -163,10 +163,11 @@ def _print_results(work: str, results: "list[Result]") -> None:
 def _print_pairs(size: int, pairs: "dict[tuple[str, str], Result]") -> None:
     cells = {modes: "{} ({}), {}".format(*_gain(result)) for modes, result in pairs.items()}
     rows = [[first, *(cells[first, other] for other in FOUR_PIPELINES)] for first in FOUR_PIPELINES]
-    print_table([f"pairs, N = {size:,}: overlap (spread), speed-up", *FOUR_PIPELINES], rows)
+    click.echo(f"pairs, N = {size:,}: overlap (spread), speed-up")
+    print_table(["", *FOUR_PIPELINES], rows)
     click.echo()
 
 
 def _gain(result: "Result") -> list[str]:
-    speed_up = f"{'noisy ' * result.noisy}{result.speed_up:.2f}×"
+    speed_up = f"{result.speed_up:.2f}×{'?' if result.noisy else ' '}"
     return [f"{result.overlap:.1%}", f"{result.spread:.1%}", speed_up]

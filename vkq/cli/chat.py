@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vkq.cli import options
-from vkq.cli.answers import Writer, check_length, note_statistics, opening, plain_writer, stream
-from vkq.cli.conversation import Conversation, Message
+from vkq.cli import answers, options
+from vkq.cli.conversation import Conversation
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_lines, note, write
 from vkq.errors import InputError
+from vkq.text.reply import Reply
 
 if TYPE_CHECKING:
     from vkq.api.loader import Loader
@@ -23,15 +23,17 @@ if TYPE_CHECKING:
 _ANSWER_ROOM = 256  # tokens of context that old turns give up for an answer
 _COMMAND = re.compile(r"(/[a-z]+|/\?)(?:\s+(.*))?", re.DOTALL)
 _HELP = """\
-/system [TEXT]   Set the system message, or show it. `/system default` gives the model's own.
-/save FILE       Write the conversation as JSON.
-/load FILE       Go on from a saved conversation.
-/clear           Start afresh.
-/help            Show this.
-/exit            Leave, as Ctrl-D does.
-Alt-Enter adds a line. Up and Ctrl-R find earlier messages. Ctrl-C stops an answer, or clears
-the line. A second slash, as in //help, sends a command to the model."""
+/system [TEXT]  Show or set the system message, or go back to `default`.
+/think [HOW]    Switch thinking, or set it: on, off, low, medium or high.
+/save FILE      Write the conversation as JSON.
+/load FILE      Go on from a saved conversation.
+/clear          Start afresh.
+/help           Show this. Typed as //help, a command goes to the model.
+/exit           Leave, as Ctrl-D does.
+Alt-Enter adds a line. Up and Ctrl-R find earlier messages.
+Ctrl-C stops an answer, or clears the line."""
 _COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
+_THINK: dict[str, bool | str] = {"on": True, "off": False} | {e: e for e in options.EFFORTS}
 _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
 
 
@@ -49,6 +51,7 @@ def chat(model: str, system: str | None, **settings: Any) -> None:
     with open_loader(model, **settings) as loader:
         if not loader.tokenizer.has_chat_template:
             note("This model has no chat template, so it continues the conversation as raw text")
+        answers.note_idle_think(loader, generation["think"])
         start(loader)
         _Chat(loader, Conversation(system), generation).run()
 
@@ -95,6 +98,8 @@ class _Chat:
             # A paste or a sentence may happen to begin like a command. A typo is one word.
             if command == "/system" or (command in ("/save", "/load") and "\n" not in text):
                 return command, argument
+            if command == "/think" and len(argument.split()) == 1:
+                return command, argument
             if not argument and (command in _COMMANDS or self._typed):
                 return command, ""
         if self._typed and message.startswith("//") and _COMMAND.fullmatch(text[1:]):
@@ -113,6 +118,8 @@ class _Chat:
             case "/system", text:
                 conversation.system = None if text == "default" else text
                 note("The system message is set")
+            case "/think", how:
+                self._set_think(how)
             case "/save" | "/load", "":
                 raise InputError(f"name a file, as in {command} chat.json")
             case "/save", name:
@@ -124,23 +131,33 @@ class _Chat:
             case _:
                 raise InputError(f"there is no {command}: /help lists the commands")
 
+    def _set_think(self, how: str) -> None:
+        if how and how not in _THINK:
+            raise InputError(f"/think takes {', '.join(_THINK)} or nothing, not {how!r}")
+        by_default, now = answers.think_switch(self._loader), self._generation["think"]
+        if by_default is None:
+            raise InputError("this model's chat template has no switch for thinking")
+        how = how or ("off" if (by_default if now is None else now) else "on")
+        self._generation["think"] = _THINK[how]
+        note(f"Thinking is {how}")
+
     def _answer(self, text: str) -> None:
         """Prints the answer and remembers the turn. A message that is refused changes nothing."""
         before = self._conversation
         after = self._fitted(
             replace(before, turns=[*before.turns, {"role": "user", "content": text}])
         )
-        pieces = self._model.generate(self._prompt(after), **self._generation)
+        pieces = answers.ask(self._model, self._prompt(after), self._generation)
         if forgotten := after.forgotten - before.forgotten:
             note(f"The context is full, so the oldest messages are forgotten ({forgotten})")
-        shown: list[str] = []
+        shown: list[Reply] = []
         try:
-            stream(pieces, shown, self._writer())
+            answers.stream(pieces, shown, self._writer())
         except KeyboardInterrupt:
             write("\n")
-        after.turns.append({"role": "assistant", "content": "".join(shown)})
+        after.turns.append(Reply.joined(shown).message)
         self._conversation = after
-        note_statistics(self._model, self._loader.max_context)
+        answers.note_statistics(self._model, self._loader.max_context)
 
     def _fitted(self, conversation: Conversation) -> Conversation:
         """The conversation, with as few of its oldest turns forgotten as leave room to answer."""
@@ -149,21 +166,23 @@ class _Chat:
         later = range(conversation.forgotten + 1, len(turns))
         for first in [conversation.forgotten, *(i for i in later if turns[i]["role"] == "user")]:
             conversation = replace(conversation, forgotten=first)
-            length = len(self._model.encode(self._prompt(conversation)))
+            length = len(self._loader.encode(self._prompt(conversation), self._generation["think"]))
             if length + room <= context:
                 break
-        check_length(length, self._loader)
+        answers.check_length(length, self._loader)
         return conversation
 
-    def _prompt(self, conversation: Conversation) -> str | list[Message]:
-        messages = opening(conversation.system) + conversation.turns[conversation.forgotten :]
+    def _prompt(self, conversation: Conversation) -> answers.Prompt:
+        messages = (
+            answers.opening(conversation.system) + conversation.turns[conversation.forgotten :]
+        )
         if self._templated:
             return messages
         return "".join(m["content"] + ("" if m["role"] == "user" else "\n") for m in messages)
 
-    def _writer(self) -> Writer:
+    def _writer(self) -> answers.Writer:
         if not (self._templated and sys.stdout.isatty()):
-            return plain_writer
+            return answers.plain_writer
         from vkq.cli.markdown import markdown_writer
 
         return markdown_writer

@@ -9,6 +9,7 @@ import click
 from vkq.backends import BACKENDS
 from vkq.backends.spirv.capabilities import TIER_FEATURES
 from vkq.backends.spirv.profiles import DEVICE_CLASSES
+from vkq.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -127,10 +128,21 @@ def _sampling_option(name: str, default: float, meaning: str) -> Callable[[Comma
     return click.option(name, type=type(default), help=text)
 
 
+EFFORTS = ("low", "medium", "high")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
 
 generation_options = _together(
     click.option("--system", help="A system message to open the conversation."),
+    click.option(
+        "--think/--no-think",
+        default=None,
+        help="Have a reasoning model think before it answers, or not.  [default: the model's]",
+    ),
+    click.option(
+        "--reasoning-effort",
+        type=click.Choice(EFFORTS),
+        help="How hard to think, if the model can be told.",
+    ),
     click.option("--max-tokens", "-n", type=int, help="Most tokens in an answer."),
     _sampling_option("--temperature", 0.8, "0 is greedy."),
     _sampling_option("--top-k", 40, "0 is off."),
@@ -146,7 +158,11 @@ def take_generation(options: dict[str, Any]) -> dict[str, Any]:
     """Move the keywords of `Model.generate` out of a command's options, and check them now."""
     from vkq.engine import checks
 
-    taken = {name: options.pop(name) for name in (*SAMPLING, "max_tokens", "stop")}
+    taken = {name: options.pop(name) for name in (*SAMPLING, "max_tokens", "stop", "think")}
+    if effort := options.pop("reasoning_effort"):
+        if taken["think"] is False:
+            raise InputError("--reasoning-effort turns thinking on: drop it, or --no-think")
+        taken["think"] = effort
     checks.sampling_or_defaults({name: taken[name] for name in SAMPLING}, {})
     checks.stop_strings(taken["stop"])
     if taken["max_tokens"] is not None:

@@ -11,11 +11,20 @@ from typing import Any
 import click
 
 from vkq.cli import options
-from vkq.cli.answers import check_length, note_statistics, opening, stream
+from vkq.cli.answers import (
+    Prompt,
+    ask,
+    check_length,
+    note_idle_think,
+    note_statistics,
+    opening,
+    stream,
+)
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_text, note, print_json
 from vkq.cli.tracing import check_tracing, trace_option
 from vkq.errors import InputError
+from vkq.text.reply import Reply
 
 
 @click.command()
@@ -52,17 +61,19 @@ def run(
     from vkq.api.model import Model
 
     generation = options.take_generation(settings)
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw turns off: drop one")
+    for name, value in ("--system", system), ("--think", generation["think"]):
+        if raw and value is not None:
+            raise InputError(f"{name} needs the chat template, which --raw turns off: drop one")
     text = _whole_prompt(prompt, files)
     with open_loader(model, **settings) as loader:
-        request: str | list[dict[str, str]] = text
+        request: Prompt = text
         if not raw and loader.tokenizer.has_chat_template:
             request = [*opening(system), {"role": "user", "content": text}]
         elif not raw:
             note("This model has no chat template, so it continues the prompt as raw text")
             request = text if system is None else f"{system}\n\n{text}"
-        length = len(loader.encode(request))
+        note_idle_think(loader, generation["think"])
+        length = len(loader.encode(request, generation["think"]))
         loader.make_room(length)
         check_length(length, loader)
         check_tracing(trace, loader.backend)
@@ -72,9 +83,11 @@ def run(
             )
         engine = start(loader)
         loaded = Model(loader)
-        pieces = loaded.generate(request, **generation)
+        pieces = ask(loaded, request, generation)
         if as_json:
-            result = {"text": "".join(pieces), "backend": loaded.backend, "device": loaded.device}
+            reply = Reply.joined(pieces)
+            result = {"text": reply.content, "reasoning": reply.reasoning}
+            result |= {"backend": loaded.backend, "device": loaded.device}
             statistics = asdict(loaded.statistics) if loaded.statistics else {}
             print_json({**result, "bits_per_weight": loaded.bits_per_weight, **statistics})
         else:
