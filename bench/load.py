@@ -1,9 +1,7 @@
 """Time and host memory to load a model onto a Vulkan device. Linux only.
 
-    python bench/load.py MODEL
-    python bench/load.py --shape llama-8b
-
-docs/results.md has the results.
+python bench/load.py MODEL
+python bench/load.py --shape llama-8b
 """
 
 import json

@@ -126,12 +126,6 @@ def cpu(run: Run) -> Rows:
 
 
 @benchmark
-def loading(run: Run) -> Rows:
-    """Time and host memory to load a model. Linux only."""
-    yield {"model": "Llama 8B, Q4_0 GGUF"} | run.script("load.py --shape llama-8b")
-
-
-@benchmark
 def batching(run: Run) -> Rows:
     """Throughput by batch size, and the cost of HTTP. Needs the serve extra."""
     result = run.script("serving.py --shape llama-8b --mode quaternary --only batch --only http")
