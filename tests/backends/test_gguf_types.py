@@ -4,22 +4,27 @@ Compiling takes about a second a kernel, so without a GPU each kernel meets only
 their own way through it.
 """
 
+import threading
 from contextlib import closing
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 
 from environment import ON_GPU
+from every_format import norm, rotary
 from gguf_blocks import EXACT, encode
 from gguf_files import tensors_of, write_gguf
 from matrices import relative_error
 from running import NUMPY, logits_in_steps
+from vkq import pack
 from vkq.backends.base import CacheShape
 from vkq.backends.cuda import tuned
 from vkq.backends.cuda.tiles import HalfTiles
 from vkq.backends.spirv.launches import candidates
 from vkq.backends.spirv.tiles import default_configs
+from vkq.backends.vulkan import VulkanBackend, find_device
 from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.dispatch import repack
 from vkq.errors import ModelError
@@ -169,6 +174,18 @@ def test_prefill_half_with_other_tiles(open_vulkan, layer, monkeypatch, setting,
     assert_product(backend, *layer("Q5_1", columns, rows=230), 40, rounds=False)
 
 
+def test_packed_weights_past_the_range_of_f16_stay_finite(open_vulkan, monkeypatch):
+    def choose(problem, caps):
+        return min(default_configs(problem, caps), key=lambda c: c.pipeline != "prefill_half")
+
+    backend = open_vulkan("matrix")
+    monkeypatch.setattr(backend, "choose", choose)
+    for scale in 256, 300:
+        matrix = pack(np.full((32, 64), 255), "bipolar8", scales=np.full((32, 2), scale, "f2"))
+        got = backend.project(np.ones((40, 64), "f4"), Projection("w", matrix, InputTransform()))
+        np.testing.assert_allclose(got, 64 * 255 * scale, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kernel", "tokens", "kind"),
     cases(
@@ -208,3 +225,45 @@ def test_q_k_and_v_of_two_types_share_a_wave(backend, layer):
     with closing(backend.load(graph, CacheShape(1, 64, 1))) as runner:
         waves = runner.waves("decode", 1)
     assert max(sum(t.constants.get("EPILOGUE") == ROPE_STORE for t in wave) for wave in waves) == 2
+
+
+@pytest.mark.parametrize("device", ["vulkan", "cuda"])
+def test_two_types_meet_head_norms_a_bias_an_8_bit_cache_and_shards(
+    request, layer, monkeypatch, device
+):
+    """Queries and keys are cut from one tensor, as Phi's are. Each shard has the vector table."""
+    rng, g, angles = np.random.default_rng(0), Builder(), rotary(16)
+    whole, values = layer("IQ3_XXS", 256, 256 + 64)[0], layer("Q6_K", 256, 64)[0]
+    bias = rng.normal(size=whole.rows).astype(np.float32)
+    parts = [
+        replace(whole, matrix=whole.matrix.row_slice(top, end), bias=bias[top:end])
+        for top, end in [(0, 256), (256, 320)]
+    ]
+    x = g.embed(layer("Q8_0", 256)[0], 256)
+    for _ in g.layers(1):
+        q, k = (norm(rng, x.matmul(part), 32).rope(angles, 32) for part in parts)
+        x = q.attend(k, x.matmul(values), 32)
+    graph, steps = g.graph(x * -1.0, 64), (range(3), [1, 1, 1], 8)
+    if device == "cuda":
+        got = logits_in_steps(request.getfixturevalue("cuda"), graph, *steps)
+    else:
+        monkeypatch.setattr(repack, "_rows_at_once", lambda whole: 64)
+        caps = replace(find_device().capabilities.up_to("dot"), binding_bytes=20 << 10)
+        assert whole.matrix.nbytes > caps.binding_bytes
+        with closing(VulkanBackend(find_device(), caps)) as backend:
+            got = logits_in_steps(backend, graph, *steps)
+    assert relative_error(got, logits_in_steps(NUMPY, graph, *steps)) < 5e-3
+
+
+def test_a_damaged_file_leaves_nothing_on_the_device(layer, driver, cuda, monkeypatch):
+    graph, threads = table_graph(layer("Q4_0", damage=18 * 700)[0]), threading.active_count()
+    taken, allocate, release = set(), cuda.gpu.allocate, cuda.gpu.release
+    monkeypatch.setattr(cuda.gpu, "allocate", lambda n: taken.add(at := allocate(n)) or at)
+    monkeypatch.setattr(cuda.gpu, "release", lambda at: taken.discard(at) or release(at))
+    with closing(VulkanBackend(find_device())) as vulkan:
+        for backend in vulkan, cuda:
+            with pytest.raises(ModelError, match="holds NaN"):
+                backend.load(graph, CacheShape(1, 64, 1))
+        assert driver.live["Memory"] == 1  # the staging buffer, which the backend keeps
+    assert not taken and not driver.leaked
+    assert threading.active_count() <= threads

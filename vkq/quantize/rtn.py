@@ -23,6 +23,7 @@ from vkq.quantize.matrices import native_mode, quantize_matrix
 from vkq.quantize.plan import Plan, head_group, plan_for_budget, plan_for_mode, uniform_mode
 from vkq.quantize.smoothing import smoothing_for
 from vkq.quantize.summary import describe
+from vkq.weights.layout import raw_of
 from vkq.weights.modes import mode_named
 from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode
 from vkq.weights.transform import InputTransform
@@ -126,6 +127,8 @@ def _has_mode(matrix: Matrix, plan: Plan) -> bool:
 
 
 def _planes(matrix: Matrix) -> int:
+    if raw := raw_of(matrix):  # a table's codes are narrower than the values that they stand for
+        return raw.format.stored_planes
     if isinstance(matrix, LowBitMatrix):
         return max(mode.planes for mode in matrix.modes_used)
     return AS_STORED

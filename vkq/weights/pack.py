@@ -12,6 +12,7 @@ from vkq.weights.packed import BLOCK_ROWS, GROUPS, WHOLE_ROW, PackedMatrix, bloc
 
 _NARROWEST_FIRST = sorted(MODES, key=lambda mode: mode.planes)
 _CODES_AT_ONCE = 1 << 20  # keeps the temporaries of bit-slicing in the CPU's cache
+_MAX_HALF_SCALE = 256  # a kernel may unpack weights with f16 scales to f16, and values reach 255
 
 
 def pack(
@@ -137,8 +138,9 @@ def _mixed_codes(values: np.ndarray, ids: np.ndarray, width: int) -> np.ndarray:
 def _scale_table(scales: ArrayLike, shape: tuple[int, ...]) -> tuple[int, np.ndarray]:
     rows, columns = shape
     table = as_numbers(scales, "scales")
+    narrow = table.dtype == np.float16 and (np.abs(table) <= _MAX_HALF_SCALE).all()
     with np.errstate(over="ignore"):
-        table = table.astype(np.float16 if table.dtype == np.float16 else np.float32)
+        table = table.astype(np.float16 if narrow else np.float32)
     if not np.isfinite(table).all():
         raise InputError("scales must be finite in float32")
     if table.shape in ((), (1,), (rows,), (rows, 1)):

@@ -1,4 +1,6 @@
 import shutil
+from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,10 +10,13 @@ from transformers import AutoTokenizer
 import vkq
 from gguf_blocks import EXACT, FLOATS, Stored, encode, lay_out
 from gguf_files import bpe_metadata, convert, llama3_pattern, split_by, train_bpe
+from running import graph_of
 from tiny_models import VOCABULARY, write_llama, write_model
 from vkq.backends.base import Sampling
 from vkq.errors import ModelError
 from vkq.models import open_checkpoint
+from vkq.tools.plots.mode_map import plot_modes
+from vkq.tools.tune.model import tune_model
 
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # K types have blocks of 256
@@ -85,6 +90,29 @@ def test_logits_in_each_type(wide_llama, path, kind, caplog):
 def test_logits_of_each_architecture(tmp_path, path, model_type, settings, kind):
     converted = convert(write_model(tmp_path, model_type, tokenizer=False, **settings), kind)
     assert_logits(converted.write(path), converted)
+
+
+def test_a_code_table_counts_as_wide_as_it_is_stored(wide_llama, path):
+    file = convert(wide_llama, "IQ2_XXS").write(path)
+    stored, four, one = (graph_of(file, head_bits=bits) for bits in (16, 4, 1))
+    sizes = [graph.vocabulary_projections()[-1].matrix.nbytes for graph in (stored, four, one)]
+    assert sizes[0] == sizes[1] > sizes[2]
+    plot_modes(path.with_suffix(".svg"), stored, "title")
+    assert "code table" in path.with_suffix(".svg").read_text()
+
+
+def test_tuning_names_each_matrix_by_its_own_type(wide_llama, path):
+    kinds = defaultdict(lambda: "Q4_K", attn_v="Q6_K", ffn_gate="IQ2_XXS", ffn_up="IQ2_XXS")
+    graph = graph_of(convert(wide_llama, kinds, vocabulary_kind="Q6_K").write(path))
+    found = SimpleNamespace(tokens=1), SimpleNamespace(best=None)
+    tuner = SimpleNamespace(search=lambda *_: found, cache=SimpleNamespace(remember=lambda *_: 0))
+    assert [tuned.name for tuned in tune_model(tuner, graph, [1])] == [
+        "bipolar4 384x256",
+        "bipolar6 128x256",
+        "bipolar4 256x256",
+        "IQ2_XXS 512x256",
+        "head 300x256",
+    ]
 
 
 def test_rope_pairs_the_same_rows_as_in_safetensors(wide_llama, path):

@@ -8,15 +8,16 @@ import numpy as np
 from vkq.graph.graph import Graph
 from vkq.tools.plots.saving import save_figure
 from vkq.weights.dense import DenseMatrix
+from vkq.weights.layout import raw_of
 from vkq.weights.modes import MODES
 from vkq.weights.packed import BLOCK_ROWS, ceil_div
 from vkq.weights.projection import Matrix
 from vkq.weights.sq import SqMatrix
 
-_NAMES = [*(mode.name for mode in MODES), "float", "SQ-format"]  # by id
+_NAMES = [*(mode.name for mode in MODES), "float", "SQ-format", "code table"]  # by id
 _COLORS = (
     *("#d7191c", "#c51b8a", "#8c510a", "#d7191c", "#fdae61", "#abd9e9"),
-    *("#2c7bb6", "#1a9850", "#542788", "#003c30", "#000000", "#bbbbbb", "#e6c700"),
+    *("#2c7bb6", "#1a9850", "#542788", "#003c30", "#000000", "#bbbbbb", "#e6c700", "#35978f"),
 )
 _GAP = len(_NAMES)
 
@@ -55,7 +56,13 @@ def plot_modes(path: Path, graph: Graph, title: str) -> None:
 
 
 def _ids(matrix: Matrix) -> np.ndarray:
-    if not isinstance(matrix, DenseMatrix | SqMatrix):
+    if (raw := raw_of(matrix)) and raw.format.code_planes:
+        name = "code table"  # its mode is that of the table's values, and says nothing of its size
+    elif isinstance(matrix, DenseMatrix):
+        name = "float"
+    elif isinstance(matrix, SqMatrix):
+        name = "SQ-format"
+    else:
         return matrix.modes
     grid = ceil_div(matrix.shape[0], BLOCK_ROWS), ceil_div(matrix.shape[1], matrix.width)
-    return np.full(grid, len(MODES) + isinstance(matrix, SqMatrix), np.uint8)
+    return np.full(grid, _NAMES.index(name), np.uint8)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vkq.dispatch.steps import MAX_HEAD_ROWS
 from vkq.errors import Error
 from vkq.graph.graph import Graph
-from vkq.quantize import describe
+from vkq.quantize.summary import describe_matrices
 from vkq.tools.tune.search import Outcome, Tuner, distinct_matmuls
 
 
@@ -18,8 +18,8 @@ class Tuned(NamedTuple):
 
 def tune_model(tuner: Tuner, graph: Graph, batches: Sequence[int]) -> Iterator[Tuned]:
     """Searches each matmul at each batch. Results are saved one by one, so Ctrl-C loses none."""
-    modes = "+".join(describe(graph)[1])
     for op, projection in distinct_matmuls(graph):
+        modes = "+".join(describe_matrices([(projection, op.source.width)])[1])
         is_head = op.source is graph.hidden
         name = f"{'head' if is_head else modes} {projection.rows}x{projection.columns}"
         max_batch = MAX_HEAD_ROWS if is_head else max(batches)
