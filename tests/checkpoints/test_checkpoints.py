@@ -221,6 +221,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 def test_hub_failures_name_their_cure(hub):
     assert "check the spelling" in hub.open("owner/typo")
     assert "accept its terms" in hub.open("owner/gated")
+    assert "status 403: check the name" in hub.open("owner/forbidden")
     assert "is not cached" in hub.open("owner/model", HF_HUB_OFFLINE="1")
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     assert "pickled" in hub.open("owner/model")

@@ -41,6 +41,8 @@ class FakeHub(BaseHTTPRequestHandler):
         self.commit = self.COMMITS.get(revision, revision)
         if "owner/gated" in path:
             self.reply(b"", 403, "GatedRepo")
+        elif "owner/forbidden" in path:
+            self.reply(b"", 403)
         elif "owner/model" not in path:
             self.reply(b"", 404, "RepoNotFound")
         elif self.commit not in self.COMMITS.values():

@@ -188,6 +188,12 @@ def _explained(model: HubName, name: str) -> Iterator[None]:
             f"({_first_line(error.__cause__ or error)}): "
             "check the name and the network, and unset HF_HUB_OFFLINE"
         ) from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        cure = (
+            "check the name, or run `hf auth login`" if status in (401, 403) else "try again later"
+        )
+        raise ModelError(f"the hub refused {repo} with status {status}: {cure}") from None
     except Exception as error:  # the hub's transports share no base class
         raise ModelError(
             f"downloading {repo} failed ({_first_line(error)}): "

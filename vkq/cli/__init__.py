@@ -53,7 +53,11 @@ class _Commands(click.Group):
             ctx.exit(_INTERRUPTED)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To begin: vkq chat HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 @click.version_option(package_name="vkq", prog_name="vkq")
 def main() -> None:
     """Run low-bit language models on any Vulkan GPU."""

@@ -35,7 +35,7 @@ for _command in (matmul, overlap, ablation):
     bench.add_command(_command)
 
 
-@bench.command("model")
+@bench.command("model", short_help="Time prefill and decode.")
 @click.argument("model", required=False)
 @shape_option
 @click.option(

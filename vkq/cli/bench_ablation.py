@@ -12,7 +12,7 @@ from vkq.cli.terminal import note, print_json
 from vkq.tools.benchmarks import FOUR_PIPELINES
 
 
-@click.command()
+@click.command(short_help="Time variants of the kernels.")
 @click.option(
     "--size",
     default=4096,

@@ -28,7 +28,7 @@ def _sizes(context: object, option: object, texts: tuple[str, ...]) -> list[tupl
     return [(int(match[1]), int(match[2])) for match in found if match]
 
 
-@click.command()
+@click.command(short_help="Time single matmuls.")
 @click.option(
     "--size",
     "sizes",

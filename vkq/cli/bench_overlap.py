@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ROUNDS_TO_SAVE = 7
 
 
-@click.command()
+@click.command(short_help="Time independent work with and without barriers.")
 @click.argument("model", required=False)
 @shape_option
 @click.option(

@@ -19,7 +19,7 @@ def format_settings(facts: dict[str, Any]) -> str:
     return "\n".join([*lines, f"Activations: {widths}"])
 
 
-@click.command()
+@click.command(short_help="Show a model's size, bits and modes.")
 @click.argument("model")
 @options.weight_options
 @click.option("--plot", type=click.Path(path_type=Path), help="Draw the modes by block to a file.")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vkq.tools.tune.search import Outcome
 
 
-@click.command()
+@click.command(short_help="Find the fastest kernels for this device.")
 @click.argument("model", required=False)
 @shape_option
 @batch_option(1, 8, 64, 512)
