@@ -225,6 +225,7 @@ def test_hub_failures_name_their_cure(hub):
     assert "is not cached" in hub.open("owner/model", HF_HUB_OFFLINE="1")
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     assert "pickled" in hub.open("owner/model")
+    assert "control character" in hub.open("owner/model:\x1b[2J.gguf")
     hub.shutdown()
     hub.server_close()
     assert "the network" in hub.open("owner/other")

@@ -1,6 +1,7 @@
 """`vkq chat`, on a pseudo-terminal and through a pipe."""
 
 import json
+import random
 import re
 import stat
 
@@ -20,6 +21,7 @@ from terminals import (
     pasted,
 )
 from vkq.cli import main
+from vkq.cli.markdown import markdown_writer
 from vkq.engine import Engine
 
 NUMPY = "--backend", "numpy"
@@ -84,6 +86,7 @@ def test_answers_are_markdown_and_can_be_stopped(tmp_path):
             *("Title", "A bold List<int>,", "and a verse", "• one", "• two", *code),
             r"link (http://a/b) \x1b]0;x http://c/\x1b]0;y (http://c/%1b%5D0;y)",
         ]
+        assert set(code) <= set(shown)  # with no margin, so that it can be copied
         assert "\x1b[1mbold" in terminal.raw and "\x1b]" not in terminal.raw
 
         terminal.send("b" + ENTER)
@@ -97,6 +100,25 @@ def test_answers_are_markdown_and_can_be_stopped(tmp_path):
     first, second, third = contents(tmp_path / "chat.json", "assistant")
     assert (first, second) == (answers[0], "Half an answer")
     assert len(third) < 1200
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_markdown_loses_no_word_and_does_not_depend_on_the_pieces(seed, capsys):
+    source = random.Random(seed)
+    blocks = ["@ @\n@", "## @", "1. @\n\n2. @\n   - @", "> @", "<@> *@*", "@\n---"]
+    blocks += ["```py\n@\n\n    @\n```", "| @ | @ |\n|---|---|\n| @ | @ |"]
+    words = iter(range(999))
+    text = re.sub("@", lambda _: f"w{next(words)}x", "\n\n".join(source.choices(blocks, k=8)))
+
+    def drawn(pieces):
+        with markdown_writer() as write:
+            for piece in pieces:
+                write(piece)
+        return [line for line in capsys.readouterr().out.splitlines() if line]
+
+    whole = drawn([text])
+    assert drawn(text) == whole
+    assert re.findall(r"w\d+x", "".join(whole)) == re.findall(r"w\d+x", text)
 
 
 def test_a_loaded_conversation_goes_on_as_the_saved_one_would(model, tmp_path):

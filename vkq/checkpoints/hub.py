@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub. A cached model opens without the network."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -159,6 +160,8 @@ def _explained(model: HubName, name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     repo = model.repo
+    if re.search(r"[\x00-\x1f\x7f-\x9f]", name):  # the hub's progress bar would print it raw
+        raise ModelError(f"{repo} has a control character in the name {name!r}: use another file")
     try:
         yield
     except errors.GatedRepoError:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from itertools import dropwhile
 
 from markdown_it import MarkdownIt
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import CodeBlock, Markdown
+from rich.syntax import Syntax
 from rich.text import Text
 
 from vkq.cli.screen import printable, unguarded_output
@@ -27,6 +28,17 @@ def markdown_writer() -> Iterator[Callable[[str], None]]:
             yield stream.write
         finally:
             stream.finish()
+
+
+class _Code(CodeBlock):
+    """Rich would indent code by a space, which breaks Python that is copied from the screen."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme=self.theme, word_wrap=True)
+
+
+class _Document(Markdown):
+    elements = Markdown.elements | {"fence": _Code, "code_block": _Code}
 
 
 class _Stream:
@@ -71,7 +83,7 @@ class _Stream:
         return Text("\n").join(self._lines(self._growing)[-max(self._console.height - 2, 1) :])
 
     def _lines(self, source: str) -> list[Text]:
-        document = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+        document = _Document("", code_theme="ansi_dark", hyperlinks=False)
         document.parsed = _PARSER.parse(source)
         for token in document.parsed:
             for child in token.children or ():
