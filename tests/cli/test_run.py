@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -60,6 +61,14 @@ def test_a_pipe_beside_a_prompt_is_pointed_out_and_left_unread(model):
     assert "--file -" in first and done.stdout == "kept"
     assert last == "Error: cannot write standard output: No space left on device"
     assert "Traceback" not in done.stderr
+
+
+def test_a_full_disk_is_named_when_a_result_is_printed():
+    with Path("/dev/full").open("w") as full:
+        line = [sys.executable, "-u", "-m", "vkq", "--help"]
+        done = subprocess.run(line, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.stderr == "Error: cannot write standard output: No space left on device\n"
+    assert done.returncode == 1
 
 
 def test_the_default_context_makes_room_for_the_prompt(model, parrot, monkeypatch):

@@ -32,6 +32,8 @@ class _GuardedOutput(io.TextIOBase):
         return self._is_terminal
 
     def write(self, text: str) -> int:
+        if text == "":  # Click probes a stream this way, and would swallow the error
+            return 0
         try:
             self.stream.write(printable(text) if self._is_terminal else text)
             self.stream.flush()
