@@ -11,6 +11,7 @@ from commands import result_of, vkq
 from fake_hub import FakeHub, folder, hub, pristine  # noqa: F401 (fixtures)
 from gguf_files import convert
 from tiny_formats import write_case
+from vkq.files import lock_path, locked
 
 # ruff: noqa: F811 (a fixture's name is also an argument's)
 
@@ -111,6 +112,16 @@ def test_prune_removes_only_what_nothing_would_use(folder, pristine, cache, tmp_
 
     assert len(result_of("cache prune")["entries"]) == 3
     assert listed() == [(str(folder), "quantized", "--head-bits 4"), (None, "unfinished", "recent")]
+
+
+def test_prune_tells_a_killed_run_from_a_slow_one_by_its_lock(cache):
+    killed, slow = (cache / "cuda" / f".{name}.{KEY}.partial" for name in "ab")
+    with locked(slow):
+        for path in killed, lock_path(killed), slow:
+            path.touch()
+        os.utime(slow, (0, 0))
+        result_of("cache prune")
+        assert set(slow.parent.iterdir()) == {slow, lock_path(slow)}
 
 
 def test_a_changed_model_replaces_its_old_copies(folder):

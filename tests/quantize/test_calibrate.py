@@ -1,6 +1,7 @@
 """`vkq quantize`, `vkq compare` and `vkq inspect --plot`, on the NumPy backend."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -21,7 +22,9 @@ from vkq.cli import main
 from vkq.graph.passes.fuse import fuse
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.basis import float_weights
-from vkq.quantize.calibrate import layers, text
+from vkq.quantize.calibrate import job, layers, text
+from vkq.quantize.calibrate.output import Output
+from vkq.quantize.options import QuantizeOptions
 from vkq.tools.plots.mode_map import mode_maps
 from vkq.weights.modes import BINARY, TERNARY
 
@@ -287,6 +290,78 @@ def test_an_earlier_output_survives_a_failure_and_keeps_the_users_files(
     quantize(llama, out, "--bits", 3)
     assert facts("inspect", out)["bits_per_weight"] <= 3
     assert set(files_of(out)) == {*files_of(saved), "README.md"}
+
+
+def test_only_files_that_vkq_wrote_are_replaced_or_deleted(llama, saved, out, tmp_path, caplog):
+    shutil.copytree(saved, out)
+    mine = {"chat_template.jinja": b"{{ messages[0].content }}", "special_tokens_map.json": b"{}"}
+    mine["generation_config.json"] = b'{"temperature": 0.1}'
+    for name, data in mine.items():
+        (out / name).write_bytes(data)
+    before = files_of(out)
+    assert "generation_config.json is not as vkq wrote it" in refusal(llama, out, "--bits", 3)
+    assert files_of(out) == before
+
+    # A model with no tokenizer replaces none of them, and leaves the old tokenizer no use.
+    quantize(write_llama(tmp_path / "bare", tokenizer=False, num_hidden_layers=1), out, "--bits", 3)
+    assert files_of(out).keys() == {*mine, "config.json", "model.safetensors"}
+    assert files_of(out).items() >= mine.items()
+    assert "keeps your chat_template.jinja" in caplog.text
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_second_run_into_one_folder_is_refused(llama, saved, out, monkeypatch, exists):
+    refusals = []
+
+    def with_a_rival(function):
+        def call(*arguments):
+            with pytest.raises(vkq.Error, match="another run") as refused:
+                job.quantize_model(llama, out, QuantizeOptions(bits=6), open_backend("numpy"))
+            refusals.append(refused)
+            return function(*arguments)
+
+        return call
+
+    if exists:  # as a new disk is
+        (out / "lost+found").mkdir(parents=True)
+    for stage in "quantize_layers", "divergence":  # before the model is there, and after
+        monkeypatch.setattr(job, stage, with_a_rival(getattr(job, stage)))
+    quantize(llama, out, "--bits", 4)
+    if exists:
+        (out / "lost+found").rmdir()
+    assert len(refusals) == 2 and files_of(out) == files_of(saved)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_a_run_stopped_as_it_moved_its_files_in_is_completed(saved, out):
+    draft = shutil.copytree(saved, out / ".vkq-partial" / "model")
+    (draft.parent / "written-by-vkq").touch()
+    (draft / "tokenizer.json").rename(out / "tokenizer.json")
+    output = Output(out)
+    with output.reserved(files_of(saved)):
+        output.end()
+    assert files_of(out) == files_of(saved)
+
+
+def test_a_source_that_changes_meanwhile_is_named_and_nothing_is_saved(
+    llama, tmp_path, out, monkeypatch
+):
+    source, fit_layer = shutil.copytree(llama, tmp_path / "source"), layers.fit_layer
+
+    def fit_and_cut(*arguments):
+        fitted = fit_layer(*arguments)
+        os.truncate(source / "model.safetensors", 0)
+        return fitted
+
+    monkeypatch.setattr(layers, "fit_layer", fit_and_cut)
+    assert "model.safetensors changed while" in refusal(source, out, "--bits", 4)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["x.gguf", "x.GGUF", "x.safetensors"])
+def test_a_files_name_does_not_become_a_folder(llama, tmp_path, name):
+    assert f"use -o {tmp_path / 'x'}\n" in refusal(llama, tmp_path / name, "--bits", 4)
+    assert not any(tmp_path.iterdir())
 
 
 def test_other_folders_are_never_written(llama, saved, tmp_path):

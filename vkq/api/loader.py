@@ -37,7 +37,7 @@ class Loader:
         # The backend opens first, as a download takes longer to fail.
         self.backend = open_backend(options.backend, options.device, options.profile)
         try:
-            checkpoint = open_checkpoint(model)
+            self._checkpoint = checkpoint = open_checkpoint(model)
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
             self._origin, self.max_context = checkpoint.origin, self._stored.max_context
@@ -68,13 +68,20 @@ class Loader:
 
     def start(self, progress: Progress | None = None) -> Engine:
         """Quantize if asked to, and put the weights on the device."""
+        checkpoint = self._checkpoint
         try:
-            graph = self.options.quantize(self._stored, self._fingerprint, progress, self._origin)
-            fitting = self._fit_context(graph, with_weights=True)
-            self.context = max(min(self.context, fitting), self._shortest)
-            del self._stored  # lets go of the checkpoint's files
-            self.bits_per_weight, self.modes = describe(graph)
-            self.engine = self._open_engine(graph)
+            with checkpoint.watched():
+                progress = checkpoint.watching(progress or (lambda done, total: None))
+                graph = self.options.quantize(
+                    self._stored, self._fingerprint, progress, self._origin
+                )
+                fitting = self._fit_context(graph, with_weights=True)
+                self.context = max(min(self.context, fitting), self._shortest)
+                self.bits_per_weight, self.modes = describe(graph)
+                self.engine = self._open_engine(graph)
+                # A GPU has its copy by now. The files may be overwritten while the model runs.
+                getattr(self.engine.runner, "copy_weights", lambda: None)()
+            del self._stored, self._checkpoint  # lets go of the checkpoint's files
         except BaseException:
             self.close()
             raise

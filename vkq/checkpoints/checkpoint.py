@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -11,6 +12,7 @@ import numpy as np
 
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.finite import require_finite
+from vkq.checkpoints.stamps import Stamp
 from vkq.errors import ModelError
 from vkq.text.tokenizer import Tokenizer
 from vkq.weights.packed import round_up
@@ -26,6 +28,10 @@ class Weights(Protocol):
 
     @property
     def fingerprint(self) -> str: ...
+
+    @property
+    def stamps(self) -> Collection[Stamp]:
+        """Of the files that are mapped."""
 
     def vector(self, name: str) -> np.ndarray:
         """The tensor, as float32."""
@@ -64,16 +70,36 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the config and of a sample of the weights."""
+        """A hash of the config, of the files' stamps, and of a sample of the weights."""
         identity = json.dumps([self._weights.fingerprint, self.config.values], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Refuses work on weights whose files were written to, before it or during it."""
+        self._require_unchanged()
+        try:
+            yield
+        except Exception:
+            self._require_unchanged()  # the likelier cause
+            raise
+        self._require_unchanged()
+
+    def watching(self, report: Callable[[int, int], None]) -> Callable[[int, int], None]:
+        """`report`, made to end long work soon after the files are written to."""
+
+        def checked(done: int, total: int) -> None:
+            report(done, total)
+            self._require_unchanged()
+
+        return checked
 
     def has(self, name: str) -> bool:
         return name in self._weights.names
 
     def vector(self, name: str, size: int) -> np.ndarray:
         self._use(name)
-        vector = self._weights.vector(name)
+        vector = self._weights.vector(name).copy()  # the file may change while the model runs
         _require_shape(name, vector.shape, (size,))
         require_finite(name, vector)
         self.floats_read[name] = vector
@@ -82,7 +108,7 @@ class Checkpoint:
     def table(self, name: str, rows: int, columns: int) -> np.ndarray:
         """A small matrix that is looked up and never multiplied, as float32."""
         stored = self.projection(name, rows, columns)
-        table = stored.matrix.to_float()
+        table = stored.matrix.to_float().copy()
         require_finite(stored.name, table)
         self.floats_read[stored.name] = table
         return table
@@ -111,6 +137,10 @@ class Checkpoint:
                 f"tensor {unused[0]}{more} is unused by the architecture in {self.config.source}: "
                 "check that the config belongs to these weights"
             )
+
+    def _require_unchanged(self) -> None:
+        for stamp in self._weights.stamps:
+            stamp.require_unchanged()
 
     def _is_no_bias(self, name: str) -> bool:
         """Whether this is a bias of zeros, as AutoGPTQ wrote for layers that have none."""

@@ -1,6 +1,7 @@
 """Opening a checkpoint's files, with errors that say what is wrong with them."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,8 +45,25 @@ def read_config(path: Path, *, optional: bool = False) -> Config:
         return Config({}, str(path))
     try:
         values: Any = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise _not_json(path, error) from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"not JSON: {error}") from None
     if not isinstance(values, dict):
         raise damaged(path, "not a JSON object")
     return Config(values, str(path))
+
+
+def _not_json(path: Path, error: json.JSONDecodeError) -> ModelError:
+    """A file that ends early is a bad download. Any other fault was most likely typed in."""
+    text, at = error.doc, error.pos
+    if not text.strip().startswith("{") or not text[at:].strip() or not text.strip().endswith("}"):
+        return damaged(path, f"not JSON: {error}")
+    # Python 3.13 points at the comma, and older versions at what follows it.
+    comma = re.compile(r",\s*[]}]").match(text, max(text.rfind(",", 0, at + 1), 0))
+    if comma and comma.end() > at:
+        line = text.count("\n", 0, comma.start()) + 1
+        return ModelError(f"{path} is not JSON: remove the trailing comma in line {line}")
+    return ModelError(
+        f"{path} is not JSON: correct line {error.lineno}, column {error.colno} ({error.msg})"
+    )

@@ -12,7 +12,7 @@ from typing import Any
 from vkq.checkpoints import packed_tensors
 from vkq.checkpoints.checkpoint import Checkpoint
 from vkq.checkpoints.config import Config
-from vkq.checkpoints.reading import damaged, open_file
+from vkq.checkpoints.reading import damaged, open_file, read_config
 from vkq.checkpoints.safetensors.float_weights import FloatWeights
 from vkq.checkpoints.safetensors.shards import SINGLE_FILE, Fetch, open_shards
 from vkq.checkpoints.safetensors.tensor_file import map_tensors, write_tensors
@@ -28,14 +28,17 @@ from vkq.weights.projection import Projection
 METHOD = "vkq"
 FORMAT_VERSION = 2  # it adds SQ-format. Other models are written as 1, which older readers open.
 CONFIG = "config.json"
-# The config comes last: it makes a folder a model. Only a user would put added_tokens.json there.
-FILES = (SINGLE_FILE, *(name for name in TOKENIZER_FILES if name != "added_tokens.json"), CONFIG)
 
 _SECTION = "quantization_config"
 
 
 def is_saved(config: Config) -> bool:
     return config.section(_SECTION).values.get("quant_method") == METHOD
+
+
+def file_names(source: Checkpoint) -> set[str]:
+    """The files that `write_saved` makes of this checkpoint."""
+    return {SINGLE_FILE, CONFIG, *(tokenizer_files(source.tokenizer) if source.tokenizer else ())}
 
 
 def write_saved(
@@ -58,6 +61,25 @@ def write_saved(
         file.write(f"{json.dumps(values, indent=2)}\n".encode())
 
 
+def listed_files(config: Config) -> set[str]:
+    """The files of which a saved model's config has checksums."""
+    checksums = config.section(_SECTION).section("checksums")
+    return checksums.values.keys() & {SINGLE_FILE, CONFIG, *TOKENIZER_FILES}
+
+
+def own_files(folder: Path) -> set[str]:
+    """The files of a saved model that vkq wrote, and that nobody has edited since."""
+    config = read_config(folder / CONFIG)
+    checksums = config.section(_SECTION).section("checksums")
+    present = {name for name in listed_files(config) if (folder / name).exists()}
+    # Nobody edits bit-planes, so weights with a wrong checksum are only damaged.
+    return {
+        name
+        for name in present
+        if name == SINGLE_FILE or _checksum(folder, name, config) == checksums.text(name)
+    }
+
+
 def open_saved(folder: Path, config: Config, fetch: Fetch | None) -> Checkpoint:
     settings = config.section(_SECTION)
     if (version := settings.count("format_version")) > FORMAT_VERSION:
@@ -67,15 +89,11 @@ def open_saved(folder: Path, config: Config, fetch: Fetch | None) -> Checkpoint:
         )
     checksums = settings.section("checksums")
     for name in (CONFIG, *TOKENIZER_FILES):
-        if name in checksums.values:
-            found = (
-                _config_checksum(config.values) if name == CONFIG else _file_checksum(folder / name)
+        if name in checksums.values and _checksum(folder, name, config) != checksums.text(name):
+            raise ModelError(
+                f"{folder / name} is damaged (wrong checksum): download it again; or, if you "
+                f'edited it, remove its line from "checksums" in {CONFIG}'
             )
-            if found != checksums.text(name):
-                raise ModelError(
-                    f"{folder / name} is damaged (wrong checksum): download it again; or, if you "
-                    f'edited it, remove its line from "checksums" in {CONFIG}'
-                )
     expected = checksums.text(SINGLE_FILE)
     tokenizer = read_tokenizer(folder, config)
     return Checkpoint(config, tokenizer, lambda: _SavedWeights(folder, fetch, expected))
@@ -103,6 +121,10 @@ class _SavedWeights(FloatWeights):
             return packed_tensors.decode(name, self._index[name], self._arrays)
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(self._path, f"tensor {name}: {error}") from None
+
+
+def _checksum(folder: Path, name: str, config: Config) -> str:
+    return _config_checksum(config.values) if name == CONFIG else _file_checksum(folder / name)
 
 
 def _file_checksum(path: Path) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vkq.files import atomic_write, cache_dir
+from vkq.files import atomic_write, cache_dir, locked
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,8 @@ class TuningCache:
 
     def __init__(self, identity: str, digest: str, tunable: Callable[[str], Tunable]) -> None:
         self.path, self._digest = cache_dir() / "tuned" / f"{identity}.json", digest
-        self._entries: dict[Key, KernelConfig] = {}
-        try:
-            stored = json.loads(self.path.read_bytes())
-            if stored["shaders"] == digest:
-                self._entries = dict(_parse(entry, tunable) for entry in stored["entries"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
-            pass
+        self._tunable = tunable
+        self._entries = self._read()
 
     def nearest(
         self, key: Key, suits: Callable[[KernelConfig, int], object]
@@ -63,13 +58,23 @@ class TuningCache:
         return min(near, key=lambda entry: entry[0])[1] if near else None
 
     def store(self, key: Key, config: KernelConfig) -> None:
-        self._entries[key] = config
-        entries = [
-            {"kind": kind, "size": size, "pipeline": one.pipeline, "settings": dict(one.settings)}
-            for (kind, size), one in self._entries.items()
-        ]
-        with atomic_write(self.path) as file:
-            file.write(json.dumps({"shaders": self._digest, "entries": entries}).encode())
+        with locked(self.path):  # another run may have stored entries of its own meanwhile
+            self._entries = self._entries | self._read() | {key: config}
+            entries = [
+                {"kind": kind, "size": size, "pipeline": c.pipeline, "settings": dict(c.settings)}
+                for (kind, size), c in self._entries.items()
+            ]
+            with atomic_write(self.path) as file:
+                file.write(json.dumps({"shaders": self._digest, "entries": entries}).encode())
+
+    def _read(self) -> dict[Key, KernelConfig]:
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if stored["shaders"] == self._digest:
+                return dict(_parse(entry, self._tunable) for entry in stored["entries"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError):
+            pass
+        return {}
 
 
 def _parse(entry: dict[str, Any], tunable_of: Callable[[str], Tunable]) -> tuple[Key, KernelConfig]:

@@ -3,8 +3,8 @@
 import json
 import logging
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from vkq.checkpoints.packed_tensors import Arrays, decode, encode
 from vkq.checkpoints.safetensors.tensor_file import map_tensors, write_tensors
 from vkq.errors import ModelError
-from vkq.files import atomic_write
+from vkq.files import atomic_write, is_locked, locked
 from vkq.weights.projection import Projection
 
 _log = logging.getLogger(__name__)
@@ -31,9 +31,20 @@ class Label:
     details: str
 
 
+@contextmanager
+def computing(path: Path) -> Iterator[None]:
+    """Waits for any other run that computes this file, and makes later ones wait."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # `save` reports a cache that cannot be written
+            if is_locked(path):
+                _log.warning("waiting for another run, which is quantizing the same model")
+            stack.enter_context(locked(path))
+        yield
+
+
 def save(path: Path, projections: Sequence[Projection], label: Label) -> None:
     """Also removes the copies of what the model's files held before, which nothing would find."""
-    for other in path.parent.glob("*.safetensors"):
+    for other in path.parent.glob("[0-9a-f]" * 32 + ".safetensors"):
         old = read_label(other) if label.path else None
         if old and old.path == label.path and old.fingerprint != label.fingerprint:
             with suppress(OSError):  # Windows keeps a file that is mapped

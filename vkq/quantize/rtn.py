@@ -16,7 +16,7 @@ import numpy as np
 from vkq.checkpoints.checkpoint import Origin
 from vkq.checkpoints.finite import require_finite_weights
 from vkq.errors import InputError
-from vkq.files import cache_dir
+from vkq.files import cache_dir, sweep
 from vkq.graph.graph import Graph
 from vkq.quantize import cache
 from vkq.quantize.matrices import native_mode, quantize_matrix
@@ -80,15 +80,17 @@ def quantize_graph(
     settings = [(job.plan.mode.name, job.plan.group, job.may_narrow) for job in jobs]
     key = hashlib.sha256(ascii((METHOD_VERSION, fingerprint, settings)).encode()).hexdigest()
     path = cache_dir() / "quantized" / f"{key[:32]}.safetensors"
-    results = cache.load(path, originals)
-    if results is None:
+    sweep(path.parent)
+    if (results := cache.load(path, originals)) is None:
         require_finite_weights(originals)  # now, not minutes into the work
-        results = _run_all(jobs, report or (lambda done, total: None))
         given = {"--bits": bits, "--mode": mode, "--head-bits": head_bits}
         details = " ".join(f"{option} {v}" for option, v in given.items() if v is not None)
         label = cache.Label(origin.name, origin.path, fingerprint, METHOD_VERSION, details)
-        cache.save(path, results, label)
-        results = cache.load(path, originals) or results  # mapped, the system can page them out
+        with cache.computing(path):
+            if (results := cache.load(path, originals)) is None:
+                results = _run_all(jobs, report or (lambda done, total: None))
+                cache.save(path, results, label)
+                results = cache.load(path, originals) or results  # mapped, they can be paged out
     changed = dict(zip(originals, results, strict=True))
     return graph.map_projections(lambda projection: changed.get(projection, projection))
 

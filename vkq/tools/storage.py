@@ -12,7 +12,7 @@ from vkq.checkpoints import hub_cache
 from vkq.checkpoints.gguf_choice import first_part_name, is_gguf, matching
 from vkq.checkpoints.hub_names import HubName, parse_name
 from vkq.errors import InputError, ModelError
-from vkq.files import cache_dir
+from vkq.files import PARTIAL_NAME, cache_dir, is_locked, lock_path, sweep
 from vkq.models import open_checkpoint
 from vkq.quantize.cache import read_label
 from vkq.quantize.rtn import METHOD_VERSION
@@ -28,8 +28,7 @@ _FOLDERS = {
     "pipelines": ("kernels", rf"{_DEVICE}\.bin"),
     "cuda": ("kernels", rf"\w+-{_KEY}\.cubin"),
 }
-_PARTIAL = rf"\..+\.{_KEY}\.partial"  # from `atomic_write`
-_ABANDONED_SECONDS = 600  # since an unfinished file last grew
+_ABANDONED_SECONDS = 600  # since an unfinished file with no lock last grew
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,8 @@ def remove(chosen: Iterable[Entry]) -> list[Entry]:
             path.unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"cannot remove {path}: {error.strerror}") from None
+    for folder in _FOLDERS:
+        sweep(cache_dir() / folder)
     return own
 
 
@@ -115,9 +116,8 @@ def _computed() -> Iterator[Entry]:
     groups: dict[tuple[str, str], list[Path]] = defaultdict(list)
     for folder, (kind, pattern) in _FOLDERS.items():
         for path in sorted((cache_dir() / folder).glob("*")):
-            if re.fullmatch(_PARTIAL, path.name):
-                is_old = time.time() - _status(path)[1] > _ABANDONED_SECONDS
-                groups[UNFINISHED, "abandoned" if is_old else "recent"].append(path)
+            if PARTIAL_NAME.fullmatch(path.name):
+                groups[UNFINISHED, "abandoned" if _is_abandoned(path) else "recent"].append(path)
             elif not re.fullmatch(pattern, path.name):
                 continue
             elif kind != QUANTIZED:
@@ -127,6 +127,12 @@ def _computed() -> Iterator[Entry]:
             else:
                 yield _entry(None, kind, "damaged, or from an older vkq", [path])
     yield from (_entry(None, kind, details, paths) for (kind, details), paths in groups.items())
+
+
+def _is_abandoned(partial: Path) -> bool:
+    if lock_path(partial).exists():
+        return not is_locked(partial)
+    return time.time() - _status(partial)[1] > _ABANDONED_SECONDS
 
 
 def _entry(model: str | None, kind: str, details: str, paths: list[Path]) -> Entry:

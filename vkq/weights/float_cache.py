@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vkq.errors import InputError
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Matrix, Projection
-from vkq.weights.transform import rotate
+from vkq.weights.transform import InputTransform, rotate
 
 DEFAULT_CACHE_MB = 4096
 SLICE_ELEMENTS = 1 << 20  # decoded at once, which bounds the temporaries
+
+Owner = TypeVar("Owner", bound=Matrix | InputTransform)
 
 
 def cache_cap() -> int:
@@ -43,6 +47,17 @@ class FloatCache:
                 out[:, columns] = _product(x, part.to_float())
         return out if projection.bias is None else out + projection.bias
 
+    def holds(self, matrix: Matrix) -> bool:
+        """Whether the matrix has a float copy. It gets one now, if there is room."""
+        return self._cached(matrix) is not None
+
+    def copy_of(self, matrix: Matrix) -> Matrix:
+        """The matrix, read out of its file. Its float copy, if any, goes with it."""
+        copy = unmapped(matrix)
+        if matrix in self._floats:
+            self._floats[copy] = self._floats.pop(matrix)
+        return copy
+
     def clear(self) -> None:
         self._floats.clear()
 
@@ -55,6 +70,14 @@ class FloatCache:
             self._floats[matrix] = floats
             self._room -= size
         return self._floats.get(matrix)
+
+
+def unmapped(owner: Owner) -> Owner:
+    """A copy that owns its arrays. Those of a mapped file are the ones that are read-only."""
+    values = {field.name: getattr(owner, field.name) for field in fields(owner)}
+    arrays = {name: a for name, a in values.items() if isinstance(a, np.ndarray)}
+    copies: dict[str, Any] = {name: a.copy() for name, a in arrays.items() if not a.flags.writeable}
+    return replace(owner, **copies)
 
 
 def _product(x: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -1,17 +1,21 @@
 """Runs a graph on the reference ops, over a paged KV cache."""
 
+import logging
 from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from math import inf
 
 import numpy as np
 
 from vkq.backends.base import PAGE, CacheShape, Sampling, Step
+from vkq.backends.host_memory import free_on_host
 from vkq.backends.numpy.sampler import sample
 from vkq.errors import DeviceMemoryError
 from vkq.graph import functions, reference
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Attention, StoreKV
+from vkq.graph.ops import Attention, Embed, StoreKV
 from vkq.graph.state import KVCache
-from vkq.weights.float_cache import FloatCache
+from vkq.weights.float_cache import FloatCache, unmapped
 
 Caches = Mapping[KVCache, Mapping[str, np.ndarray]]  # "k" and "v", each [slots, width]
 
@@ -67,6 +71,27 @@ class NumpyRunner:
             raise DeviceMemoryError(
                 f"no memory for a KV cache of {slots} positions: use a smaller context"
             ) from None
+
+    def copy_weights(self) -> None:
+        """Ends all reading of mapped files, which another program may overwrite or cut."""
+        graph, floats = self._graph, self._weights
+        every = [*(p for p, _ in graph.block_projections()), *graph.vocabulary_projections()]
+        # A matrix with a float copy is never read again, unless rows are looked up in it.
+        spared = {p.matrix for p in every if floats.holds(p.matrix)}
+        spared -= {op.table.matrix for op in graph.body.find(Embed)}
+        if sum(p.matrix.nbytes for p in every if p.matrix not in spared) > (free_on_host() or inf):
+            logging.getLogger("vkq").warning(
+                "the weights do not fit in memory, so they are read from their files at every "
+                "token: do not change those while the model runs"
+            )
+            return
+        self._graph = graph.map_projections(
+            lambda p: replace(
+                p,
+                matrix=p.matrix if p.matrix in spared else floats.copy_of(p.matrix),
+                transform=unmapped(p.transform),
+            )
+        )
 
     def forward(self, step: Step) -> None:
         self._step, context = step, _PagedContext(step, self._caches, self._bits, self._weights)

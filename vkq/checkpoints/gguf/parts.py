@@ -12,6 +12,7 @@ from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.header import Header, parse_header
 from vkq.checkpoints.reading import damaged, open_file
 from vkq.checkpoints.safetensors.shards import Fetch
+from vkq.checkpoints.stamps import Stamp
 from vkq.errors import ModelError
 
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.ASCII | re.IGNORECASE)
@@ -22,6 +23,7 @@ class Part:
     path: Path
     header: Header
     data: np.ndarray  # the read-only bytes that follow the header
+    stamp: Stamp
 
     @property
     def metadata(self) -> Config:
@@ -32,9 +34,10 @@ def open_part(path: Path) -> Part:
     with open_file(path) as file:
         if os.fstat(file.fileno()).st_size == 0:  # which cannot be mapped
             raise damaged(path, "it is empty")
+        stamp = Stamp.of(path)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     header = parse_header(mapped, path)
-    return Part(path, header, np.frombuffer(mapped, np.uint8)[header.data_start :])
+    return Part(path, header, np.frombuffer(mapped, np.uint8)[header.data_start :], stamp)
 
 
 def first_part(given: Part, fetch: Fetch | None) -> Part:

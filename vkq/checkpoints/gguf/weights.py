@@ -34,6 +34,7 @@ class GgufWeights:
         self._paired_head = config.count("head_dim") if architecture.paired_rope else 0
         self.names = self._tensors.keys()
         self.fingerprint = _fingerprint(parts, stored)
+        self.stamps = [part.stamp for part in parts]
 
     def vector(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
@@ -55,8 +56,7 @@ class GgufWeights:
 def _fingerprint(parts: Sequence[Part], tensors: Sequence[Tensor]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        status = part.path.stat()
-        digest.update(ascii((part.path.resolve(), status.st_size, status.st_mtime_ns)).encode())
-    for tensor in tensors:  # some tools give every file the same time
+        digest.update(part.stamp.key)
+    for tensor in tensors:  # Windows keeps no time of the last change
         digest.update(tensor.data[:_SAMPLE_BYTES].tobytes())
     return digest.hexdigest()

@@ -20,7 +20,7 @@ class FloatWeights:
     def __init__(self, shards: Shards) -> None:
         self._tensors = shards.tensors
         self.names: Collection[str] = shards.tensors.keys()
-        self.fingerprint = shards.fingerprint
+        self.fingerprint, self.stamps = shards.fingerprint, shards.stamps
 
     def vector(self, name: str) -> np.ndarray:
         return to_float32(self._array(name))

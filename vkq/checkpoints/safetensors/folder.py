@@ -1,6 +1,8 @@
 """A model in Hugging Face's folder layout."""
 
+import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from vkq.checkpoints.checkpoint import Checkpoint, Weights
@@ -52,6 +54,8 @@ def open_folder(
     def open_weights() -> Weights:
         named = config.text("transformers_weights", "")
         shards = open_shards(folder, fetch, named, weight_names(settings))
+        # A quantizing tool's settings may lie outside config.json.
+        shards = replace(shards, fingerprint=shards.fingerprint + json.dumps(settings.values))
         return reader(layout.regularize(shards))
 
     return Checkpoint(config, tokenizer, open_weights)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from vkq.checkpoints.reading import damaged, read_config
+from vkq.checkpoints.reading import damaged, open_file, read_config
 from vkq.checkpoints.safetensors.tensor_file import Tensor, map_tensors
+from vkq.checkpoints.stamps import Stamp
 from vkq.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
@@ -22,6 +23,7 @@ Fetch = Callable[[str], None]  # puts the named file in the folder
 class Shards:
     tensors: dict[str, Tensor]
     fingerprint: str
+    stamps: list[Stamp]
 
 
 def open_shards(
@@ -29,21 +31,22 @@ def open_shards(
 ) -> Shards:
     """`named` is the file or index that the config names. `stems` are other names to look for."""
     tensors: dict[str, Tensor] = {}
-    digest = hashlib.sha256()
+    digest, stamps = hashlib.sha256(), []
     first = _inside(named, folder / "config.json") if named else _find(folder, fetch, stems)
     for name in _indexed_names(folder / first) if first.endswith(_INDEX_ENDING) else [first]:
         path = folder / name
         if fetch and not path.exists():
             fetch(name)
+        with open_file(path):  # which names a file that is missing
+            stamps.append(Stamp.of(path))
         found, _ = map_tensors(path)
         if twice := found.keys() & tensors.keys():
             raise damaged(path, f"another shard also holds tensor {min(twice)}")
         tensors |= found
-        status = path.stat()
-        digest.update(ascii((path.resolve(), status.st_size, status.st_mtime_ns)).encode())
-        for tensor in found.values():  # some tools give every file the same time
+        digest.update(stamps[-1].key)
+        for tensor in found.values():  # Windows keeps no time of the last change
             digest.update(tensor.data[:_SAMPLE_BYTES].tobytes())
-    return Shards(tensors, digest.hexdigest())
+    return Shards(tensors, digest.hexdigest(), stamps)
 
 
 def _find(folder: Path, fetch: Fetch | None, stems: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from vkq.backends.base import Backend
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.finite import require_finite_weights
-from vkq.checkpoints.saved import write_saved
+from vkq.checkpoints.saved import file_names, write_saved
 from vkq.engine import Engine, checks
 from vkq.errors import DeviceError, InputError, ModelError
 from vkq.files import cache_dir
@@ -85,44 +85,57 @@ def quantize_model(
     text = (
         None if calibration is None else texts.from_string(calibration, checkpoint.tokenizer, graph)
     )
-    output.begin()
-    text = text or _sampled_text(checkpoint, graph, backend, seed, bars)
+    bars = _watching(checkpoint, bars)
+    with output.reserved(file_names(checkpoint)):
+        output.begin()
+        text = text or _sampled_text(checkpoint, graph, backend, seed, bars)
 
-    names = [group[0].projection.name for group in planner.wanted]
-    inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, options.act_bits, names]
-    if outliers and not outliers.dynamic:  # their permutation changes the estimates
-        inputs.append(outliers)
-    with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
-        with bars("Measuring sensitivity") as report:
-            recipes = planner.recipes(text.calibration, seed, _cache_path(*inputs), report)
-        with bars("Quantizing the embedding") as report:
-            head_bits = options.head_bits or _HEAD_BITS
-            start = quantize_graph(
-                graph,
-                fingerprint=checkpoint.fingerprint,
-                head_bits=head_bits,
-                report=report,
-                origin=checkpoint.origin,
-            )
-        with bars("Quantizing") as report, output.explained():
-            work = output.work / _key(*inputs, options, sq, outliers)
-            graph = quantize_layers(graph, start, text.calibration, recipes, work, report)
-    if options.act_bits is not None:
-        graph = with_act_bits(graph, options.act_bits)
-    with output.publishing() as draft:
-        notes = {"bits_per_weight": round(describe(graph)[0], 4)}
-        write_saved(draft, checkpoint, _as_stored(graph), notes)
-    del graph  # it maps the files of the work in progress
-    output.end()
+        names = [group[0].projection.name for group in planner.wanted]
+        inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, options.act_bits, names]
+        if outliers and not outliers.dynamic:  # their permutation changes the estimates
+            inputs.append(outliers)
+        with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
+            with bars("Measuring sensitivity") as report:
+                recipes = planner.recipes(text.calibration, seed, _cache_path(*inputs), report)
+            with bars("Quantizing the embedding") as report:
+                head_bits = options.head_bits or _HEAD_BITS
+                start = quantize_graph(
+                    graph,
+                    fingerprint=checkpoint.fingerprint,
+                    head_bits=head_bits,
+                    report=report,
+                    origin=checkpoint.origin,
+                )
+            with bars("Quantizing") as report, output.explained():
+                work = output.work / _key(*inputs, options, sq, outliers)
+                graph = quantize_layers(graph, start, text.calibration, recipes, work, report)
+        if options.act_bits is not None:
+            graph = with_act_bits(graph, options.act_bits)
+        with output.publishing() as draft, checkpoint.watched():
+            notes = {"bits_per_weight": round(describe(graph)[0], 4)}
+            write_saved(draft, checkpoint, _as_stored(graph), notes)
+        del graph  # it maps the files of the work in progress
+        output.end()
 
-    result = build_graph(open_checkpoint(output.folder))
-    with bars("Checking") as report:
-        report(0, len(text.held_out))
-        # One model at a time, since the device may not hold both.
-        expected = list(_logits(original, backend, text.held_out))
-        found = _logits(result, backend, text.held_out)
-        held_out = divergence(expected, found, text.held_out.tolist(), report)
+        result = build_graph(open_checkpoint(output.folder))
+        with bars("Checking") as report:
+            report(0, len(text.held_out))
+            # One model at a time, since the device may not hold both.
+            expected = list(_logits(original, backend, text.held_out))
+            found = _logits(result, backend, text.held_out)
+            held_out = divergence(expected, found, text.held_out.tolist(), report)
     return Result(*describe(result), describe_formats(result), held_out)
+
+
+def _watching(checkpoint: Checkpoint, bars: Bars) -> Bars:
+    """Bars whose every stage and report first makes sure that the model's files are the same."""
+
+    @contextmanager
+    def bar(label: str) -> Iterator[Progress]:
+        with checkpoint.watched(), bars(label) as report:
+            yield checkpoint.watching(report)
+
+    return bar
 
 
 def _check_formats(
@@ -171,10 +184,10 @@ def _require_storable(graph: Graph) -> None:
 def _sampled_text(
     checkpoint: Checkpoint, graph: Graph, backend: Backend, seed: int, bars: Bars
 ) -> texts.Text:
-    path = _cache_path(checkpoint.fingerprint, backend.name, backend.device, seed)
+    bos = checkpoint.tokenizer.bos_id if checkpoint.tokenizer else None
+    path = _cache_path(checkpoint.fingerprint, backend.name, backend.device, seed, bos)
     if found := cache.read(path):
         return texts.Text(found[1]["chunks"])
-    bos = checkpoint.tokenizer.bos_id if checkpoint.tokenizer else None
     with bars("Sampling calibration text") as report:
         try:
             text = texts.sample(graph, backend, bos, seed, report)
