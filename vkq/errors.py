@@ -2,6 +2,7 @@
 
 # Fewer --bits is no general cure: a file that is quantized already does not survive it.
 LESS_MEMORY = "try a shorter --context, --kv-bits 8, or a smaller file of the model"
+AFTER_FORK = 'load in each process, and start those with multiprocessing\'s "spawn"'
 
 
 class Error(Exception):

@@ -3,6 +3,15 @@ layout(constant_id = 64) const uint SCALE_SHIFT = 0;
 layout(constant_id = 65) const uint SUB_BITS = 0;
 layout(constant_id = 66) const int SUB_STEP = 1;
 layout(constant_id = 67) const int SUB_ZERO = 0;
+layout(constant_id = 59) const bool FLUSHES_HALVES = false;
+
+// Scales are often subnormal halves, which some drivers would read as zero.
+vec2 unpack_scales(uint word) {
+    if (!FLUSHES_HALVES) return unpackHalf2x16(word);
+    uint normal = (word & 0x7c007c00u) + 0x7c007c00u & 0x80008000u;  // in each half's top bit
+    uint least = (normal ^ 0x80008000u) >> 5;  // the least exponent, for each half that has none
+    return unpackHalf2x16(word | least) - unpackHalf2x16(word & 0x80008000u | least);
+}
 
 // By comparison, since an index that is not constant would move the words out of registers.
 uint word_at(const uint words[8], uint index) {
@@ -26,8 +35,8 @@ uint field_at(const uint words[8], uint at, uint bits) {
 
 float stored_float(uint words[8], uint first_bit, uint index) {
     if (SCALES == FULL_SCALES) return uintBitsToFloat(words[index]);
-    if (SCALE_HALVES == 1) return unpackHalf2x16(words[0] >> first_bit).x;
-    vec2 both = unpackHalf2x16(word_at(words, index / 2));
+    if (SCALE_HALVES == 1) return unpack_scales(words[0] >> first_bit).x;
+    vec2 both = unpack_scales(word_at(words, index / 2));
     return index % 2 == 0 ? both.x : both.y;
 }
 
@@ -59,7 +68,7 @@ vec2 line_of(Strip strip, uint group) {
         stored = (pairs | pairs >> 2) & 15;
     }
     if (SPARE_BITS == INDEX_IN_SUB_SCALE) stored &= 7;
-    vec2 upper = unpackHalf2x16(OFFSETS ? strip.offsets[0] : strip.offsets[0] >> 16 * strip.half_index);
+    vec2 upper = unpack_scales(OFFSETS ? strip.offsets[0] : strip.offsets[0] >> 16 * strip.half_index);
     float scale = upper.x * unshift * float(SUB_STEP * int(stored) - SUB_ZERO);
     return vec2(scale, OFFSETS ? -upper.y * float(field_at(strip.scales, at + bits * GROUPS, bits)) : 0.0);
 }

@@ -98,7 +98,7 @@ def _modes(planes: np.ndarray, exact: np.ndarray, group: int) -> tuple[np.ndarra
 
 
 def _scale_type(estimate: ErrorEstimate, group: int) -> type:
-    return np.float16 if group == WHOLE_ROW else estimate.scale_type
+    return np.float16 if group == WHOLE_ROW and not estimate.is_small else estimate.scale_type
 
 
 def _layouts(estimate: ErrorEstimate, choice: _Allocation) -> list[Layout]:

@@ -36,10 +36,18 @@ def computing(path: Path) -> Iterator[None]:
     """Waits for any other run that computes this file, and makes later ones wait."""
     with ExitStack() as stack:
         with suppress(OSError):  # `save` reports a cache that cannot be written
+            for folder in reversed(path.parents[:2]):
+                if not folder.exists():  # the lock makes it, and a run that fails leaves nothing
+                    stack.callback(_remove_if_empty, folder)
             if is_locked(path):
                 _log.warning("waiting for another run, which is quantizing the same model")
             stack.enter_context(locked(path))
         yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def save(path: Path, projections: Sequence[Projection], label: Label) -> None:

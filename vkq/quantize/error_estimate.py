@@ -11,6 +11,7 @@ import numpy as np
 from vkq.quantize.basis import in_basis
 from vkq.quantize.gptq import Factor, round_group
 from vkq.quantize.outliers import Outliers, gather_outliers
+from vkq.quantize.small_weights import SMALL
 from vkq.weights.modes import bipolar
 from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, block_width, round_up
 from vkq.weights.transform import InputTransform
@@ -20,6 +21,7 @@ PLANES = np.arange(1, 9)
 _SAMPLE_ROWS = 16
 _SMOOTHING_LIMIT = 16
 _MIN_EXACT_COLUMNS = 16  # a few weights can have one magnitude by chance
+_SMALL_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ErrorEstimate:
     exact: list[np.ndarray]  # [tiles, blocks]: 1 for a binary block, 2 for a ternary one, else 0
     scale_type: type
     permutation: np.ndarray | None = None  # int32; it gathers the outlier channels
+    is_small: bool = False  # no grouping of the weights can do with f16 scales
 
     @property
     def width(self) -> int:
@@ -92,8 +95,18 @@ def estimate_error(
         inexact = (planes[..., None] == 0) | (planes[..., None] > PLANES)
         errors[WHOLE_ROW].append(harm.sum(1)[:, None, None] * shares[WHOLE_ROW])
         errors[width].append(harm[..., None] * shares[width] * inexact)
-    rows, scale_type = [len(w) for w in weights], np.float16 if all(fits_half) else np.float32
-    return ErrorEstimate(inputs, rows, smoothing, errors, list(exact), scale_type, permutation)
+    is_small = any(map(_is_small, moved, importances))
+    scale_type = np.float16 if all(fits_half) and not is_small else np.float32
+    rows = [len(matrix) for matrix in weights]
+    return ErrorEstimate(
+        inputs, rows, smoothing, errors, list(exact), scale_type, permutation, is_small
+    )
+
+
+def _is_small(weights: np.ndarray, importance: np.ndarray) -> bool:
+    """Whether rows that matter are too small for f16 scales."""
+    harm = np.square(weights, dtype=np.float64).sum(1) * importance
+    return bool(harm[np.abs(weights).max(1) < SMALL / 2].sum() > _SMALL_SHARE * harm.sum())
 
 
 def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from vkq.engine import checks
 from vkq.errors import InputError
 from vkq.graph.graph import Graph
 from vkq.quantize import quantize_graph
+from vkq.quantize.small_weights import lift_float_weights
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.modes import mode_named
 from vkq.weights.projection import Projection
@@ -58,6 +59,7 @@ class QuantizeOptions:
         # Only what will run is read: a cached quantized model never touches its float original.
         require_finite_weights(projection for projection, _ in graph.block_projections())
         require_finite_weights(graph.vocabulary_projections())
+        graph = lift_float_weights(graph)
         return graph if self.act_bits is None else with_act_bits(graph, int(self.act_bits))
 
 

@@ -21,14 +21,16 @@ from vkq.graph.graph import Graph
 from vkq.quantize import cache
 from vkq.quantize.matrices import native_mode, quantize_matrix
 from vkq.quantize.plan import Plan, head_group, plan_for_budget, plan_for_mode, uniform_mode
+from vkq.quantize.small_weights import SMALL, lift_for, lifting, lifts_for, row_sizes
 from vkq.quantize.smoothing import smoothing_for
 from vkq.quantize.summary import describe
 from vkq.weights.layout import raw_of
 from vkq.weights.modes import mode_named
+from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode
 from vkq.weights.transform import InputTransform
 
-METHOD_VERSION = 2  # raise it with any change to the results or to the cache's layout
+METHOD_VERSION = 3  # raise it with any change to the results or to the cache's layout
 AS_STORED = 16
 _HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
 _MAX_THREADS = 4  # NumPy's calls here are short, so more would only queue for the interpreter
@@ -46,6 +48,7 @@ class _Job:
     plan: Plan
     may_narrow: bool  # a narrower mode will do, if it is exact
     smoothing: Callable[[], np.ndarray | None]
+    inputs: int | None  # their width; a vocabulary table has none
 
 
 def quantize_graph(
@@ -117,7 +120,13 @@ def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[
         meets = _fits if budgeted else _has_mode
         if projections := [op.projection for op in group if not meets(op.projection.matrix, plan)]:
             smoothing = partial(smoothing_for, group, layer)
-            yield _Job(projections, plan, may_narrow=budgeted is not None, smoothing=smoothing)
+            yield _Job(
+                projections,
+                plan,
+                may_narrow=budgeted is not None,
+                smoothing=smoothing,
+                inputs=group[0].inputs[0].width,
+            )
 
 
 def _fits(matrix: Matrix, plan: Plan) -> bool:
@@ -141,7 +150,7 @@ def _vocabulary_jobs(graph: Graph, head_bits: int) -> Iterator[_Job]:
         if _planes(table.matrix) > head_bits:
             plan = plan_for_mode(uniform_mode(head_bits), table.columns)
             plan = replace(plan, group=head_group(head_bits) or plan.group)
-            yield _Job([table], plan, may_narrow=True, smoothing=lambda: None)
+            yield _Job([table], plan, may_narrow=True, smoothing=lambda: None, inputs=None)
 
 
 def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
@@ -161,13 +170,31 @@ def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
 def _run(job: _Job) -> list[Projection]:
     natives = [native_mode(projection) for projection in job.projections]
     rotated = InputTransform(rotate=True, smoothing=None if all(natives) else job.smoothing())
+    stay_exact = all(natives) and (job.may_narrow or job.plan.mode.planes <= 2)
+    lifts = lifts_for(job.projections, stay_exact) if job.inputs else [0]
+    lifted = {lift: lifting(rotated, lift, job.inputs or 0) for lift in lifts}
     results = []
-    for projection, native in zip(job.projections, natives, strict=True):
-        plan, transform = job.plan, InputTransform() if native else rotated
+    for projection, native, lift in zip(job.projections, natives, lifts, strict=True):
+        plan = job.plan
+        transform = lifting(InputTransform(), lift, job.inputs or 0) if native else lifted[lift]
         if native and job.may_narrow:
             exact = native_mode(projection, plan.group or projection.columns)
             if exact and exact.planes <= plan.mode.planes:
                 plan = replace(plan, mode=exact)
-        matrix = quantize_matrix(projection, plan, transform)
+        quantize = quantize_matrix if job.inputs else _quantize_table
+        matrix = quantize(projection, plan, transform)
         results.append(replace(projection, matrix=matrix, transform=transform))
     return results
+
+
+def _quantize_table(table: Projection, plan: Plan, transform: InputTransform) -> PackedMatrix:
+    """A look-up has no input to divide, so a small table gets f32 scales instead.
+
+    It is judged by its median row, since the rows of unused tokens are often small.
+    """
+    sizes = row_sizes(table)
+    if not sizes.size or np.median(sizes) >= SMALL:
+        return quantize_matrix(table, plan, transform)
+    lift = lift_for(sizes)
+    matrix = quantize_matrix(table, plan, lifting(transform, lift, table.columns))
+    return replace(matrix, scales=np.ldexp(matrix.tables["scales"].astype(np.float32), -lift))

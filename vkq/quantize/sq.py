@@ -7,17 +7,22 @@ from vkq.weights.sq import SqFormat, SqMatrix, pack_sq
 
 # Steps of the low grid to try, in units of one that just reaches the low weights of a typical bank.
 _TRIALS = np.geomspace(0.9, 1.6, 6, dtype=np.float32)[:, None]
-_MIN_SCALE = np.float32(np.finfo(np.float16).smallest_subnormal)
+_MIN_HALF, _MIN_FLOAT = np.float32([2.0**-24, 2.0**-60])  # the least scale of each type
 
 
 def round_sq(
-    weights: np.ndarray, factor: Factor, drift: np.ndarray, sq: SqFormat, width: int
+    weights: np.ndarray,
+    factor: Factor,
+    drift: np.ndarray,
+    sq: SqFormat,
+    width: int,
+    scale_type: type = np.float16,
 ) -> SqMatrix:
     """The matrix Q whose Q L is nearest to `weights` L + `drift`."""
     lower, original = factor.lower, np.ascontiguousarray(weights.T[factor.order])
     residual = np.ascontiguousarray(drift.T)
     levels, is_high = np.empty(original.shape, np.int8), np.empty(original.shape, bool)
-    scales = np.empty((len(weights), len(original) // width), np.float16)
+    scales: np.ndarray = np.empty((len(weights), len(original) // width), scale_type)
     ratios = np.empty(scales.shape, np.uint8)
     for start in reversed(range(0, len(original), width)):
         span = slice(start, start + width)
@@ -27,7 +32,12 @@ def round_sq(
         for top in range(0, len(weights), ROWS_AT_ONCE):
             rows = slice(top, top + ROWS_AT_ONCE)
             values, high, ratio, scale = _round_block(
-                original[span, rows], residual[span, rows], lower[span, span], columns % width, sq
+                original[span, rows],
+                residual[span, rows],
+                lower[span, span],
+                columns % width,
+                sq,
+                scale_type,
             )
             levels[columns, rows] = np.where(high, values, values / ratio)
             is_high[columns, rows], ratios[rows, block], scales[rows, block] = high, ratio, scale
@@ -37,7 +47,12 @@ def round_sq(
 
 
 def _round_block(
-    weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, columns: np.ndarray, sq: SqFormat
+    weights: np.ndarray,
+    residual: np.ndarray,
+    lower: np.ndarray,
+    columns: np.ndarray,
+    sq: SqFormat,
+    scale_type: type,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Rounds one block. Returns its values [columns, rows] in steps of the high grid, the mask of
     the high ones, and each row's ratio and scale.
@@ -46,7 +61,7 @@ def _round_block(
     residual, sensitivity = residual / sizes[:, None], np.square(sizes / sizes.max())
     in_order = np.argsort(columns)  # banks are adjacent columns of the matrix, not of the factor
     banks = np.abs(weights + residual)[in_order].T.reshape(rows, -1, sq.bank)
-    ratios, scales = _trial_grids(banks, sq)
+    ratios, scales = _trial_grids(banks, sq, scale_type)
     high = _choose_high(banks, sensitivity[in_order].reshape(-1, sq.bank), ratios * scales, sq)
     high = high.reshape(scales.size, -1).T[columns]
 
@@ -65,16 +80,18 @@ def _round_block(
     return values[:, best], high[:, best], ratios.ravel()[best], scales.ravel()[best]
 
 
-def _trial_grids(banks: np.ndarray, sq: SqFormat) -> tuple[np.ndarray, np.ndarray]:
+def _trial_grids(
+    banks: np.ndarray, sq: SqFormat, scale_type: type
+) -> tuple[np.ndarray, np.ndarray]:
     """Ratios and scales [trials, rows], from magnitudes [rows, banks, bank]."""
-    ranked = np.sort(banks, 2)
+    ranked, least = np.sort(banks, 2), _MIN_HALF if scale_type is np.float16 else _MIN_FLOAT
     largest_low = np.sqrt(np.square(ranked[..., -sq.kept - 1]).mean(1))
     steps = largest_low / np.float32(sq.low_top + 0.5) * _TRIALS
-    finest = np.maximum(ranked[..., -1].max(1) / np.float32(sq.high_top + 0.5), _MIN_SCALE)
+    finest = np.maximum(ranked[..., -1].max(1) / np.float32(sq.high_top + 0.5), least)
     ratios = np.floor(steps / finest).clip(1, sq.most_ratio)
     # Tiny scales have few digits, and would clip the high weights if they were rounded down.
-    scales = np.maximum(steps / ratios, finest) + _MIN_SCALE / 2
-    return ratios, scales.astype(np.float16).astype(np.float32)
+    scales = np.maximum(steps / ratios, finest) + least / 2
+    return ratios, scales.astype(scale_type).astype(np.float32)
 
 
 def _choose_high(

@@ -35,6 +35,7 @@ class Capabilities:
     units: int = 16  # processors that each want a workgroup; a guess where the driver won't say
     is_gpu: bool = True
     dispatch_base: bool = True  # a dispatch can be split; false only if the self-test says so
+    flushes_halves: bool = False  # it may read a subnormal f16 as zero
 
     @property
     def tiers(self) -> tuple[str, ...]:
@@ -53,4 +54,6 @@ class Capabilities:
         return replace(self, features=self.features - lost)
 
     def at_floor(self) -> "Capabilities":
-        return Capabilities(units=self.units, is_gpu=self.is_gpu)
+        return Capabilities(
+            units=self.units, is_gpu=self.is_gpu, flushes_halves=self.flushes_halves
+        )

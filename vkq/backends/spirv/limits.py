@@ -16,6 +16,8 @@ Specialization = tuple[tuple[int, int | float], ...]  # constants, by id
 
 def specialization(task: Task, device: Capabilities) -> Specialization:
     values = {**task.constants, "SUBGROUP": device.subgroup, "ON_CPU": not device.is_gpu}
+    if device.flushes_halves:
+        values["FLUSHES_HALVES"] = True
     return tuple(
         (i, values[name]) for name, i in pipeline(task.kernel).constants.items() if name in values
     )

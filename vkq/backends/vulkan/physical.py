@@ -9,7 +9,7 @@ from typing import Any
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.loader import NULL, ffi, install_advice, lib, listed, text, vk
 from vkq.backends.vulkan.quirks import Driver, Quirk, quirks_of
-from vkq.errors import DeviceError
+from vkq.errors import AFTER_FORK, DeviceError
 
 _VULKAN_1_1 = vk.VK_MAKE_VERSION(1, 1, 0)
 _PORTABILITY = "VK_KHR_portability_enumeration"
@@ -77,8 +77,20 @@ def instance() -> Any:
         return _instance()
 
 
+def require_own_instance() -> None:
+    """A driver's threads do not survive a fork, so a child that used it would wait for ever."""
+    if _started_in() != os.getpid():
+        raise DeviceError(f"Vulkan was started before a fork: {AFTER_FORK}")
+
+
+@cache
+def _started_in() -> int:
+    return os.getpid()
+
+
 @cache
 def _instance() -> Any:
+    require_own_instance()
     offered = listed(lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", NULL)
     portability = _PORTABILITY in {text(item.extensionName) for item in offered}  # for MoltenVK
     application = vk.VkApplicationInfo(pApplicationName="vkq", apiVersion=_VULKAN_1_1)
@@ -243,6 +255,13 @@ def _capabilities(
         half_unit=half_unit,
         units=_processors(handle, extensions) if is_gpu else os.cpu_count() or 1,
         is_gpu=is_gpu,
+        flushes_halves=is_gpu and not _keeps_subnormal_halves(handle, extensions),
+    )
+
+
+def _keeps_subnormal_halves(handle: Any, extensions: frozenset[str]) -> bool:
+    return "VK_KHR_shader_float_controls" in extensions and bool(
+        _query(handle, "FloatControlsProperties").shaderDenormPreserveFloat16
     )
 
 

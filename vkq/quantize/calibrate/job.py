@@ -35,7 +35,7 @@ from vkq.weights.projection import Projection, stack
 from vkq.weights.sq import SqFormat
 from vkq.weights.transform import InputTransform
 
-_METHOD_VERSION = 2  # raise it with any change to what is cached or resumed
+_METHOD_VERSION = 3  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
 _NARROW_BITS = 4  # of activations in SQ-format, unless asked otherwise
 

@@ -97,7 +97,9 @@ class Planner:
     def _quantizers(self, estimates: Sequence[ErrorEstimate]) -> Iterator[list[Quantizer]]:
         if self._sq:
             for each in estimates:
-                yield [partial(round_sq, sq=self._sq, width=each.width)] * len(each.rows)
+                scale_type = np.float32 if each.is_small else np.float16
+                rounding = partial(round_sq, sq=self._sq, width=each.width, scale_type=scale_type)
+                yield [rounding] * len(each.rows)
             return
         if self._options.mode is None:
             layouts = allocate(estimates, self._budget)
@@ -167,7 +169,7 @@ def _save(path: Path, estimates: Sequence[ErrorEstimate]) -> None:
             {"exact": each.exact} | {str(g): e for g, e in each.errors.items()}
         ).items():
             arrays |= {f"{at}.{kind}.{index}": part for index, part in enumerate(parts)}
-    scale_types = [np.dtype(each.scale_type).name for each in estimates]
+    scale_types = [(np.dtype(each.scale_type).name, each.is_small) for each in estimates]
     cache.try_to_write(path, scale_types, arrays, "the model's sensitivities")
 
 
@@ -180,10 +182,12 @@ def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | Non
         return [arrays[f"{at}.{kind}.{index}"] for index in range(len(wanted[at]))]
 
     estimates = []
-    for at, (group, name) in enumerate(zip(wanted, scale_types, strict=True)):
+    for at, (group, (name, is_small)) in enumerate(zip(wanted, scale_types, strict=True)):
         inputs, smoothing = input_of(group).width, arrays.get(f"{at}.smoothing")
         errors = {size: parts(at, size) for size in (WHOLE_ROW, block_width(inputs))}
         exact, scale_type = parts(at, "exact"), np.dtype(name).type
         rows, order = _rows(group), arrays.get(f"{at}.permutation")
-        estimates.append(ErrorEstimate(inputs, rows, smoothing, errors, exact, scale_type, order))
+        estimates.append(
+            ErrorEstimate(inputs, rows, smoothing, errors, exact, scale_type, order, is_small)
+        )
     return estimates
