@@ -136,7 +136,7 @@ def main(
     tokenizer = checkpoint.tokenizer
     if tokenizer is None:
         raise click.ClickException(f"{model} has no tokenizer")
-    pieces = split(tokenizer.encode(text.read()), CONTEXT, chunks, tokenizer.bos_id)
+    pieces = split(tokenizer.encode(text.read()), CONTEXT, chunks, tokenizer.bos_id).tolist()
     graph = build_graph(checkpoint)
     layers = [projection for projection, _ in graph.block_projections()]
     if any(p.transform.rotate or p.transform.token_scale for p in layers):

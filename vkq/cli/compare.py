@@ -8,7 +8,7 @@ import click
 
 from vkq.cli import options
 from vkq.cli.tables import print_table
-from vkq.cli.terminal import decode_text, note, print_json, progress_bar
+from vkq.cli.terminal import decode_pieces, note, print_json, progress_bar
 from vkq.errors import InputError, ModelError
 
 if TYPE_CHECKING:
@@ -53,9 +53,8 @@ def compare(
         limit = min(graph.max_context for graph in graphs)
         if context is not None and context > limit:
             raise InputError(f"a context of {context} is more than {limit}: use {limit} or less")
-        string = decode_text(text.read(), getattr(text, "name", "standard input"))
         size = min(512, limit) if context is None else context
-        pieces = _split(string, size, chunks, [s.tokenizer for s in sources if s.tokenizer])
+        pieces = _split(text, size, chunks, [s.tokenizer for s in sources if s.tokenizer])
     differences, scores = comparison.differences(*graphs), None
     if pieces:
         with (
@@ -93,11 +92,14 @@ def compare(
 
 
 def _split(
-    text: str, size: int, limit: int | None, tokenizers: "list[Tokenizer]"
+    text: BinaryIO, size: int, limit: int | None, tokenizers: "list[Tokenizer]"
 ) -> list[list[int]]:
     """The text in chunks of token ids. Both models get the same ids, from the first tokenizer."""
     from vkq.engine.perplexity import split
+    from vkq.text.long_text import encode_pieces
 
     if not tokenizers:
         raise ModelError("neither model has a tokenizer.json: leave out --text")
-    return split(tokenizers[0].encode(text), size, limit, tokenizers[0].bos_id)
+    ids = encode_pieces(tokenizers[0], decode_pieces(text))
+    chunks: list[list[int]] = split(ids, size, limit, tokenizers[0].bos_id).tolist()
+    return chunks

@@ -7,7 +7,7 @@ import click
 
 from vkq.cli import options
 from vkq.cli.loading import open_loader, start
-from vkq.cli.terminal import decode_text, note, print_json, progress_bar
+from vkq.cli.terminal import decode_pieces, note, print_json, progress_bar
 
 
 @click.command()
@@ -27,10 +27,11 @@ def perplexity(
     Scores the second half of each chunk, as llama-perplexity does.
     """
     from vkq.engine import perplexity as method
+    from vkq.text.long_text import encode_pieces
 
-    text = decode_text(file.read(), getattr(file, "name", "standard input"))
     with open_loader(model, **settings) as loader:
-        pieces = method.split(loader.encode(text), loader.context, chunks, loader.tokenizer.bos_id)
+        ids = encode_pieces(loader.tokenizer, decode_pieces(file))
+        pieces = method.split(ids, loader.context, chunks, loader.tokenizer.bos_id)
         if chunks is not None and len(pieces) < chunks:
             note(f"The text holds only {len(pieces)} of the {chunks} chunks")
         engine = start(loader)

@@ -9,7 +9,7 @@ import click
 
 from vkq.cli import options
 from vkq.cli.inspect import format_settings
-from vkq.cli.terminal import decode_text, format_modes, note, print_json, progress_bar
+from vkq.cli.terminal import decode_pieces, format_modes, note, print_json, progress_bar
 from vkq.errors import InputError
 
 # KL divergences, in nats. At 1 the perplexity is about 2.7 times the original's.
@@ -76,6 +76,7 @@ def quantize(
     """
     from vkq.backends import open_backend
     from vkq.quantize.calibrate.job import quantize_model
+    from vkq.quantize.calibrate.text import MAX_CHARACTERS
     from vkq.quantize.options import QuantizeOptions
     from vkq.quantize.outliers import Outliers
     from vkq.weights.sq import SqFormat
@@ -89,7 +90,10 @@ def quantize(
     outliers = None if act_sparsity is None else Outliers(act_sparsity, act_masks == "dynamic")
     precision, text = QuantizeOptions(**settings), None
     if calibration:
-        text = decode_text(calibration.read(), getattr(calibration, "name", "standard input"))
+        text = ""
+        for piece in decode_pieces(calibration):
+            if len(text := text + piece) >= MAX_CHARACTERS:
+                break
     with closing(open_backend(backend, device, profile)) as opened:
         result = quantize_model(
             model, output, precision, opened, text, seed, progress_bar, sq, outliers

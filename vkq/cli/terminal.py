@@ -16,6 +16,8 @@ import click
 from vkq.cli.screen import printable
 from vkq.errors import InputError
 
+_PIECE_BYTES = 1 << 17
+
 
 def note(message: str) -> None:
     click.echo(printable(message), err=True)
@@ -55,6 +57,23 @@ def decode_text(data: bytes, source: str) -> str:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise _not_text(source, error) from None
+
+
+def decode_pieces(stream: BinaryIO) -> Iterator[str]:
+    """As `decode_text`, a piece at a time, so that a reader may stop early in a large file."""
+    data, offset = stream.read(_PIECE_BYTES), 0
+    decoder, rest = codecs.getincrementaldecoder(json.detect_encoding(data))(), ""
+    while True:
+        try:
+            text = rest + decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            error.start += offset + len(data) - len(error.object)
+            raise _not_text(getattr(stream, "name", "standard input"), error) from None
+        rest = "\r" if data and text.endswith("\r") else ""  # its LF may come next
+        yield text.removesuffix(rest).replace("\r\n", "\n")
+        if not data:
+            return
+        offset, data = offset + len(data), stream.read(_PIECE_BYTES)
 
 
 def decode_lines(stream: BinaryIO, source: str) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """Perplexity by llama-perplexity's method, so that the two figures can be compared."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -19,22 +21,28 @@ class Perplexity:
     scored_tokens: int
 
 
-def split(ids: Sequence[int], size: int, limit: int | None, bos: int | None) -> list[list[int]]:
-    """The first `limit` whole chunks. Where texts open with `bos`, it replaces each first token."""
+def split(ids: Iterable[int], size: int, limit: int | None, bos: int | None) -> np.ndarray:
+    """The first `limit` whole chunks, as int32 [chunks, size]. No more ids are taken than that.
+
+    Where texts open with `bos`, it replaces each first token.
+    """
     if size < _MIN_CHUNK:
         raise InputError(f"perplexity needs a context of {_MIN_CHUNK} or more, not {size}")
-    if len(ids) < size:
+    taken = np.fromiter(islice(ids, limit and min(limit * size, sys.maxsize)), np.int32)
+    if len(taken) < size:
         raise InputError(
-            f"the text has {len(ids)} tokens but one chunk takes {size}: "
+            f"the text has {len(taken)} tokens but one chunk takes {size}: "
             "use a longer text, or a smaller context"
         )
-    starts = range(0, len(ids) - size + 1, size)[:limit]
-    return [[ids[at] if bos is None else bos, *ids[at + 1 : at + size]] for at in starts]
+    chunks = taken[: len(taken) // size * size].reshape(-1, size)
+    if bos is not None:
+        chunks[:, 0] = bos
+    return chunks
 
 
 def perplexity(
     engine: Engine,
-    chunks: Sequence[Sequence[int]],
+    chunks: Sequence[Sequence[int]] | np.ndarray,
     report: Callable[[int, int], None] | None = None,
 ) -> Perplexity:
     """Scores the second half of each chunk, where every token has half a chunk of context."""

@@ -15,6 +15,7 @@ from vkq.graph.graph import Graph
 from vkq.weights.packed import ceil_div
 
 _TOKENS = 9216  # a ninth of them is held out
+MAX_CHARACTERS = 64 * _TOKENS  # that are read of a corpus; no token is this long on average
 _HELD_OUT = 9
 _MIN_CHUNKS = 3  # two halves to calibrate on, and one to hold out
 _MIN_TOKENS = 48
@@ -43,8 +44,7 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
     """Calibration chunks from the start of a text."""
     if tokenizer is None:
         raise ModelError("this model has no tokenizer.json to read text: leave out --calibration")
-    # No token is this long on average, and a corpus may be far too large to tokenize.
-    ids = checks.token_ids(tokenizer.encode(text[: 64 * _TOKENS])[:_TOKENS], graph.vocabulary)
+    ids = checks.token_ids(tokenizer.encode(text[:MAX_CHARACTERS])[:_TOKENS], graph.vocabulary)
     if len(ids) < _MIN_TOKENS:
         raise InputError(
             f"the calibration text has only {len(ids)} tokens: give about {_TOKENS}, "
@@ -58,7 +58,7 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
             _TOKENS,
         )
     length = min(_FILE_CHUNK, graph.max_context, len(ids) // _MIN_CHUNKS)
-    return Text(np.array(perplexity.split(ids, length, None, tokenizer.bos_id), np.int32))
+    return Text(perplexity.split(ids, length, None, tokenizer.bos_id))
 
 
 def sample(
