@@ -1,8 +1,9 @@
 """Finding a GPU, compiling for it, and cuBLAS."""
 
+import ctypes
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -20,7 +21,8 @@ from vkq.backends.base import CacheShape, Sampling, Step
 from vkq.backends.cuda import compiler, driver
 from vkq.backends.cuda.backend import CudaBackend
 from vkq.backends.cuda.blas import Gemm
-from vkq.backends.cuda.launch import SOURCES, Kernel, Launch
+from vkq.backends.cuda.gpu import Gpu
+from vkq.backends.cuda.launch import SOURCES, Kernel, Launch, Pointer
 from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.errors import DeviceError, DeviceMemoryError
 from vkq.weights.projection import Projection
@@ -141,6 +143,31 @@ def test_a_missing_or_old_driver_gets_the_command_that_installs_one(monkeypatch)
         monkeypatch.setattr(cu, "cuDriverGetVersion", version)
         with pytest.raises(DeviceError, match="apt install nvidia-driver"):
             open_backend("cuda")
+
+
+def test_a_copys_source_lasts_until_the_stream_has_read_it(monkeypatch):
+    """On a driver that reads a source as late as it may."""
+    queued, arrived = [], []
+
+    def call(function, *arguments):
+        if function is cu.cuMemcpyHtoDAsync:
+            queued.append(arguments[1:3])
+        while function is cu.cuStreamSynchronize and queued:
+            arrived.append(set(ctypes.string_at(*queued.pop(0))))
+        return 0
+
+    for name in "call", "driver.call":
+        monkeypatch.setattr(f"vkq.backends.cuda.gpu.{name}", call)
+    monkeypatch.setattr(driver, "gpu_name", str)
+    monkeypatch.setattr(Gpu, "current", nullcontext)
+    gpu, sizes, still_queued = Gpu(0), [64, 64, 3 << 20, *[400_000] * 3], []
+    for index, size in enumerate(sizes):
+        array = np.full(size, index, np.uint8)
+        gpu.write(Pointer(0), array)
+        array[:] = 255
+        still_queued.append(len(queued))
+    assert arrived == [{index} for index in range(len(sizes))]
+    assert still_queued == [1, 2, 0, 1, 2, 0]  # a step's writes do not stall the host
 
 
 def test_an_old_or_unknown_gpu_is_refused(monkeypatch):

@@ -26,6 +26,7 @@ _SET_DEPENDENCIES = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAP
 _SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _STATIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
 _EARLY = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+_MAX_KEPT_BYTES = 1 << 20
 
 
 class Gpu:
@@ -39,6 +40,8 @@ class Gpu:
         self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, index))
         self._functions: dict[Kernel, Any] = {}
         self._owned: dict[Any, Callable[[Any], Any]] = {}  # each thing, and what destroys it
+        self._sources: list[np.ndarray] = []  # of copies that may still be queued
+        self._kept_bytes = 0
         stream = self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.stream = int(self._own(stream, cu.cuStreamDestroy))
 
@@ -74,10 +77,20 @@ class Gpu:
 
     def write(self, at: Pointer, array: np.ndarray, stream: int | None = None) -> None:
         """Copies an array to the device. It may be changed as soon as this returns."""
-        array = np.ascontiguousarray(array)
-        if array.nbytes:
-            source, on = array.ctypes.data, self._on(stream)
-            self._call(cu.cuMemcpyHtoDAsync, at.address, source, array.nbytes, on)
+        if not array.nbytes:
+            return
+        # The driver may read the source until the stream gets there. A step's few bytes are kept
+        # until then, so that the host can run ahead. Anything larger is waited for.
+        is_kept = stream is None and self._kept_bytes + array.nbytes <= _MAX_KEPT_BYTES
+        source = np.array(array, order="C") if is_kept else np.ascontiguousarray(array)
+        if is_kept:
+            self._sources.append(source)
+            self._kept_bytes += source.nbytes
+        self._call(
+            cu.cuMemcpyHtoDAsync, at.address, source.ctypes.data, source.nbytes, self._on(stream)
+        )
+        if not is_kept:
+            self.wait(stream)
 
     def upload(self, array: np.ndarray, stream: int | None = None) -> Pointer:
         at = self.allocate(array.nbytes)
@@ -99,6 +112,8 @@ class Gpu:
 
     def wait(self, stream: int | None = None) -> None:
         self._call(cu.cuStreamSynchronize, self._on(stream))
+        if stream is None:
+            self._sources, self._kept_bytes = [], 0
 
     def settle(self) -> None:
         """Waits, before things are released. A failure was reported by the call that met it."""
