@@ -1,18 +1,24 @@
 """Which backend and device a name leads to."""
 
 import sys
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import PackageNotFoundError
 from types import SimpleNamespace
 
 import pytest
 
-from vkq import backends
-from vkq.backends import cuda
+from commands import vkq
+from tiny_models import write_llama
+from vkq import backends, load
+from vkq.backends import cuda, vulkan
 from vkq.backends.base import DeviceInfo
 from vkq.errors import DeviceError, InputError
 
 SOFTWARE = DeviceInfo("vulkan", 0, "llvmpipe", is_gpu=False)
 GPU = DeviceInfo("vulkan", 1, "Radeon 780M", is_gpu=True)
 OLD_GPU = DeviceInfo("vulkan", 1, "Old", is_gpu=True, usable=False)
+H100 = DeviceInfo("cuda", 0, "H100", is_gpu=True)
 
 
 def pretend_vulkan(monkeypatch, found):
@@ -48,12 +54,90 @@ def test_auto_takes_a_real_gpu_else_numpy(monkeypatch, found, device, wanted):
     assert backends.open_backend("auto", device).name == wanted
 
 
-@pytest.mark.parametrize(("found", "wanted"), [([GPU], "vulkan"), ([SOFTWARE], "cuda")])
-def test_auto_takes_cuda_only_if_vulkan_has_no_gpu(monkeypatch, found, wanted):
-    pretend_vulkan(monkeypatch, found)
-    monkeypatch.setattr(cuda, "devices", lambda: [DeviceInfo("cuda", 0, "H100", is_gpu=True)])
+def pretend_cuda(monkeypatch, info=H100):
+    monkeypatch.setattr(cuda, "devices", lambda: [info])
     monkeypatch.setattr(cuda, "open_backend", lambda device: SimpleNamespace(name="cuda"))
-    assert backends.open_backend("auto").name == wanted
+
+
+@pytest.mark.parametrize(
+    ("found", "gpu", "device", "wanted"),
+    [
+        ([GPU], H100, None, "cuda"),
+        ([SOFTWARE], H100, None, "cuda"),
+        ([GPU], replace(H100, usable=False), None, "vulkan"),
+        ([replace(GPU, index=0)], H100, 0, "vulkan"),
+        ([GPU], H100, "H100", "cuda"),
+    ],
+)
+def test_auto_takes_cuda_unless_a_device_means_vulkan(monkeypatch, found, gpu, device, wanted):
+    pretend_vulkan(monkeypatch, found)
+    pretend_cuda(monkeypatch, gpu)
+    assert backends.open_backend("auto", device).name == wanted
+
+
+@pytest.mark.parametrize(("missing", "wanted"), [("", "cuda"), ("nvidia-cublas", "vulkan")])
+def test_auto_prefers_cuda_only_with_the_whole_extra(monkeypatch, missing, wanted):
+    def version(name):
+        if name == missing:
+            raise PackageNotFoundError(name)
+        return "13.0"
+
+    devices = cuda.devices
+    pretend_vulkan(monkeypatch, [GPU])
+    monkeypatch.setattr(cuda, "devices", devices)
+    monkeypatch.setattr(cuda, "version", version)
+    monkeypatch.setattr("vkq.backends.cuda.driver.list_gpus", lambda: [H100])
+    assert backends.choose_backend(None) == wanted
+
+
+def test_auto_goes_on_from_a_gpu_that_cuda_cannot_open(monkeypatch, caplog):
+    def busy(device):
+        raise DeviceError("CUDA_ERROR_DEVICE_UNAVAILABLE")
+
+    pretend_vulkan(monkeypatch, [GPU])
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(cuda, "open_backend", busy)
+    assert backends.open_backend("auto").name == "vulkan"
+    assert "UNAVAILABLE" in caplog.text
+    with pytest.raises(DeviceError, match="UNAVAILABLE"):
+        backends.open_backend("cuda")
+
+
+@pytest.fixture
+def both_gpus(monkeypatch, cuda_by_name):
+    """Both backends really open, and both claim a GPU."""
+    monkeypatch.setattr(cuda, "devices", lambda: [H100])
+    monkeypatch.setattr(vulkan, "devices", lambda: [GPU])
+
+
+def test_auto_goes_on_from_a_model_that_cuda_cannot_run(both_gpus, tmp_path):
+    folder = write_llama(tmp_path, tokenizer=False, num_hidden_layers=1, head_dim=264)
+    with load(folder, context=64) as model:
+        assert model.backend == "vulkan"
+    with pytest.raises(DeviceError, match="heads of up to"):
+        load(folder, context=64, backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("words", "wanted"),
+    [
+        ("run MODEL hi", "cuda"),
+        ("run MODEL hi --trace TRACE", "vulkan"),
+        ("run MODEL hi --profile portable", "vulkan"),
+        ("bench model MODEL", "cuda"),
+        ("bench model MODEL --trace TRACE", "vulkan"),
+        ("bench model MODEL --breakdown", "vulkan"),
+    ],
+)
+def test_options_that_need_vulkan_keep_auto_there(both_gpus, monkeypatch, tmp_path, words, wanted):
+    def refuse(name, *arguments):
+        raise InputError(f"opened {name}")
+
+    for name, module in ("cuda", cuda), ("vulkan", vulkan):
+        monkeypatch.setattr(module, "open_backend", partial(refuse, name))
+    places = {"MODEL": tmp_path, "TRACE": tmp_path / "trace.json"}
+    output = vkq("", *(places.get(word, word) for word in words.split())).output
+    assert output.endswith(f"Error: opened {wanted}\n")
 
 
 def test_a_named_backend_is_never_swapped(monkeypatch):

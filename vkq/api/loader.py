@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from vkq.api.context import default_context, shortest_context
 from vkq.api.options import Options
-from vkq.backends import open_backend
+from vkq.backends import instead_of, open_backend
 from vkq.checkpoints import Tokenizer
 from vkq.engine.engine import Engine
-from vkq.errors import ContextError, DeviceMemoryError, ModelError
+from vkq.errors import ContextError, DeviceMemoryError, ModelError, UnsupportedOpError
 from vkq.graph.graph import Graph
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import describe
@@ -33,7 +33,7 @@ class Loader:
     modes: dict[str, float]
 
     def __init__(self, model: str | os.PathLike[str], options: Options) -> None:
-        self.options, self._closed = options, False
+        self.options, self._closed, self._process = options, False, os.getpid()
         # The backend opens first, as a download takes longer to fail.
         self.backend = open_backend(options.backend, options.device, options.profile)
         try:
@@ -78,7 +78,7 @@ class Loader:
                 fitting = self._fit_context(graph, with_weights=True)
                 self.context = max(min(self.context, fitting), self._shortest)
                 self.bits_per_weight, self.modes = describe(graph)
-                self.engine = self._open_engine(graph)
+                self.engine = self._open_anywhere(graph)
                 # A GPU has its copy by now. The files may be overwritten while the model runs.
                 getattr(self.engine.runner, "copy_weights", lambda: None)()
             del self._stored, self._checkpoint  # lets go of the checkpoint's files
@@ -97,6 +97,18 @@ class Loader:
             raise ContextError(options.context, graph.max_context)
         return int(options.context)
 
+    def _open_anywhere(self, graph: Graph) -> Engine:
+        """Under `auto`, a model that CUDA has no kernel for runs on the next backend."""
+        try:
+            return self._open_engine(graph)
+        except UnsupportedOpError as error:
+            name, device = self.options.backend, self.options.device
+            if name != "auto" or not (other := instead_of(self.backend.name, device, error)):
+                raise
+        self.backend.close()
+        self.backend = open_backend(other, device)
+        return self._open_engine(graph)
+
     def _open_engine(self, graph: Graph) -> Engine:
         while self.context > self._shortest:
             # The free memory may not all be there, or a buffer may be too large to bind.
@@ -113,6 +125,7 @@ class Loader:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            with closing(self.backend):
+            # In a forked child, the device is still the parent's.
+            with closing(self.backend) if self._process == os.getpid() else nullcontext():
                 if hasattr(self, "engine"):
                     self.engine.close()

@@ -1,6 +1,7 @@
 """`vkq.matmul`: multiplies by a packed matrix, on any backend."""
 
 import atexit
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -169,3 +170,14 @@ def _close_all() -> None:
     with _lock:
         while _opened:
             _opened.popitem()[1].close()
+
+
+def _forget_all() -> None:
+    """A forked child must neither use nor close its parent's devices."""
+    global _lock
+    _lock = threading.Lock()
+    _opened.clear()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_forget_all)

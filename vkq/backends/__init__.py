@@ -1,6 +1,7 @@
 """Finds devices and opens backends. A backend is imported only when it is asked for."""
 
 import importlib
+import logging
 from importlib.metadata import entry_points
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from vkq.errors import DeviceError, InputError
 if TYPE_CHECKING:
     from vkq.backends.base import Backend, DeviceInfo
 
-# `auto` looks for a GPU in this order, and then in plugins.
+# Unless CUDA is ready, `auto` looks for a GPU in this order, and then in plugins.
 _OWN = "vulkan", "cuda", "kompute", "numpy"
 
 
@@ -25,6 +26,7 @@ def _registered() -> dict[str, str]:
 BACKENDS = _registered()
 _WITHOUT_GPU = "numpy"  # faster than a software Vulkan driver
 _WITH_PROFILES = "vulkan"
+_FASTEST = "cuda"
 
 
 def open_backend(
@@ -36,11 +38,25 @@ def open_backend(
     """
     check_choice(name, device, profile)
     backend: Backend
-    if profile is None:
-        backend = _module(choose_backend(device) if name == "auto" else name).open_backend(device)
-    else:
+    if profile is not None:
         backend = _module(_WITH_PROFILES).open_backend(device, profile)
+        return backend
+    chosen = choose_backend(device) if name == "auto" else name
+    try:
+        backend = _module(chosen).open_backend(device)
+    except DeviceError as error:
+        if name != "auto" or not (other := instead_of(chosen, device, error)):
+            raise
+        backend = _module(other).open_backend(device)
     return backend
+
+
+def instead_of(failed: str, device: int | str | None, error: DeviceError) -> str | None:
+    """The backend that `auto` goes on to, if it failed on CUDA and had passed over another."""
+    if failed != _FASTEST or (other := choose_backend(device, cuda_first=False)) == failed:
+        return None
+    logging.getLogger("vkq").warning("using %s, since CUDA failed: %s", other, error)
+    return other
 
 
 def check_choice(name: object, device: object, profile: object = None) -> None:
@@ -80,8 +96,14 @@ def is_named(info: "DeviceInfo", device: int | str | None) -> bool:
     return device is None or device == info.index
 
 
-def choose_backend(device: int | str | None) -> str:
-    """The name of the backend that `auto` stands for on this machine."""
+def choose_backend(device: int | str | None, cuda_first: bool = True) -> str:
+    """The name of the backend that `auto` stands for on this machine.
+
+    A device is looked up in Vulkan's list first, since CUDA numbers the GPUs differently.
+    """
+    gpus = _devices_of(_FASTEST) if cuda_first and device is None and _FASTEST in BACKENDS else []
+    if any(info.usable and not info.notes for info in gpus):
+        return _FASTEST
     candidates = []
     for name in BACKENDS:  # one at a time, as starting a driver is slow
         candidates += [info for info in _devices_of(name) if info.usable and is_named(info, device)]

@@ -16,7 +16,7 @@ from vkq.cli.loading import open_loader, start
 from vkq.cli.options import device_options, json_option, precision_options, step_options
 from vkq.cli.tables import print_table
 from vkq.cli.terminal import note, print_json
-from vkq.cli.tracing import check_tracing, require_timestamps, trace_option
+from vkq.cli.tracing import check_tracing, prefer_vulkan, require_timestamps, trace_option
 from vkq.errors import ContextError, InputError
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def bench_model(
         raise InputError("-p and -n are both 0, so there is nothing to measure")
     workload = Workload(prompt, tokens, depth)
     settings["context"] = workload.context
+    if breakdown or trace:
+        prefer_vulkan(settings)
     opened = _real_model(model, settings) if model else _random_model(str(shape), settings)
     with opened as (backend, engine, result):
         if breakdown:

@@ -22,7 +22,7 @@ from vkq.cli.answers import (
 )
 from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import decode_text, note, print_json
-from vkq.cli.tracing import check_tracing, trace_option
+from vkq.cli.tracing import check_tracing, prefer_vulkan, trace_option
 from vkq.errors import InputError
 from vkq.text.reply import Reply
 
@@ -65,6 +65,8 @@ def run(
         if raw and value is not None:
             raise InputError(f"{name} needs the chat template, which --raw turns off: drop one")
     text = _whole_prompt(prompt, files)
+    if trace:
+        prefer_vulkan(settings)
     with open_loader(model, **settings) as loader:
         request: Prompt = text
         if not raw and loader.tokenizer.has_chat_template:

@@ -1,5 +1,6 @@
 """The one step loop of the GPU backends. Each kind of step is recorded when it is first needed."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -32,6 +33,7 @@ class DeviceRunner(Generic[D]):
         self.model = DeviceModel(graph, self._lowering)
         self.max_rows, self.max_sampled = self.model.limits.step, self.model.limits.head
         self._ring, self._read_ring = device.host_buffer(4 * RING * self.max_sampled)
+        self._process = os.getpid()
         self._programs: dict[StepKey, Program] = {}
         self._rows = np.empty((0, 4), np.uint32)  # of the last forward, as the device has them
         # Room for the longest step, so that shorter ones before it leave no arenas of their own.
@@ -89,10 +91,17 @@ class DeviceRunner(Generic[D]):
             try:
                 yield tokens
             except GeneratorExit:  # after an error or Ctrl-C, nothing waits for the step ahead
+                if self.is_inherited:
+                    raise
                 with suppress(DeviceError), self.device.using():  # the next call reports it
                     for program, fence in started:
                         program.wait(fence)
                 raise
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child. The device stays with the parent."""
+        return self._process != os.getpid()
 
     def close(self) -> None:
         self.device.close()

@@ -1,5 +1,6 @@
 """Runs token ids through a graph on a backend, for one caller or many."""
 
+import os
 import threading
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from vkq.engine.fair_lock import FairLock
 from vkq.engine.request import Request
 from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
-from vkq.errors import InputError, ModelError
+from vkq.errors import AFTER_FORK, DeviceError, InputError, ModelError
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Rope
 
@@ -39,6 +40,7 @@ class Engine:
         self.scheduler = Scheduler(self.runner, shape, self._recurrent)
         self._lock = FairLock()
         self._closed = False
+        self._process = os.getpid()
 
     def logits(self, ids: Sequence[int], first: int = 0) -> np.ndarray:
         """The logits from position `first` on, as float32 [len(ids) - first, vocabulary]."""
@@ -83,6 +85,7 @@ class Engine:
             self.scheduler.add(request)
             while True:
                 while not served():
+                    self.require_open()
                     self._lock.share(self.scheduler.step, served)
                 self.require_open()
                 if at == len(tokens):
@@ -99,23 +102,37 @@ class Engine:
 
     def step(self) -> bool:
         """Runs one step, for a caller that reads requests itself. Returns whether it had work."""
+        self.require_open()
         return self._lock.alone(self._step)
 
     def reset(self) -> None:
         """Forget what every sequence has cached."""
+        self.require_open()
         self._lock.alone(self.scheduler.reset)
 
     def close(self) -> None:
         """Free the weights and the cache. The backend stays open."""
         if not self._closed:
             self._closed = True
-            self._lock.alone(self._close)
+            if not self._is_stranded():  # or it would free, or wait for, what the parent has
+                self._lock.alone(self._close)
 
     def require_open(self) -> None:
         if self._closed:
             if threading.current_thread().daemon and not threading.main_thread().is_alive():
                 raise SystemExit  # the program's exit closed it; this ends a thread quietly
             raise InputError("the model is closed: load it again")
+        if self._is_stranded():
+            raise DeviceError(f"this model was loaded before a fork: {AFTER_FORK}")
+
+    def _is_stranded(self) -> bool:
+        """Whether a fork has parted the engine from its GPU, or from a thread in mid-step."""
+        if self._process == os.getpid():
+            return False
+        if getattr(self.runner, "is_inherited", False) or self._lock.is_held:
+            return True
+        self._process = os.getpid()
+        return False
 
     def _prompt(self, ids: Sequence[int]) -> list[int]:
         self.require_open()

@@ -28,6 +28,10 @@ class FairLock:
     def __init__(self) -> None:
         self._queue: dict[_Ticket, None] = {}  # in order; it is added to and copied atomically
 
+    @property
+    def is_held(self) -> bool:
+        return any(ticket.live.locked() for ticket in self._queue.copy())
+
     def share(self, step: Callable[[], object], served: Callable[[], bool]) -> None:
         """Run `step`, unless another thread's step serves this one first."""
         mine = _Ticket()

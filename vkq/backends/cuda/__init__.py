@@ -1,6 +1,7 @@
 """NVIDIA GPUs through CUDA. NVRTC compiles the kernels, so no toolkit is needed."""
 
-from importlib.metadata import version
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING
 
 from vkq.backends.base import DeviceInfo
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from vkq.backends.cuda.gpu import Gpu
 
 INSTALL = install_command("cuda")
+_LIBRARIES = "nvidia-cuda-nvrtc", "nvidia-cublas"
 
 
 def devices() -> list[DeviceInfo]:
@@ -22,7 +24,14 @@ def devices() -> list[DeviceInfo]:
         from vkq.backends.cuda.driver import list_gpus
     except ImportError as error:
         raise DeviceError(f"the CUDA extra is not installed ({error}): {INSTALL}") from error
-    return list_gpus()
+    gpus = list_gpus()
+    try:
+        for library in _LIBRARIES:
+            version(library)
+    except PackageNotFoundError:  # a toolkit may supply it, so the backend can still be named
+        note = f"{library} is not installed, so auto prefers Vulkan: {INSTALL}"
+        return [replace(gpu, notes=(*gpu.notes, note)) for gpu in gpus]
+    return gpus
 
 
 def open_backend(device: int | str | None = None) -> "CudaBackend":

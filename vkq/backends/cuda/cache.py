@@ -9,7 +9,7 @@ from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.tasks import Range, Task, scratch
-from vkq.errors import DeviceError
+from vkq.errors import UnsupportedOpError
 from vkq.graph.ops import Attention
 from vkq.graph.state import PAGE, CacheShape, KVCache
 from vkq.weights.packed import ceil_div, round_up
@@ -22,7 +22,7 @@ _MAX_SPLITS = 32
 class KVBuffers:
     def __init__(self, cache: KVCache, shape: CacheShape, heap: Heap) -> None:
         if cache.head_size > _WIDEST_HEAD:
-            raise DeviceError(
+            raise UnsupportedOpError(
                 f"the cuda backend takes heads of up to {_WIDEST_HEAD} elements, "
                 f"not {cache.head_size}: use the vulkan backend"
             )

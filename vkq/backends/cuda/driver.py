@@ -5,7 +5,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from vkq.backends.base import DeviceInfo
-from vkq.errors import LESS_MEMORY, DeviceError, DeviceMemoryError, DeviceTimeoutError
+from vkq.errors import AFTER_FORK, LESS_MEMORY, DeviceError, DeviceMemoryError, DeviceTimeoutError
 
 OLDEST_ARCHITECTURE = 80
 _OLDEST_DRIVER = 13000
@@ -13,6 +13,7 @@ _GET_DRIVER = "install version 580 or later (on Ubuntu, sudo apt install nvidia-
 _ERRORS = {
     "CUDA_ERROR_OUT_OF_MEMORY": (DeviceMemoryError, f": {LESS_MEMORY}"),
     "CUDA_ERROR_LAUNCH_TIMEOUT": (DeviceTimeoutError, ": use the vulkan backend on a display GPU"),
+    "CUDA_ERROR_NOT_INITIALIZED": (DeviceError, f", as it does after a fork: {AFTER_FORK}"),
     "CUDA_ERROR_NO_DEVICE": (DeviceError, ": check nvidia-smi and CUDA_VISIBLE_DEVICES"),
 }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
-from vkq.backends.vulkan.physical import REQUIREMENTS, PhysicalDevice
+from vkq.backends.vulkan.physical import REQUIREMENTS, PhysicalDevice, require_own_instance
 from vkq.errors import DeviceError, DeviceLostError, DeviceTimeoutError
 
 # Seconds before a submission counts as hung. A CPU driver compiles kernels as they first run.
@@ -69,6 +69,7 @@ class LogicalDevice:
     """
 
     def __init__(self, physical: PhysicalDevice, capabilities: Capabilities) -> None:
+        require_own_instance()
         for other in _closing.copy():
             other.tidy()
         self.physical, self.capabilities = physical, capabilities
