@@ -7,7 +7,7 @@ from vkq.weights.sq import SqFormat, SqMatrix, pack_sq
 
 # Steps of the low grid to try, in units of one that just reaches the low weights of a typical bank.
 _TRIALS = np.geomspace(0.9, 1.6, 6, dtype=np.float32)[:, None]
-_MIN_HALF, _MIN_FLOAT = np.float32([2.0**-24, 2.0**-60])  # the least scale of each type
+_MIN_HALF, _MIN_FLOAT = np.float32(2.0**-24), np.float32(2.0**-60)  # the least scale of each type
 
 
 def round_sq(
