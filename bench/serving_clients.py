@@ -178,7 +178,7 @@ def _malformed(port: int, rng: random.Random, context: int, max_body: int) -> st
         [
             (400, TEXT, '{"prompt": "a'),
             (400, TEXT, json.dumps({"prompt": [1] * (context + 1)})),
-            (400, TEXT, json.dumps({"prompt": "a", "n": 3})),
+            (400, TEXT, json.dumps({"prompt": "a", "n": 0})),
             (400, TEXT, json.dumps({"prompt": "\ud800"})),
             (400, CHAT, json.dumps({"messages": [{"role": 3}]})),
             (404, "/v1/nothing", "{}"),

@@ -134,7 +134,7 @@ uint draw(Settings own, uint position) {
     } else if (own.top_p < 1.0) {  // all logits below this weigh less than 1 - top_p together
         kept = max(kept, key_of(largest + min(log((1.0 - own.top_p) * total_mass / push.vocabulary), 0.0)));
     }
-    uint length = list_candidates(kept);
+    uint length = list_candidates(max(kept, key_of(MASKED) + 1));
 
     float mass = WHOLE_MASS;
     if (use_top_k) {

@@ -4,6 +4,7 @@
 #include "sampling.glsl"
 
 const uint PENALTY_WINDOW = 64;
+const float MAX_PENALIZED = 1e38;
 
 layout(binding = 2) readonly buffer STEP_BLOCK;
 layout(binding = 3) readonly buffer History { uint data[]; } history;
@@ -30,8 +31,8 @@ void main() {  // THREADS is 64, as is the window
             if (token - first < CHUNK) repeated[token - first] = true;
         }
         barrier();
-        UNROLLED(i, CHUNK / 64) if (repeated[i * 64 + THREAD]) {
-            x[i] = x[i] > 0.0 ? x[i] / penalty : x[i] * penalty;
+        UNROLLED(i, CHUNK / 64) if (repeated[i * 64 + THREAD] && is_ordinary(x[i])) {
+            x[i] = clamp(x[i] > 0.0 ? x[i] / penalty : x[i] * penalty, -MAX_PENALIZED, MAX_PENALIZED);
             logits.data[row * push.stride + first + i * 64 + THREAD] = x[i];
         }
     }

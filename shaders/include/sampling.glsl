@@ -1,6 +1,7 @@
 // Shared by the two sampling kernels.
 #extension GL_KHR_memory_scope_semantics : require
 #include "exchange.glsl"
+#include "masked.glsl"
 
 // Plain atomics have device scope, which is a feature of its own once matrix units are enabled.
 #define IN_WORKGROUP gl_ScopeWorkgroup, 0, 0

@@ -8,11 +8,11 @@ from click.testing import CliRunner
 from transformers import GenerationConfig
 
 import vkq
+from serving import serving
 from tiny_models import write_llama
 from vkq.checkpoints.safetensors.tokenizer_files import tokenizer_files
 from vkq.cli import main
 from vkq.models import open_checkpoint
-from vkq.server.parameters import parse
 
 OWN = {"temperature": 3.0, "top_k": 7, "top_p": 0.9, "min_p": 0.0}
 STORED = OWN | {"repetition_penalty": 1.5, "do_sample": True}
@@ -48,9 +48,12 @@ def test_python_the_command_and_the_server_take_them(plain, with_settings):
     printed = CliRunner().invoke(main, [*words, "--json"]).stdout
     assert json.JSONDecoder().raw_decode(printed, printed.index("{"))[0]["text"] == expected
 
-    defaults = open_checkpoint(folder).tokenizer.defaults.sampling
-    sampling = parse(b'{"prompt": "a", "top_k": 2}', False, defaults).sampling
-    assert (sampling.temperature, sampling.top_k, sampling.repeat_penalty) == (3, 2, 1.5)
+    with (
+        vkq.load(folder, backend="numpy") as model,
+        serving(model._engine, model._loader.tokenizer) as served,
+    ):
+        answer = served.client.completions.create(model="any", prompt="the", max_tokens=24, seed=1)
+    assert answer.choices[0].text == expected
 
 
 def test_a_model_may_be_greedy_and_have_stop_strings(plain, with_settings):

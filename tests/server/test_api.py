@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vkq
@@ -16,6 +16,7 @@ from tiny_models import oracle_logits, write_llama
 from toy_backend import toy_engine
 from vkq.checkpoints import Tokenizer
 from vkq.models import open_checkpoint
+from vkq.server.protocols import BODIES
 from vkq.server.token_bytes import TokenBytes
 
 CHAT = "/v1/chat/completions"
@@ -135,6 +136,73 @@ def test_logprobs_are_those_of_transformers(served, model, folder):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+def test_several_prompts_and_choices_each_get_their_own_text(served, model, stream):
+    prompts, usage = ["the sky", "air"], {"stream_options": {"include_usage": True}}
+    got = complete(served, prompts, n=3, seed=7, max_tokens=6, stream=stream, **usage)
+    parts, texts = list(got) if stream else [got], [""] * 6
+    for choice in (choice for part in parts for choice in part.choices):
+        texts[choice.index] += choice.text
+    asked = [(prompt, 7 + n) for prompt in prompts for n in range(3)]
+    assert texts == ["".join(model.generate(p, max_tokens=6, seed=seed)) for p, seed in asked]
+    assert parts[-1].usage.prompt_tokens == sum(len(model.encode(one)) for one in prompts)
+    answers = chat(served, n=2, seed=7, max_tokens=6).choices
+    wanted = [model.chat(HELLO, max_tokens=6, seed=seed).content for seed in (7, 8)]
+    assert [choice.message.content for choice in answers] == wanted
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt_as_transformers_does(served, model, folder, max_tokens):
+    prompt = "the sky is blue, and light " * 8
+    ids = model.encode(prompt)
+    complete(served, ids, max_tokens=1)  # a cached prompt must be scored all the same
+    options = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "logit_bias": {"2": 100}}
+    first, short = complete(served, [ids, ids[:1]], temperature=0, **options).choices
+    logits = oracle_logits(folder, ids)
+    wanted = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    following = [*ids[1:], 2][: len(ids) - 1 + max_tokens]  # even the end token is listed
+    scores = first.logprobs
+    assert (first.text, scores.token_logprobs[0], scores.top_logprobs[0]) == (prompt, None, None)
+    assert scores.token_logprobs[1:] == pytest.approx(
+        wanted[range(len(following)), following], abs=0.02
+    )
+    best = [max(top.values()) for top in scores.top_logprobs[1:]]
+    assert best == pytest.approx(wanted.max(1)[: len(following)], abs=0.02)
+    for token, offset in zip(scores.tokens[: len(ids)], scores.text_offset, strict=False):
+        assert prompt.startswith(token, offset)
+    assert len(short.logprobs.tokens) == 1 + max_tokens
+
+
+def test_penalties_and_biases_follow_openais_formula(served, model):
+    ids, biases = model.encode("the sky"), {70: 4.0, 71: 3.5, 2: -100}
+    start = len(ids)
+    for _ in range(20):
+        logits, counts = model.logits(ids)[-1], np.bincount(ids[start:], minlength=300)
+        logits[list(biases)] += list(biases.values())
+        ids.append(int((logits - 0.3 * counts - 0.6 * (counts > 0)).argmax()))
+    assert 2 < len(set(ids[start:])) < 20
+    options = {
+        "max_tokens": 20,
+        "temperature": 0,
+        "presence_penalty": 0.6,
+        "frequency_penalty": 0.3,
+    }
+    text = "".join(model.generate("the sky", logit_bias=biases, **options))
+    assert text == model.decode(ids[start:]).rstrip("\ufffd")
+    assert complete(served, logit_bias=biases, **options).choices[0].text == text
+
+
+def test_tokenize_and_detokenize(served, model):
+    def post(path, **body):
+        return json.loads(served.call("POST", path, json.dumps(body))[1])
+
+    text = "the 漢<|im_end|>"
+    assert post("/tokenize", content=text)["tokens"] == model.encode(text)
+    assert post("/tokenize", prompt=text, model="any")["count"] == len(model.encode(text))
+    assert post("/detokenize", tokens=model.encode(text))["content"] == text
+    assert post("/detokenize", tokens=[300])["error"]["param"] == "tokens"
+
+
+@pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_ends_at_a_stop_string_the_end_token_or_the_context(folder, stream):
     tokenizer = open_checkpoint(folder).tokenizer
     said = tokenizer.encode("é is 漢 blue<|im_end|> more")
@@ -159,14 +227,18 @@ def test_an_answer_ends_at_a_stop_string_the_end_token_or_the_context(folder, st
 @pytest.mark.parametrize(
     "extra",
     [
-        {"n": 2},
-        {"presence_penalty": 0.5},
-        {"frequency_penalty": -1},
-        {"logit_bias": {"5": 100}},
-        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"n": 0},
+        {"presence_penalty": 2.5},
+        {"frequency_penalty": "1"},
+        {"logit_bias": {"300": 1}},
+        {"logit_bias": {"5": 101}},
+        {"logit_bias": {"five": 1}},
+        {"tools": [{"type": "web_search"}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
-        {"reasoning_effort": "low"},
+        {"response_format": {"type": "json_schema"}},
+        {"reasoning_effort": "hard"},
+        {"chat_template_kwargs": {"tools": []}},
+        {"modalities": ["audio"]},
         {"never_heard_of": 1},
         {"temperature": -1},
         {"top_p": "1"},
@@ -178,7 +250,8 @@ def test_an_answer_ends_at_a_stop_string_the_end_token_or_the_context(folder, st
         {"top_logprobs": 2},
         {"top_logprobs": 21, "logprobs": True},
         {"messages": []},
-        {"messages": [{"role": "tool", "content": "4"}]},
+        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": "", "images": ["a"]}]},
         {"messages": [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
     ],
@@ -195,13 +268,23 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, extra):
 def test_values_that_ask_for_nothing_are_taken(served):
     neutral = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "tools": [], "user": "u"}
     neutral |= {"response_format": {"type": "text"}, "stop": None, "audio": None}
+    neutral |= {"keep_alive": "5m", "cache_prompt": True, "prompt_cache_options": {"ttl": "30m"}}
+    neutral |= {"verbosity": "low", "reasoning_effort": "low", "max_completion_tokens": -1}
     options = {"max_tokens": 5, "seed": 1}
     assert chat(served, extra_body=neutral, **options).choices == chat(served, **options).choices
+    off, unlimited = ({"top_k": k, "max_tokens": n, "seed": 1} for k, n in [(0, 300), (-1, -1)])
+    assert (
+        complete(served, extra_body=off).choices == complete(served, extra_body=unlimited).choices
+    )
 
 
 @pytest.mark.parametrize(
     "extra",
-    [{"echo": True}, {"suffix": "a"}, *({"prompt": p} for p in (["a", "b"], "", [300], [1.5]))],
+    [
+        {"max_tokens": 0},
+        {"suffix": "a"},
+        *({"prompt": p} for p in (["a"] * 129, ["a", 1], "", [300], [1.5])),
+    ],
 )
 def test_completions_refuse_too(served, extra):
     with pytest.raises(openai.BadRequestError) as caught:
@@ -238,19 +321,31 @@ def test_every_error_has_openais_shape(served, method, path, body, status):
     assert set(json.loads(text)["error"]) == {"message", "type", "param", "code"}
 
 
-NAMES = st.sampled_from(["role", "content", "type", "text", "name", "include_usage", "user"])
+NAMES = st.sampled_from(
+    [
+        *("role", "content", "type", "text", "name", "include_usage", "user", "function", "5"),
+        *("json_object", "schema", "tool", "format", "effort", "parameters"),
+    ]
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | NAMES,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
     max_leaves=6,
 )
-FIELDS = ["messages", "prompt", "stop", "seed", "top_k", "temperature", "logprobs", "n"]
+VALID = {
+    CHAT: {"messages": HELLO, "max_tokens": 1},
+    "/v1/completions": {"prompt": "a", "max_tokens": 1},
+    "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 1},
+}
+FIELDS = [(path, name) for path in VALID for name in BODIES[path].model_fields]
 
 
-@given(st.booleans(), st.sampled_from([*FIELDS, "stream_options", "max_completion_tokens"]), VALUES)
-def test_no_value_is_the_servers_fault(served, is_chat, name, value):
-    body = {"max_tokens": 1} | ({"messages": HELLO} if is_chat else {"prompt": "a"}) | {name: value}
-    assert served.call("POST", CHAT if is_chat else "/v1/completions", json.dumps(body))[0] < 500
+@settings(max_examples=250)
+@given(st.sampled_from(FIELDS), VALUES)
+def test_no_value_is_the_servers_fault(served, field, value):
+    path, name = field
+    assert served.call("POST", path, json.dumps(VALID[path] | {name: value}))[0] < 500
 
 
 def test_models_health_and_metrics(served):

@@ -30,6 +30,7 @@ from vkq.server.listening import is_exposed
 
 PATH = "/v1/completions"
 ENDLESS = {"prompt": "a", "max_tokens": 90_000, "seed": 0}
+HELLO = [{"role": "user", "content": "a"}]
 SHORT = {"model": "any", "prompt": "a", "max_tokens": 2, "seed": 0}
 
 
@@ -86,6 +87,83 @@ def test_a_large_or_unfinished_body_is_refused_without_waiting_for_it(tokenizer)
         assert served.call("POST", PATH, iter([b" " * 600] * 2))[0] == 413  # chunked
         with pytest.raises(openai.APIStatusError, match="413.*1000 bytes"):
             served.client.completions.create(model="any", prompt="a" * 3_000_000)
+
+
+@pytest.mark.parametrize("path", [PATH, "/v1/chat/completions", "/v1/messages", "/tokenize"])
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(tokenizer, monkeypatch, path):
+    core, encoded = tokenizer._core, []
+
+    def encode_batch(texts, **options):
+        encoded.append(len(texts[0]))
+        return core.encode_batch(texts, **options)
+
+    text, counting = "1" * 2_000_000, SimpleNamespace(encode_batch=encode_batch)
+    body = (
+        {"prompt": text}
+        if path in (PATH, "/tokenize")
+        else {"messages": [{"role": "user", "content": text}]}
+    )
+    with serving(toy_engine(1, context=4000), tokenizer) as served:
+        assert served.client.chat.completions.create(model="", messages=HELLO, max_tokens=1)
+        monkeypatch.setattr(tokenizer, "_core", counting)
+        status, answer, _ = served.call("POST", path, json.dumps(body))
+    assert (status, b"has over" in answer) == (400, True)
+    assert 0 < sum(encoded) < 300_000 and max(encoded) < 50_000
+
+
+def test_a_long_prompt_that_fits_is_tokenized_whole(tokenizer):
+    text = "the assistant " * 3000
+    ids = tokenizer.encode(text)
+    assert tokenizer.encode(text, limit=len(ids)) == ids
+
+
+def test_connections_that_send_no_request_are_closed(tokenizer):
+    with serving(slow_engine(1), tokenizer, header_seconds=0.2) as served, ExitStack() as stack:
+        silent, halting, busy = (stack.enter_context(closing(served.connect())) for _ in range(3))
+        busy.request("POST", PATH, json.dumps(ENDLESS | {"max_tokens": 200}))
+        silent.connect()
+        halting.send(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n")
+        assert silent.sock.recv(1) == halting.sock.recv(1) == b""
+        assert json.load(busy.getresponse())["usage"]["completion_tokens"] == 200
+
+
+def test_silent_connections_make_way_before_the_files_run_out(tokenizer, monkeypatch):
+    monkeypatch.setattr("vkq.server.server.most_connections", lambda: 6)
+    with serving(slow_engine(1), tokenizer, header_seconds=600) as served, ExitStack() as stack:
+        stack.enter_context(closing(served.begin(ENDLESS)))
+        served.wait_for(1, 0)
+        silent = [stack.enter_context(closing(served.connect())) for _ in range(30)]
+        for connection in silent:
+            connection.connect()
+        assert [connection.sock.recv(1) for connection in silent[:25]] == [b""] * 25
+        assert served.metrics()["vkq_requests_running"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "status"),
+    [
+        ({}, {"Host": "page.test:1", "Origin": "http://page.test:1"}, 403),
+        ({}, {"Host": "localhost.page.test", "Origin": "null"}, 403),
+        ({}, {"Host": "page.test:1"}, 200),  # a program behind a proxy
+        ({}, {"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({}, {"Host": "[::1]:1", "Origin": "http://[::1]:1"}, 200),
+        (
+            {"origins": ("http://page.test",)},
+            {"Host": "page.test", "Origin": "http://page.test"},
+            200,
+        ),
+        (
+            {"api_key": "k"},
+            {"Host": "page.test", "Origin": "http://page.test", "x-api-key": "k"},
+            200,
+        ),
+    ],
+)
+def test_a_page_cannot_get_in_under_a_name_of_its_own(tokenizer, settings, headers, status):
+    with serving(slow_engine(1), tokenizer, **settings) as served:
+        headers = headers | {"Content-Type": "application/json"}
+        assert served.call("POST", PATH, json.dumps(SHORT), headers)[0] == status
+        assert served.call("GET", "/metrics", None, headers)[0] == status
 
 
 def test_the_key_guards_all_but_health(tokenizer):
@@ -206,7 +284,7 @@ def test_mistakes_are_found_before_the_model_is_looked_for(monkeypatch):
     assert "API key" in refusal("--port", "0", "--api-key", "")
     assert "parallel" in refusal("--port", "0", "--parallel", "0")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert re.search("uvicorn.*`serve` extra", refusal("--port", "0"))
+    assert re.search(r"uvicorn.*\[serve\]", refusal("--port", "0"))
 
 
 def test_an_exposed_server_with_no_key_warns(monkeypatch):

@@ -26,6 +26,17 @@ class Running:
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 
+    def anthropic(self, key="unused"):
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=key,
+            max_retries=0,
+            timeout=60,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 

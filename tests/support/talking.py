@@ -2,10 +2,11 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from toy_backend import toy_engine
+from toy_backend import VOCABULARY, toy_engine
 from vkq.api.model import Model
 from vkq.text.bpe import BYTE_OF_LETTER
 from vkq.text.chat_template import ChatTemplate
@@ -62,6 +63,16 @@ class Script:
     def __init__(self, tokenizer):
         self.text, self.prompt, self.tokenizer = "", "", tokenizer
         self.engine = toy_engine(2, self._next, context=4000, max_rows=4000)
+        self.engine.runner.logits = self._logits
+
+    def _logits(self, rows):
+        """The scripted token leads by far, so only a grammar or a bias brings in another."""
+        runner, logits = self.engine.runner, np.zeros((len(rows), VOCABULARY), np.float32)
+        step, running = runner.steps[-1], self.engine.scheduler.running
+        for out, row in zip(logits, rows, strict=True):
+            request = next(r for r, slot in running.items() if slot.sequence == step.sequences[row])
+            out[self._next(request.tokens, request.sampling.seed)] = 50
+        return logits
 
     def _next(self, history, seed):
         said = self.tokenizer.encode(self.text + END)

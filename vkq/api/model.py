@@ -13,14 +13,18 @@ from vkq.api.loader import Loader, Messages
 from vkq.api.options import Options
 from vkq.backends.base import DispatchOrder
 from vkq.engine import checks
+from vkq.engine.guide import Guide
 from vkq.engine.request import Request
 from vkq.errors import InputError
 from vkq.quantize.options import Progress
+from vkq.text.grammar import Constraint, json_constraint
 from vkq.text.parsing import Parser
 from vkq.text.reply import Reply
 from vkq.text.streaming import Answer
 from vkq.text.tools import Tools
 from vkq.text.turn import ChatOptions, Turn
+
+_SETTINGS = {*checks.DEFAULT_SAMPLING, *checks.PENALTIES, "logit_bias", "max_tokens"}
 
 
 def load(
@@ -115,54 +119,63 @@ class Model:
         repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        schema: Mapping[str, Any] | None = None,
         think: bool | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[str, None, None]:
         """Stream the text that continues a string or token ids, or that answers messages.
 
         A sampling setting that is left out is the model's own, or else llama.cpp's default.
-        Thoughts stay in the text, between their markers.
+        Thoughts stay in the text, between their markers, but with a `schema` it is only the JSON.
         """
         settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         settings |= {"min_p": min_p, "repeat_penalty": repeat_penalty, "seed": seed}
+        settings |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+        settings |= {"logit_bias": logit_bias, "max_tokens": max_tokens}
         tokenizer, stops = self._loader.tokenizer, checks.stop_strings(stop)
-        options = ChatOptions(think, chat_template_kwargs or {})
+        options = ChatOptions(think, chat_template_kwargs or {}, schema=schema)
         self._engine.require_open()
+        if _is_conversation(prompt) and schema is not None:
+            return _contents(self._answer(prompt, options, stops, settings))
         if _is_conversation(prompt):
             # An answer is a text of its own, with no space to keep between it and the prompt.
-            ids, answer = Turn(tokenizer, prompt, options).ids, Answer(tokenizer, stops)
-        elif think is not None or chat_template_kwargs:
+            ids = Turn(tokenizer, prompt, options).ids
+            return self._start(ids, Answer(tokenizer, stops), None, settings)
+        if think is not None or chat_template_kwargs:
             raise InputError("think and chat_template_kwargs need messages, not raw text")
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt) if prompt else []
         else:
-            if isinstance(prompt, str):
-                ids = tokenizer.encode(prompt) if prompt else []
-            else:
-                ids = checks.token_ids(prompt, self._engine.vocabulary)
-            answer = Answer(tokenizer, stops, ids)
-        return self._start(ids, answer, max_tokens, settings)
+            ids = checks.token_ids(prompt, self._engine.vocabulary)
+        constraint = None if schema is None else json_constraint(tokenizer, schema)
+        return self._start(ids, Answer(tokenizer, stops, ids), constraint, settings)
 
     def stream_chat(
         self,
         messages: Messages,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
         think: bool | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
-        **sampling: Any,
+        **settings: Any,
     ) -> Generator[Reply, None, None]:
         """Stream the answer in pieces, each of which is thoughts, text or one tool call.
 
         It takes the keywords of `generate`, and tools in OpenAI's shape.
         """
-        if unknown := sampling.keys() - checks.DEFAULT_SAMPLING.keys():
+        if unknown := settings.keys() - _SETTINGS:
             raise TypeError(f"a chat got an unexpected keyword argument {min(unknown)!r}")
-        options = ChatOptions(think, chat_template_kwargs or {}, Tools.of(tools))
+        chosen = Tools.of(tools, tool_choice, parallel_tool_calls)
+        options = ChatOptions(think, chat_template_kwargs or {}, chosen, schema)
         self._engine.require_open()
-        turn = Turn(self._loader.tokenizer, messages, options)
-        answer, parser = turn.reader(checks.stop_strings(stop))
-        return _parsed(self._start(turn.ids, answer, max_tokens, sampling), answer, parser)
+        return self._answer(messages, options, checks.stop_strings(stop), settings)
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """The whole answer. It takes the keywords of `stream_chat`."""
@@ -185,17 +198,28 @@ class Model:
         """Free the device. Closing twice is harmless."""
         self._free()
 
+    def _answer(
+        self, messages: Messages, options: ChatOptions, stops: list[str], settings: dict[str, Any]
+    ) -> Generator[Reply, None, None]:
+        turn = Turn(self._loader.tokenizer, messages, options)
+        answer, parser = turn.reader(stops)
+        return _parsed(self._start(turn.ids, answer, turn.constraint(), settings), answer, parser)
+
     def _start(
-        self, ids: list[int], answer: Answer, max_tokens: int | None, settings: dict[str, Any]
+        self, ids: list[int], answer: Answer, constraint: Constraint | None, given: dict[str, Any]
     ) -> Generator[str, None, None]:
-        tokenizer, count = self._loader.tokenizer, self.context
-        sampling = checks.sampling_or_defaults(settings, tokenizer.defaults.sampling)
-        if max_tokens is not None:
-            count = checks.whole_number(max_tokens, "max_tokens", 0)
-        # Timings decide what is drafted, and that can tip a near-tie. A seed must always repeat.
-        speculate = settings.get("seed") is None
-        request = self._engine.request(
-            ids, sampling, count, tokenizer.stop_ids, speculate=speculate
+        tokenizer, engine, count = self._loader.tokenizer, self._engine, self.context
+        if given.get("max_tokens") is not None:
+            count = checks.whole_number(given["max_tokens"], "max_tokens", 0)
+        biases = checks.logit_bias(given.get("logit_bias") or {}, engine.vocabulary)
+        request = engine.request(
+            ids,
+            checks.sampling_or_defaults(given, tokenizer.defaults.sampling),
+            count,
+            tokenizer.stop_ids,
+            # Timings decide what is drafted, and that can tip a near-tie. A seed must repeat.
+            speculate=given.get("seed") is None,
+            guide=Guide.of(*checks.penalties(given), biases, constraint),
         )
         return self._stream(request, answer, count)
 
@@ -244,6 +268,11 @@ def _parsed(
             yield from parser.push(piece)
             answer.stopped |= parser.done
     yield from parser.push("", last=True)
+
+
+def _contents(pieces: Generator[Reply, None, None]) -> Generator[str, None, None]:
+    with closing(pieces):
+        yield from (piece.content for piece in pieces if piece.content)
 
 
 def _rate(tokens: int, seconds: float) -> float:

@@ -131,13 +131,28 @@ def _sampling_option(name: str, default: float, meaning: str) -> Callable[[Comma
 EFFORTS = ("low", "medium", "high")
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
 
+think_option = click.option(
+    "--think/--no-think",
+    default=None,
+    help="Have a reasoning model think before it answers, or not.  [default: the model's]",
+)
+
+penalty_options = _together(
+    click.option(
+        "--presence-penalty",
+        type=float,
+        help="Taken off the logit of each token that is in the answer: -2 to 2.  [default: 0]",
+    ),
+    click.option(
+        "--frequency-penalty",
+        type=float,
+        help="The same, for each time that it is there.  [default: 0]",
+    ),
+)
+
 generation_options = _together(
     click.option("--system", help="A system message to open the conversation."),
-    click.option(
-        "--think/--no-think",
-        default=None,
-        help="Have a reasoning model think before it answers, or not.  [default: the model's]",
-    ),
+    think_option,
     click.option(
         "--reasoning-effort",
         type=click.Choice(EFFORTS),

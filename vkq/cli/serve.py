@@ -14,7 +14,7 @@ from vkq.cli.terminal import note
 from vkq.errors import InputError
 from vkq.extras import install_command
 
-_EXTRA = ("starlette", "uvicorn", "prometheus_client")
+_EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
 
 
 def _origins(context: object, option: object, values: tuple[str, ...]) -> tuple[str, ...]:
@@ -43,6 +43,8 @@ def _origins(context: object, option: object, values: tuple[str, ...]) -> tuple[
 @click.option(
     "--drain-seconds", default=60, type=click.IntRange(0), help="To finish in after SIGTERM."
 )
+@options.think_option
+@options.penalty_options
 @options.model_options
 @options.device_options
 def serve(
@@ -54,18 +56,24 @@ def serve(
     max_body: int,
     cors_origin: tuple[str, ...],
     drain_seconds: int,
+    think: bool | None,
     **loading: Any,
 ) -> None:
-    """Serve MODEL over OpenAI's HTTP API.
+    """Serve MODEL over OpenAI's and Anthropic's HTTP APIs.
 
     SIGTERM lets the requests in hand finish. Ctrl-C stops at once.
     """
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise InputError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
+    from vkq.engine.checks import PENALTIES
     from vkq.server import Server, Settings, listen
     from vkq.server.listening import is_exposed, url
 
-    settings = Settings(_name(model), api_key, cors_origin, max_queue, max_body, drain_seconds)
+    limits = max_queue, max_body, drain_seconds
+    penalties = {name: loading.pop(name) for name in PENALTIES}
+    settings = Settings(
+        _name(model), api_key, cors_origin, *limits, think=think, penalties=penalties
+    )
     with listen(host, port) as listener:
         if api_key is None and is_exposed(listener):
             note(f"Warning: anyone who can reach {url(listener)} can use it: add --api-key")

@@ -84,6 +84,11 @@ class Lowering(ABC, Generic[F]):
     @abstractmethod
     def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]: ...
 
+    @abstractmethod
+    def adjust_task(
+        self, tokens: int, logits: Value, buffers: SamplerBuffers, adjustments: Range
+    ) -> Task: ...
+
     def fuse_tasks(self, tasks: list[Task], frame: F) -> list[Task]:
         """A last look at a microbatch's tasks, for kernels that suit only some steps."""
         return tasks

@@ -4,8 +4,10 @@ A step of many rows may be cut into microbatches. Each runs the whole body on it
 meet only in the KV cache. So a later one follows an earlier one a few waves behind: a wavefront.
 """
 
+from functools import cached_property
 from typing import Any
 
+from vkq.dispatch.adjustments import packed_bytes
 from vkq.dispatch.frame import Frame
 from vkq.dispatch.lowering import Lowering, SamplerBuffers
 from vkq.dispatch.overlap import ONE_AFTER_ANOTHER
@@ -39,6 +41,13 @@ class DeviceModel:
         self.hidden = memory.zeros(self.hidden_bytes * limits.step)
         self.picked = memory.zeros(self.hidden_bytes * limits.head)  # rows copied from `hidden`
         self.logits = memory.zeros(self.logit_bytes * limits.head)
+        self._memory, self._shape = memory, lowering.shape
+
+    @cached_property
+    def adjustments(self) -> Range:
+        """Allocated at first use. Adjusted rows are never drafts, so each has its own sequence."""
+        rows = min(self.limits.head, self._shape.sequences)
+        return self._memory.zeros(packed_bytes(rows, self.graph.vocabulary, self._shape.context))
 
     def waves(self, key: StepKey, ring: Range, lowering: Lowering[Any]) -> list[Wave]:
         """The step's waves. `lowering` is the model's, or a copy of that with fewer features."""
@@ -52,6 +61,10 @@ class DeviceModel:
             head = self._tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
         if key.kind in ("sample", "decode"):
             buffers = SamplerBuffers(self.step, self.settings, self.logits, ring)
+            if key.adjusted:
+                head += [
+                    lowering.adjust_task(key.rows, self.graph.logits, buffers, self.adjustments)
+                ]
             head += lowering.sample_tasks(key.rows, self.graph.logits, buffers)
 
         if key.serial:

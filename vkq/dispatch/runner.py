@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from vkq.backends.base import Sampling, Step
+from vkq.dispatch.adjustments import Adjust, packed
 from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Program
 from vkq.dispatch.model import DeviceModel
 from vkq.dispatch.overlap import OverlapConfig
@@ -63,8 +64,13 @@ class DeviceRunner(Generic[D]):
         return out
 
     def generate(
-        self, rows: Sequence[int], sampling: Sequence[Sampling], count: int
+        self,
+        rows: Sequence[int],
+        sampling: Sequence[Sampling],
+        count: int,
+        adjust: Adjust | None = None,
     ) -> Generator[list[int], None, None]:
+        """`adjust` is called before each step. It needs the last token, so none is queued ahead."""
         if len(rows) > self.max_sampled:
             raise InputError(f"at most {self.max_sampled} sequences can be sampled at once")
         with self.device.using():
@@ -72,12 +78,16 @@ class DeviceRunner(Generic[D]):
         positions = self._rows[list(rows), 2].tolist()
         furthest, mean = max(positions), sum(positions) / len(positions)
         started: deque[tuple[Program, Any]] = deque()
-        queued = 0
+        queued, in_flight = 0, 1 if adjust else STEPS_IN_FLIGHT
         for index in range(count):
             with self.device.using():
-                while queued < min(index + STEPS_IN_FLIGHT, count):
+                if adjust:
+                    data = packed(adjust(), self.model.graph.vocabulary)
+                    self._memory.write([(self.model.adjustments, data)])
+                while queued < min(index + in_flight, count):
                     kind: Kind = "decode" if queued else "sample"
-                    program, live = self._program(kind, _one_each(len(rows), furthest + queued + 1))
+                    facts = _one_each(len(rows), furthest + queued + 1)
+                    program, live = self._program(kind, facts, adjusted=bool(adjust))
                     if started and not program.is_short(mean + queued + 1):
                         break  # starting it would hold up the token before
                     started.append((program, program.start(mean + queued + 1, live)))
@@ -125,9 +135,11 @@ class DeviceRunner(Generic[D]):
         """Puts back these rows of the last forward, as sampling moves them on."""
         self._memory.write([self._state(rows)])
 
-    def _program(self, kind: Kind, rows: StepRows) -> tuple[Program, float]:
+    def _program(self, kind: Kind, rows: StepRows, adjusted: bool = False) -> tuple[Program, float]:
         """The step's recording, and the share of its rows that are live."""
         key = self._lowering.step_key(kind, rows, self.overlap)
+        if adjusted:
+            key = key._replace(adjusted=True)
         if key not in self._programs:
             start, plan = time.perf_counter(), partial(self.model.waves, key, self._ring)
             self._programs[key] = self.device.record(key, plan)

@@ -37,6 +37,7 @@ class StepKey(NamedTuple):
     serial: bool
     stagger: int = 0  # see OverlapConfig
     prefetch_bytes: int = 0
+    adjusted: bool = False  # whether the logits get masks and biases
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from vkq.backends.base import Sampling
+from vkq.dispatch.adjustments import MAX_BIASES
 from vkq.errors import InputError
 
 MAX_SEQUENCES = 64  # the most that a runner samples in one step
@@ -20,6 +21,7 @@ DEFAULT_SAMPLING = {
     "repeat_penalty": 1.0,
     "seed": None,
 }
+PENALTIES = ("presence_penalty", "frequency_penalty")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -87,8 +89,29 @@ def sampling(
 
 def sampling_or_defaults(given: Mapping[str, Any], of_model: Mapping[str, float]) -> Sampling:
     """The checked sampling settings. One that is absent or None is the model's, or else vkq's."""
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen = {name: given[name] for name in DEFAULT_SAMPLING if given.get(name) is not None}
     return sampling(**{**DEFAULT_SAMPLING, **of_model, **chosen})
+
+
+def penalties(given: Mapping[str, Any]) -> tuple[float, float]:
+    """The presence and frequency penalties. One that is absent or None is 0."""
+    presence, frequency = (
+        0.0 if given.get(name) is None else _number(given[name], name, -2, 2, "from -2 to 2")
+        for name in PENALTIES
+    )
+    return presence, frequency
+
+
+def logit_bias(given: object, vocabulary: int) -> dict[int, float]:
+    if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
+        raise InputError(f"logit_bias must be a dict of at most {MAX_BIASES} token ids and biases")
+    try:
+        tokens = token_ids(list(given), vocabulary)
+    except InputError as error:
+        raise InputError(f"in logit_bias, {error}") from None
+    rule = -100, 100, "from -100 to 100"
+    biases = [_number(bias, "each logit_bias", *rule) for bias in given.values()]
+    return dict(zip(tokens, biases, strict=True))
 
 
 def stop_strings(stop: Any) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 from vkq.backends.base import Backend, CacheShape, DispatchOrder, Sampling
 from vkq.engine import checks
 from vkq.engine.fair_lock import FairLock
+from vkq.engine.guide import Guide
 from vkq.engine.request import Request
 from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
@@ -63,14 +64,16 @@ class Engine:
         stop_ids: Collection[int] = (),
         logprobs: int | None = None,
         speculate: bool = False,
+        guide: Guide | None = None,
+        score_prompt: bool = False,
     ) -> Request:
         """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it."""
         tokens = self._prompt(ids)
         # Recurrent state could not go back to the last token that a draft got right.
-        drafts = speculate and logprobs is None and not self._recurrent
+        drafts = speculate and logprobs is None and guide is None and not self._recurrent
         lookup = Lookup(tokens) if drafts else None
         end = min(len(tokens) + count, self.context)
-        return Request(tokens, sampling, end, stop_ids, logprobs, lookup)
+        return Request(tokens, sampling, end, stop_ids, logprobs, lookup, guide, score_prompt)
 
     def stream(self, request: Request) -> Generator[int, None, None]:
         """The request's new tokens. It joins the batch when the first is asked for."""

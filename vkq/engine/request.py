@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vkq.backends.base import Sampling
+from vkq.engine.guide import Guide
 from vkq.engine.speculation import Lookup
 
 
@@ -37,6 +38,8 @@ class Request:
     stop_ids: Collection[int] = ()
     logprobs: int | None = None  # how many alternatives each score lists
     lookup: Lookup | None = None  # for speculation
+    guide: Guide | None = None
+    score_prompt: bool = False  # until the prompt's tokens have their scores
     pause_at: int = sys.maxsize  # a reader that may lag moves this along
     cached: int | None = None  # prompt tokens that were in the KV cache when it began
     scores: dict[int, Score] = field(default_factory=dict)  # by position

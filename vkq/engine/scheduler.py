@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vkq.backends.base import NOT_FINITE, CacheShape, Runner, Step
+from vkq.backends.base import NOT_FINITE, PAGE, CacheShape, Runner, Step
 from vkq.engine.request import Request, Score
+from vkq.engine.sampling import open_steps
 from vkq.engine.slots import Slot, Slots
 from vkq.engine.speculation import DraftPolicy
 from vkq.errors import Error, ModelError
@@ -21,6 +22,8 @@ NOT_FINITE_MESSAGE = (
     "the logits hold NaN or infinity: the weights are damaged, or an activation overflowed"
 )
 _MIN_CHUNK = 32  # a shorter prefill takes about as long as one of this many rows
+_SCORED_CHUNK = 64  # rows of a prompt whose logits come to the host at once
+_SCORED_CHUNK_IN_BATCH = 4  # and while others decode, which must wait for that
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Scheduler:
         self._waiting: list[Request] = []
         self._stream: _Stream | None = None
         self._prefilled = 0  # rows since the last decode step
+        self._shortest_next = True  # whose turn it is, among the prompts
         self._drafts = DraftPolicy()
         self._verified = False  # whether the last decode step verified a draft
 
@@ -91,7 +95,7 @@ class Scheduler:
 
     def _step(self) -> bool:
         self._retire()
-        decoding, filling = [], None
+        decoding, filling = [], []
         for request, slot in self.running.items():
             if self._stream is None:
                 self._slots.recover(slot)
@@ -99,21 +103,41 @@ class Scheduler:
                 continue
             if slot.length == len(request.tokens) - 1:
                 decoding.append(request)
-            elif filling is None:
-                filling = request
-        # Prompts are prefilled one at a time, so that the next can share its pages.
-        if filling is None and self._waiting and self._admit():
+            else:
+                filling.append(request)
+        if self._waiting and self._admit(filling):
             return self._step()
         chunk = max(self._runner.max_rows // 2, 1) if decoding else self._runner.max_rows
-        if filling is not None and (not decoding or self._prefilled < chunk):
-            self._prefill(filling, chunk, alone=not decoding and not self._waiting)
+        if filling and (not decoding or self._prefilled < chunk):
+            request = self._next_to_fill(filling)
+            alone = not decoding and not self._waiting and len(filling) == 1
+            if request.score_prompt:
+                self._prefilled += chunk
+                chunk = min(chunk, _SCORED_CHUNK_IN_BATCH if decoding else _SCORED_CHUNK)
+            self._prefill(request, chunk, alone)
         elif decoding:
             self._prefilled = 0
-            self._decode(decoding, run_ahead=filling is None)
+            self._decode(decoding, run_ahead=not filling)
         else:
             self.stop()
             return False
         return True
+
+    def _next_to_fill(self, filling: list[Request]) -> Request:
+        """The shortest prompt and the oldest take turns, so that neither holds the other up."""
+        shortest = min(filling, key=lambda one: len(one.tokens) - self.running[one].length)
+        if shortest is filling[0]:
+            return shortest
+        self._shortest_next = not self._shortest_next
+        return filling[0] if self._shortest_next else shortest
+
+    def _awaits_pages(self, request: Request, filling: list[Request]) -> bool:
+        """Whether a prompt in prefill is about to cache a page that this one can share."""
+        ends = ((one, (self.running[one].length // PAGE + 1) * PAGE) for one in filling)
+        return not request.score_prompt and any(
+            end < len(request.tokens) and request.tokens[:end] == one.tokens[:end]
+            for one, end in ends
+        )
 
     def _fail(self, error: Error) -> None:
         """Fails every request, so that nobody goes on waiting for a runner that has failed."""
@@ -125,21 +149,21 @@ class Scheduler:
         for request in [request for request in self.running if request.done]:
             del self.running[request]
 
-    def _admit(self) -> bool:
+    def _admit(self, filling: list[Request]) -> bool:
         """Give a slot to the first request that can use one. A paused one gives up its own."""
-        first = None
+        paused = [request for request in self.running if request.paused]
+        first, has_room = None, len(self.running) < self.width or paused
         for request in self._waiting.copy():
             if request.done or request in self.running:
                 self._waiting.remove(request)
-            elif first is None and not request.paused:
-                first = request
-        paused = [request for request in self.running if request.paused]
-        if first is None or (len(self.running) == self.width and not paused):
+            elif has_room and first is None and not request.paused:
+                first = None if self._awaits_pages(request, filling) else request
+        if first is None:
             return False
         self.stop()
         if len(self.running) == self.width:
             self._evict(paused[0])
-        slot = self._slots.take(first.tokens, self.running.values())
+        slot = self._slots.take(first.tokens, self.running.values(), reuse=not first.score_prompt)
         if first.cached is None:
             first.cached = slot.length
         self.running[first] = slot
@@ -155,11 +179,24 @@ class Scheduler:
         slot = self.running[request]
         chunk = slot.chunk(max_tokens)
         self._prefilled += max(len(chunk), _MIN_CHUNK)
-        if slot.length + len(chunk) < len(request.tokens):
-            self.fill(slot, max_tokens)
+        self._forward({slot: chunk})
+        if request.score_prompt and not self._score_prompt(request, slot.length, len(chunk)):
+            self._append(request, NOT_FINITE)
+        elif slot.length + len(chunk) < len(request.tokens):
+            slot.length += len(chunk)
         else:
-            self._forward({slot: chunk})
             self._sample([request], [len(chunk) - 1], run_ahead=alone)
+
+    def _score_prompt(self, request: Request, start: int, rows: int) -> bool:
+        """Scores the prompt's tokens that follow these rows. Returns whether all were finite."""
+        following = request.tokens[start + 1 : start + 1 + rows]
+        logits = self._runner.logits(range(len(following))) if following else np.empty((0, 0))
+        if not np.isfinite(logits).all():
+            return False
+        for position, (token, row) in enumerate(zip(following, logits, strict=True), start + 1):
+            request.scores[position] = Score.of(token, row, request.logprobs or 0)
+        request.score_prompt = start + rows < len(request.tokens) - 1
+        return True
 
     def _decode(self, requests: list[Request], run_ahead: bool) -> None:
         """Runs one decode step. `run_ahead` queues the next, which is likely to be the same."""
@@ -224,26 +261,15 @@ class Scheduler:
 
     def _sample(self, requests: list[Request], rows: Sequence[int], run_ahead: bool) -> None:
         """Open a stream on these rows of the last forward, and take its first tokens."""
-        scored = {r: row for r, row in zip(requests, rows, strict=True) if r.logprobs is not None}
-        logits = {}
-        if scored:  # a stream does not give logits, so these go a step at a time
-            logits = dict(zip(scored, self._runner.logits(list(scored.values())), strict=True))
-        count = 1
-        if run_ahead and not scored:
-            count = max(min(request.end - len(request.tokens) for request in requests), 1)
-        steps = self._runner.generate(rows, [request.sampling for request in requests], count)
-        self._stream = _Stream(requests, steps, count)
-        self._collect(logits)
+        self._stream = _Stream(requests, *open_steps(self._runner, requests, rows, run_ahead))
+        self._collect()
 
-    def _collect(self, logits: dict[Request, np.ndarray] | None = None) -> None:
+    def _collect(self) -> None:
         stream, states = self._stream, self._slots.states
         assert stream is not None
         if states:
             states.decoding()
         for request, token in zip(stream.requests, next(stream.steps), strict=True):
-            if logits and request in logits and token != NOT_FINITE:
-                score = Score.of(token, logits[request], request.logprobs or 0)
-                request.scores[len(request.tokens)] = score
             self._append(request, token)
         if states:
             states.decoded()
@@ -253,7 +279,7 @@ class Scheduler:
 
     def _append(self, request: Request, token: int) -> None:
         slot = self.running[request]
-        if token == NOT_FINITE:
+        if token == NOT_FINITE or request.error is not None:
             slot.length = 0  # so that no other prompt starts from these keys
             request.fail(ModelError(NOT_FINITE_MESSAGE))
             return

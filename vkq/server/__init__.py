@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API over an engine. docs/reference/http.md describes it."""
+"""OpenAI's and Anthropic's HTTP APIs over an engine. docs/reference/http.md describes them."""
 
 from vkq.server.listening import listen
 from vkq.server.server import Server

@@ -1,23 +1,27 @@
 """The server's routes."""
 
 import time
+from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from vkq.checkpoints import Tokenizer
 from vkq.engine import Engine
-from vkq.server.access import authorize
+from vkq.server.access import Workshop, authorize, read_body
 from vkq.server.completions import Completions
 from vkq.server.errors import ApiError, json_response
 from vkq.server.metrics import Metrics
+from vkq.server.preparation import Preparer
+from vkq.server.protocols import BODIES
 from vkq.server.settings import Settings
+from vkq.server.tokenizing import Tokenizing
 from vkq.server.worker import Worker
 
 
@@ -25,7 +29,9 @@ def build_app(
     engine: Engine, tokenizer: Tokenizer, worker: Worker, settings: Settings
 ) -> Starlette:
     metrics = Metrics(worker, engine.scheduler)
-    completions = Completions(engine, tokenizer, worker, metrics, settings)
+    preparer, workshop = Preparer(engine, tokenizer, settings), Workshop()
+    completions = Completions(preparer, workshop, worker, engine.scheduler.width, metrics, settings)
+    tokenizing = Tokenizing(engine, tokenizer, preparer)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "vkq"}
     card["max_model_len"] = engine.context
 
@@ -40,15 +46,25 @@ def build_app(
         return json_response(card)
 
     async def health(http: Request) -> Response:
-        return worker.failure.response() if worker.failure else json_response({"status": "ok"})
+        return worker.failure.response("") if worker.failure else json_response({"status": "ok"})
 
     async def report(http: Request) -> Response:
         authorize(http, settings)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    def posted(path: str, work: Callable[[bytes], object]) -> Route:
+        async def answer(http: Request) -> Response:
+            authorize(http, settings)
+            body = await read_body(http, settings)
+            return await workshop.run(lambda body: json_response(work(body)), body)
+
+        return Route(path, answer, methods=["POST"])
+
     routes = [
-        Route("/v1/chat/completions", completions, methods=["POST"]),
-        Route("/v1/completions", completions, methods=["POST"]),
+        *(Route(path, completions, methods=["POST"]) for path in BODIES),
+        posted("/v1/messages/count_tokens", tokenizing.count),
+        posted("/tokenize", tokenizing.tokenize),
+        posted("/detokenize", tokenizing.detokenize),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -63,17 +79,19 @@ def build_app(
     app = Starlette(
         routes=routes,
         middleware=[cors] if settings.origins else [],
-        exception_handlers={ApiError: _refuse, HTTPException: _refuse},
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, ClientDisconnect), _refuse),
     )
     app.router.redirect_slashes = False  # behind a balancer, it would name the wrong host
     return app
 
 
 async def _refuse(http: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response()
     if isinstance(error, HTTPException):
         message = (
             f"{error.detail}: {http.method} {http.scope['path']}. This server takes "
-            "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+            f"POST {', '.join(BODIES)} and GET /v1/models"
         )
         error = ApiError(error.status_code, message, headers=error.headers)
-    return ApiError.of(error).response()
+    return ApiError.of(error).response(http.scope["path"])

@@ -1,15 +1,17 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on its routes in Anthropic's."""
 
 import json
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from starlette.responses import Response
 
 from vkq.errors import DeviceError, Error, InputError
 
 _MAX_MESSAGE = 500  # a message may quote what the client sent
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(Error):
@@ -35,14 +37,20 @@ class ApiError(Error):
         logging.getLogger("vkq").error("a request failed: %r", error, exc_info=error)
         return ApiError(500, f"the server failed ({type(error).__name__}): see its log")
 
-    def body(self) -> dict[str, object]:
+    def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind, param = _TYPES.get(self.status, usual), self.param and self.param[:_MAX_MESSAGE]
         message = str(self)[:_MAX_MESSAGE]
         return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, self.headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(self)[:_MAX_MESSAGE]}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return json_response(body, self.status, self.headers)
 
 
 def json_response(

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from vkq.engine.scheduler import Scheduler
-from vkq.server.replies import Reply
+from vkq.server.choices import Choice
 from vkq.server.worker import Worker
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -37,11 +37,11 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    def count_tokens(self, reply: Reply) -> None:
-        if reply.request.cached is not None:  # the request has begun
-            self._prompt.inc(reply.prompt_tokens)
-            self._cached.inc(reply.request.cached)
-            self._generated.inc(reply.answer.generated)
+    def count_tokens(self, choice: Choice) -> None:
+        if choice.request.cached is not None:  # the request has begun
+            self._prompt.inc(choice.prompt_tokens)
+            self._cached.inc(choice.request.cached)
+            self._generated.inc(choice.answer.generated)
 
     def collect(self) -> Iterator[Metric]:
         scheduler, (running, waiting) = self._scheduler, self._worker.counts()

@@ -4,13 +4,18 @@ import math
 import socket
 import threading
 import time
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from vkq.checkpoints import Tokenizer
 from vkq.engine import Engine
+from vkq.server.access import HostGuard
 from vkq.server.app import build_app
+from vkq.server.connections import ACCEPTED_AT_ONCE, Connection, HttpServer, most_connections
 from vkq.server.errors import ApiError
+from vkq.server.listening import is_exposed
 from vkq.server.settings import Settings
 from vkq.server.worker import Worker
 
@@ -22,8 +27,12 @@ class Server:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: Settings) -> None:
         self._settings = settings
         self._worker = Worker(engine)
+        self._guard = HostGuard(build_app(engine, tokenizer, self._worker, settings), settings)
+        connection: Any = partial(Connection, settings.header_seconds, most_connections(), {})
         config = uvicorn.Config(
-            build_app(engine, tokenizer, self._worker, settings),
+            self._guard,
+            http=connection,
+            backlog=ACCEPTED_AT_ONCE,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -31,11 +40,12 @@ class Server:
             server_header=False,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         )
-        self._http = uvicorn.Server(config)
+        self._http = HttpServer(config)
         self._deadline = math.inf
 
     def run(self, listener: socket.socket) -> None:
         """Serve until `drain` has finished. In the main thread, Ctrl-C interrupts even a step."""
+        self._guard.active &= not is_exposed(listener)
         thread = threading.Thread(target=self._http.run, args=([listener],), daemon=True)
         thread.start()
         try:

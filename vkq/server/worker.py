@@ -4,9 +4,8 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 
 from vkq.engine import Engine
 from vkq.engine.request import Request
@@ -24,7 +23,7 @@ class _Job:
     request: Request
     notified: int  # the length at its reader's last wake
     loop: asyncio.AbstractEventLoop
-    updated: asyncio.Event = field(default_factory=asyncio.Event)
+    updated: asyncio.Event
     due: float = 0.0
     ended: bool = False
 
@@ -36,20 +35,18 @@ class Worker:
         self._jobs: list[_Job] = []  # replaced, never changed, as two threads use it
         self._work = threading.Event()
 
-    @contextmanager
-    def running(self, request: Request) -> Iterator[asyncio.Event]:
+    def start(self, request: Request, updated: asyncio.Event) -> None:
         """Runs a request for the event loop. The event is set at new tokens, and at the end."""
-        job = _Job(request, len(request.tokens), asyncio.get_running_loop())
+        job = _Job(request, len(request.tokens), asyncio.get_running_loop(), updated)
         self._jobs = [*self._jobs, job]
-        try:
-            if self.failure is not None:
-                raise self.failure
-            self._engine.scheduler.add(request)
-            self._work.set()
-            yield job.updated
-        finally:
-            request.cancel()
-            self._jobs = [other for other in self._jobs if other is not job]
+        if self.failure is not None:
+            raise self.failure
+        self._engine.scheduler.add(request)
+        self._work.set()
+
+    def stop(self, request: Request) -> None:
+        request.cancel()
+        self._jobs = [job for job in self._jobs if job.request is not request]
 
     def counts(self) -> tuple[int, int]:
         """The requests that have a slot, and those that wait for one."""

@@ -10,6 +10,8 @@ from vkq.text.markers import Markers
 
 # Free whitespace would let a weak model fill its whole answer with it.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise llguidance tokenizes fixed text itself, and makes a special token of what spells one.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -22,7 +24,7 @@ class Lark:
         self._rules: list[str] = []
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._rules])
+        return "\n".join([_OPTIONS, f"start: {start}", *self._rules])
 
     def rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -35,6 +37,8 @@ class Lark:
         return " ".join(self._tokens.get(part) or quoted(part) for part in parts)
 
     def json(self, schema: Mapping[str, Any]) -> str:
+        if not isinstance(schema, Mapping):
+            raise InputError(f"the schema must be a dict, not {type(schema).__name__}")
         try:
             written = json.dumps({**schema, "x-guidance": _ONE_LINE}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:

@@ -66,6 +66,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        self.stop_string: str | None = None  # the one that was found
         self._stops = stops
         self._held = ""
         self._special: list[tuple[int, str]] = []  # offsets in the held text, and spellings
@@ -78,14 +79,15 @@ class StopFilter:
         for stop in self._stops:
             seen, offsets = self._as_seen_by(stop, text)
             if stop in seen:
-                found.append(offsets[seen.index(stop)])
+                found.append((offsets[seen.index(stop)], stop))
             start = max(0, len(seen) - len(stop) + 1)
             while not stop.startswith(seen[start:]):
                 start += 1
             safe = min(safe, offsets[start])
         if found:
+            end, self.stop_string = min(found)
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            return text[:end]
         self._held = text[safe:]
         self._special = [(at - safe, spelling) for at, spelling in self._special if at >= safe]
         return text[:safe]
@@ -131,6 +133,10 @@ class Answer:
         self._text = Detokenizer(tokenizer.decode, prompt)
         self._filter = StopFilter(stops or tokenizer.defaults.stops)
         self._stop_ids, self._special = tokenizer.stop_ids, tokenizer.special_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._filter.stop_string
 
     def push(self, token: int) -> str:
         self.generated += 1

@@ -29,8 +29,9 @@ class Markup(str):
 class PromptLengthError(InputError):
     """A prompt that is far too long to be worth tokenizing."""
 
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"the prompt has over {2 * limit} tokens but the context holds {limit}")
+    def __init__(self, least: int) -> None:
+        super().__init__(f"the text has over {least} tokens: shorten it")
+        self.least = least
 
 
 class Tokenizer:
@@ -65,9 +66,9 @@ class Tokenizer:
         ids = self._with_bos(_encode(self._core, text, limit))
         return ids if self.eos_id is None else [*ids, self.eos_id]
 
-    def encode_piece(self, text: str) -> list[int]:
+    def encode_piece(self, text: str, limit: int | None = None) -> list[int]:
         """The ids of raw text, with no BOS or EOS."""
-        return _encode(self._core, text)
+        return _encode(self._mending_core if _BREAK in text else self._core, text, limit)
 
     def encode_chat(
         self,
@@ -83,7 +84,7 @@ class Tokenizer:
             raise ModelError("this model has no chat template: give it raw text (--raw)")
         check_messages(messages)
         text = self.template.render(self.as_text(messages), self.as_text(variables))
-        ids = _encode(self._mending_core if _BREAK in text else self._core, text, limit)
+        ids = self.encode_piece(text, limit)
         return self._with_bos(ids) if self.bos_opens_chat else ids
 
     def as_text(self, value: Any, tags: bool = False) -> Any:
@@ -108,6 +109,10 @@ class Tokenizer:
             return self._core.decode(list(ids), skip_special_tokens=True)
         except (OverflowError, TypeError):
             raise InputError("token ids must be a list of non-negative integers") from None
+
+    def layout(self) -> dict[str, Any]:
+        """The contents of its tokenizer.json."""
+        return dict(json.loads(self._core.to_str()))
 
     def copy_of_core(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self._core.to_str())
@@ -146,7 +151,7 @@ class Tokenizer:
     @cached_property
     def _mending_core(self) -> tokenizers.Tokenizer:
         """The same tokenizer, but it drops each break once special tokens have been matched."""
-        layout = json.loads(self._core.to_str())
+        layout = self.layout()
         steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
         steps += [layout["normalizer"]] if layout["normalizer"] else []
         layout["normalizer"] = {"type": "Sequence", "normalizers": steps}
@@ -177,7 +182,7 @@ def _encode(core: tokenizers.Tokenizer, text: str, limit: int | None = None) -> 
         # Tokenizing takes hundreds of bytes for each token. A cut adds a few tokens at most.
         counts = (len(_encode(core, text[at : at + _PIECE])) for at in range(0, len(text), _PIECE))
         if any(total > 2 * limit for total in accumulate(counts)):
-            raise PromptLengthError(limit)
+            raise PromptLengthError(2 * limit)
     # Unlike `encode`, this lets other threads run, and a long prompt takes seconds.
     return core.encode_batch([text], add_special_tokens=False)[0].ids
 

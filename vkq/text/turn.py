@@ -6,6 +6,7 @@ from typing import Any
 
 from vkq.errors import InputError
 from vkq.text.conversation import for_template
+from vkq.text.grammar import Constraint, turn_constraint
 from vkq.text.parsing import Parser
 from vkq.text.streaming import Answer
 from vkq.text.tokenizer import Tokenizer
@@ -21,6 +22,7 @@ class ChatOptions:
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     tools: Tools = Tools()
     schema: Mapping[str, Any] | None = None
+    prefill: str = ""  # the start of the answer, which the model continues
 
     def __post_init__(self) -> None:
         if not isinstance(self.think, bool | None) and self.think not in EFFORTS:
@@ -50,7 +52,7 @@ class Turn:
             self.ids = tokenizer.encode_chat(rendered, variables | {"tools": tools}, limit)
         except RecursionError:
             raise InputError("the messages or the tools are nested too deeply") from None
-        self._may_think = variables.get("enable_thinking") is not False
+        self._may_think = variables.get("enable_thinking") is not False and not options.prefill
         self._thinking = False  # whether the prompt has opened the thoughts
         if marks := syntax.thinking:
             tail = tokenizer.spell(self.ids[-16:]).rstrip()
@@ -59,6 +61,15 @@ class Turn:
             if self._thinking and not self._may_think:  # this template has no switch
                 self.ids += tokenizer.encode_piece(f"{marks.closing}\n\n")
                 self._thinking = False
+        if options.prefill:
+            self.ids += tokenizer.encode_piece(tokenizer.as_text(options.prefill), limit)
+
+    def constraint(self) -> Constraint | None:
+        """The grammar that the answer is held to, if any."""
+        tools, schema = self._options.tools, self._options.schema
+        if self._options.prefill and (schema is not None or tools.required):
+            raise InputError("an answer that is already begun cannot be held to a schema")
+        return turn_constraint(self._tokenizer, tools, schema, self._thinking, self._may_think)
 
     def reader(self, stops: Sequence[str]) -> tuple[Answer, Parser]:
         """Tokens go into the first, and its text into the second."""
@@ -66,7 +77,8 @@ class Turn:
         parser = Parser(tokenizer.syntax, options.tools, self._thinking, options.schema is not None)
         stops, markers = stops or tokenizer.defaults.stops, parser.markers
         stops = list({*stops, *map(markers.encode, stops)})
-        return Answer(tokenizer, stops, markers=markers.code_of_token), parser
+        continued = self.ids if options.prefill else ()
+        return Answer(tokenizer, stops, continued, markers.code_of_token), parser
 
 
 def _think_variables(think: bool | str | None, always_thinks: bool) -> dict[str, Any]:

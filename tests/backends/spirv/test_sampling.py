@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from vkq.backends.base import NOT_FINITE, CacheShape, Sampling, Step
-from vkq.backends.numpy.sampler import sample
+from vkq.backends.numpy.sampler import adjusted, sample
+from vkq.dispatch.adjustments import Adjustment
 from vkq.graph.builder import Builder
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
@@ -24,6 +25,8 @@ SETTINGS = [
     Sampling(temperature=3.0, top_k=10, top_p=0.7),
     Sampling(temperature=4.0, min_p=0.2, seed=2**32 - 1),
     Sampling(temperature=1.0, top_k=10**12, top_p=0.999, seed=7),
+    Sampling(temperature=1.0, repeat_penalty=3e38),
+    Sampling(repeat_penalty=1e-37),
 ]
 
 
@@ -37,7 +40,7 @@ def table_model(logits):
     return graph.graph(x.matmul(Projection("head", DenseMatrix(logits))), 128)
 
 
-def generate(backend, logits, settings, count):
+def generate(backend, logits, settings, count, *adjust):
     """For each setting, token 0 and what follows it."""
     rows = np.arange(len(settings), dtype=np.int32)
     table = np.arange(2 * len(rows), dtype=np.int32).reshape(2, -1).T
@@ -45,7 +48,9 @@ def generate(backend, logits, settings, count):
         backend.load(table_model(logits), CacheShape(len(rows), 128, table.size))
     ) as runner:
         runner.forward(Step(rows * 0, rows, rows * 0, table))
-        return np.array([[0] * len(rows), *runner.generate(rows.tolist(), settings, count)]).T
+        return np.array(
+            [[0] * len(rows), *runner.generate(rows.tolist(), settings, count, *adjust)]
+        ).T
 
 
 @pytest.fixture(params=["portable", "dot", "cuda"])
@@ -65,6 +70,38 @@ def test_every_filter_draws_the_same_tokens_as_numpy(backend):
         assert tokens[1:].tolist() == wanted, setting
 
 
+def random_adjustment(random):
+    """From a mask that leaves one token to none at all. Some masks are shorter than the logits."""
+    tokens = random.permutation(VOCABULARY)[: random.choice([0, 3, VOCABULARY])].astype(np.uint32)
+    allowed = random.random(32 * random.choice([90, 94, 99])) < random.choice([0, 0.002, 0.5])
+    allowed[random.integers(2000)] = True
+    mask = np.packbits(allowed, bitorder="little").view(np.uint32)
+    biases = random.normal(0, 4, len(tokens)).astype(np.float32)
+    choices = [None, Adjustment(None, tokens, biases), *[Adjustment(mask, tokens, biases)] * 3]
+    return choices[random.integers(len(choices))]
+
+
+def test_masks_and_biases_give_the_same_tokens_as_numpy(backend):
+    random, steps = np.random.default_rng(0), []
+    logits = random.normal(-1, 3, (VOCABULARY, WIDTH)).astype(np.float16)
+
+    def adjust():
+        steps.append([random_adjustment(random) for _ in SETTINGS])
+        return steps[-1]
+
+    drawn = generate(backend, logits, SETTINGS, 20, adjust)
+    for row, (setting, tokens) in enumerate(zip(SETTINGS, drawn, strict=True)):
+        for position, step in enumerate(steps):
+            own, token = (
+                logits[:, tokens[position] % WIDTH].astype(np.float32),
+                tokens[position + 1],
+            )
+            if step[row] is not None:
+                own, mask = adjusted(own, step[row]), step[row].allowed
+                assert mask is None or int(mask[token // 32]) >> int(token % 32) & 1
+            assert token == sample(own, tokens[: position + 1], setting), setting
+
+
 def test_a_tie_goes_to_the_lowest_token(backend):
     logits = np.zeros((VOCABULARY, WIDTH), np.float16)
     logits[[2999, 300, 301]] = 1
@@ -77,3 +114,5 @@ def test_logits_that_are_not_finite_are_never_sampled(backend, bad):
     logits[1234] = bad
     tokens = generate(backend, logits, [Sampling(), Sampling(temperature=1.0)], 2)
     assert (tokens[:, 1:] == NOT_FINITE).all()
+    only_first = Adjustment(np.ones(1, np.uint32), np.zeros(0, np.uint32), np.zeros(0, np.float32))
+    assert generate(backend, logits, [Sampling()], 1, lambda: [only_first])[0, 1] == NOT_FINITE

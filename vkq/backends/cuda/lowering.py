@@ -70,6 +70,20 @@ class CudaLowering(Lowering[CudaFrame]):
     ) -> tuple[CudaFrame, list[Task]]:
         return CudaFrame(key.rows, step, places, key.attention), []
 
+    def adjust_task(
+        self, tokens: int, logits: Value, buffers: SamplerBuffers, adjustments: Range
+    ) -> Task:
+        return cuda_task(
+            "adjust_logits",
+            {},
+            (ceil_div(logits.width, SAMPLE_CHUNK), tokens, 1),
+            SAMPLE_CHUNK,
+            step=buffers.step,
+            adjustments=adjustments,
+            logits=Out(buffers.logits),
+            vocabulary=logits.width,
+        )
+
     def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
         chunks = ceil_div(logits.width, SAMPLE_CHUNK)
         sampler = Sampler(buffers.settings, self.pages, self.shape.pages_per_sequence, logits.width)

@@ -7,6 +7,18 @@ whatever else is in its batch, and however often it is interrupted.
 import numpy as np
 
 from vkq.backends.base import NOT_FINITE, PENALTY_WINDOW, Sampling
+from vkq.dispatch.adjustments import MASKED, MAX_PENALIZED, Adjustment
+
+
+def adjusted(logits: np.ndarray, adjustment: Adjustment) -> np.ndarray:
+    out = logits.astype(np.float32)
+    out[adjustment.tokens] += adjustment.biases
+    if adjustment.allowed is not None:
+        allowed = np.unpackbits(
+            adjustment.allowed.view(np.uint8), count=len(out), bitorder="little"
+        )
+        out[(allowed == 0) & np.isfinite(out)] = MASKED
+    return out
 
 
 def sample(logits: np.ndarray, history: np.ndarray, sampling: Sampling) -> int:
@@ -18,7 +30,7 @@ def sample(logits: np.ndarray, history: np.ndarray, sampling: Sampling) -> int:
         temperature = np.float32(sampling.temperature)
         if temperature == 0:
             return int(logits.argmax())
-        kept = np.flatnonzero(logits >= _threshold(logits, sampling))
+        kept = np.flatnonzero((logits >= _threshold(logits, sampling)) & (logits > MASKED))
         scores = (logits[kept] - logits.max()) / temperature
     # The largest of the scores plus Gumbel noise is a draw from their softmax.
     noise = -np.log(-np.log(_uniform(sampling.seed, len(history) - 1, kept)))
@@ -28,7 +40,8 @@ def sample(logits: np.ndarray, history: np.ndarray, sampling: Sampling) -> int:
 def _penalized(logits: np.ndarray, recent: np.ndarray, penalty: np.float32) -> np.ndarray:
     out = logits.astype(np.float32)
     seen = out[recent]
-    out[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+    changed = np.where(seen > 0, seen / penalty, seen * penalty).clip(-MAX_PENALIZED, MAX_PENALIZED)
+    out[recent] = np.where(np.abs(seen) < -MASKED, changed, seen)  # what is masked stays so
     return out
 
 

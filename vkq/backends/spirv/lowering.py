@@ -147,6 +147,15 @@ class SpirvLowering(Lowering[SpirvFrame]):
     def with_prefetch(self, waves: Sequence[Wave], budget: int) -> list[Wave]:
         return with_prefetch(waves, budget, self.caps)
 
+    def adjust_task(
+        self, tokens: int, logits: Value, buffers: SamplerBuffers, adjustments: Range
+    ) -> Task:
+        threads = min(self.caps.threads, SAMPLE_CHUNK)
+        bound = {"step": buffers.step, "adjustments": adjustments, "logits": buffers.logits}
+        push = {"vocabulary": logits.width, "stride": SpirvFrame.stride(logits)}
+        grid = (ceil_div(logits.width, threads), tokens, 1)
+        return spirv_task("adjust_logits", {"THREADS": threads}, bound, grid, push)
+
     def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
         chunks = ceil_div(logits.width, SAMPLE_CHUNK)
         shared = {"settings": buffers.settings, "pages": self.pages, "step": buffers.step}

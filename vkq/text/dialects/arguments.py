@@ -24,6 +24,7 @@ def split_arguments(schema: Json) -> list[Argument] | None:
     if (
         not isinstance(properties, dict)
         or not isinstance(required, list)
+        or schema.get("additionalProperties", False) is not False
         or schema.keys() - _PLAIN_OBJECT - _ANNOTATIONS
         or any(name not in list(properties) for name in required)
         or not all(re.fullmatch(NAME, k) and isinstance(v, dict) for k, v in properties.items())

@@ -106,6 +106,7 @@ INLINE u32 draw(Settings own, int position, float largest, const float* logits, 
         kept = leading_bytes(chunks_from(0), own.top_k, one, 2);
     else if (own.top_p < 1)  // all logits below this weigh less than 1 - top_p together
         kept = max(kept, key_of(largest + fminf(logf((1 - own.top_p) * total / vocabulary), 0.0f)));
+    kept = max(kept, MASKED_KEY + 1);
     List promising = chunks_from(kept);
     List list = list_from(room, promising.length * CHUNK, kept, [&](int i) {
         int token = token_in(promising.ranks[i / CHUNK]) / CHUNK * CHUNK + i % CHUNK;

@@ -2,6 +2,7 @@
 #include "sampling.cuh"
 
 constexpr int PENALTY_WINDOW = 64;
+constexpr float MAX_PENALIZED = 1e38f;
 
 KERNEL(CHUNK) sample_scan(Sampler sampler, const Step* step, const int* history, float* logits, Summary* summaries) {
     __shared__ int recent[PENALTY_WINDOW];
@@ -20,7 +21,8 @@ KERNEL(CHUNK) sample_scan(Sampler sampler, const Step* step, const int* history,
         __syncthreads();
         bool repeated = false;
         for (int seen : recent) repeated |= seen == token;
-        if (repeated) *logit = x = x > 0 ? x / penalty : x * penalty;
+        if (repeated && is_ordinary(x))
+            *logit = x = x > 0 ? fminf(x / penalty, MAX_PENALIZED) : fmaxf(x * penalty, -MAX_PENALIZED);
     }
     bool finite = (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u;
     u64 best = across_threads(real ? ranked(finite ? key_of(x) : INFINITE_KEY, token) : 0, Max());

@@ -1,9 +1,10 @@
-// Shared by the two sampling kernels. They follow vkq/backends/numpy/sampler.py.
+// Shared by the sampling kernels. They follow vkq/backends/numpy/sampler.py.
 #pragma once
 #include "common.cuh"
 
 constexpr int CHUNK = 256;  // logits under one summary
 constexpr u32 INFINITE_KEY = 0xff800000u;
+constexpr u32 MASKED_KEY = 0x00800000u;  // of the lowest finite float, which a grammar gives
 
 struct Settings {
     float temperature;
@@ -36,6 +37,9 @@ INLINE u32 key_of(float x) {
 }
 
 INLINE float float_of(u32 key) { return __uint_as_float(key >= 0x80000000u ? key & 0x7fffffffu : ~key); }
+
+// Whether a logit is finite and not masked.
+INLINE bool is_ordinary(float x) { return (__float_as_uint(x) & 0x7fffffffu) < 0x7f7fffffu; }
 
 // The larger key ranks higher, and of equal ones the lower token.
 INLINE u64 ranked(u32 key, u32 token) { return (u64)key << 32 | ~token; }

@@ -1,0 +1,137 @@
+"""Holds an answer to a JSON schema or to tool calls, with llguidance."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from vkq.errors import InputError, ModelError
+from vkq.text.dialects import harmony
+from vkq.text.dialects.arguments import split_arguments
+from vkq.text.lark import Lark, quoted
+from vkq.text.reply import Json
+from vkq.text.syntax import Syntax
+from vkq.text.tokenizer import Tokenizer
+from vkq.text.tools import Tools
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_GRAMMAR = 1 << 19  # characters. llguidance has limits of its own for what they expand to.
+
+_vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+
+
+class Constraint:
+    """Follows one answer through a grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def allowed(self, new_tokens: Sequence[int]) -> np.ndarray:
+        """Takes in the new tokens, and gives a bit for each token that may follow, as uint32."""
+        self._matcher.consume_tokens(list(new_tokens))
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().partition("\n")[0]
+            raise InputError(f"the schema cannot be enforced: {cause}")
+        return np.frombuffer(mask, np.uint32)
+
+
+def json_constraint(tokenizer: Tokenizer, schema: Mapping[str, Any]) -> Constraint:
+    """For raw text, which is all JSON."""
+    lark = Lark(tokenizer.syntax.markers(with_tools=False))
+    return _compiled(tokenizer, lark.source(lark.json(schema)))
+
+
+def turn_constraint(
+    tokenizer: Tokenizer,
+    tools: Tools,
+    schema: Mapping[str, Any] | None,
+    thinking: bool,
+    may_think: bool,
+) -> Constraint | None:
+    """For an assistant's turn. Its thoughts, which the prompt may have opened, are free."""
+    if schema is None and not tools.required and not tools.strict:
+        return None
+    syntax = tokenizer.syntax
+    lark = Lark(syntax.markers(bool(tools.listed)))
+    if syntax.is_harmony:
+        return _compiled(tokenizer, lark.source(_harmony(lark, syntax, tools, schema)))
+    answer = _answer(lark, syntax, tools, schema)
+    if (marks := syntax.thinking) and (thinking or may_think):
+        thoughts = f"{lark.until(marks.closing)} /[ \\n]{{1,2}}/?"
+        if not thinking:
+            thoughts = f"({lark.literal(marks.opening + marks.label)} {thoughts})?"
+        answer = f"{thoughts} {answer}"
+    return _compiled(tokenizer, lark.source(answer))
+
+
+def _answer(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] | None) -> str:
+    if schema is not None and not tools.listed:
+        return lark.json(schema)
+    opening, calls = syntax.dialect.opening, _calls(lark, syntax, tools)
+    only_calls = f"{lark.literal(opening)} {calls}"
+    if tools.required:
+        return only_calls
+    if schema is not None:
+        return lark.one_of([lark.json(schema), only_calls])
+    if not opening:
+        return lark.one_of([r"/[^{\s](?s:.*)/", only_calls])
+    return lark.one_of([lark.text(), f"{lark.until(opening)} {calls}"])
+
+
+def _harmony(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] | None) -> str:
+    def header(channel: str) -> str:
+        return lark.literal(f"{harmony.CHANNEL}{channel}{harmony.MESSAGE}")
+
+    answers = [_calls(lark, syntax, tools)] if tools.listed else []
+    if not tools.required:
+        answers.append(f"{header('final')} {lark.text() if schema is None else lark.json(schema)}")
+    thoughts = f"{header('analysis')} {lark.until(harmony.END)} {lark.literal(harmony.START)}"
+    return f"({thoughts} {quoted('assistant')})? {lark.one_of(answers)}"
+
+
+def _calls(lark: Lark, syntax: Syntax, tools: Tools) -> str:
+    schemas = {n: _arguments(s) for n, s in tools.schemas.items() if tools.named in (None, n)}
+    return syntax.dialect.grammar(lark, schemas, tools.parallel)
+
+
+def _arguments(schema: Json) -> Json:
+    """A function takes the arguments that it lists, unless it says that it takes others."""
+    closed = {"additionalProperties": False} if split_arguments(schema) is not None else {}
+    return {**closed, **schema, "type": "object"}
+
+
+def _compiled(tokenizer: Tokenizer, source: str) -> Constraint:
+    from llguidance import LLMatcher, LLParserLimits
+
+    if len(source) > MAX_GRAMMAR:
+        raise InputError(f"the schema is too large: it is over {MAX_GRAMMAR} characters")
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(_vocabulary(tokenizer), source, log_level=0, limits=limits)
+    constraint = Constraint(matcher)
+    constraint.allowed([])  # raises for a schema that is not supported, or that nothing fits
+    return constraint
+
+
+def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    if not tokenizer.stop_ids:
+        raise ModelError("this model has no end token, so an answer cannot be held to a schema")
+    if tokenizer not in _vocabularies:
+        layout, markers = tokenizer.layout(), tokenizer.syntax.markers(with_tools=True)
+        for token in layout["added_tokens"]:  # a grammar's text never matches a special token
+            token["special"] |= token["id"] in markers.code_of_token
+        try:
+            made = LLTokenizer(json.dumps(layout), eos_token=sorted(tokenizer.stop_ids))
+        except ValueError as error:
+            raise ModelError(f"llguidance cannot read this model's tokenizer: {error}") from None
+        _vocabularies[tokenizer] = made
+    return _vocabularies[tokenizer]
