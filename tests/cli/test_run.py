@@ -95,6 +95,43 @@ def test_thoughts_stay_out_of_the_result(model, parrot, tmp_path):
     assert "--raw" in run(thinker, "a", "--raw", "--no-think", status=1).stderr
 
 
+@pytest.mark.parametrize("options", [[], ["--raw"]])
+def test_an_answer_fits_its_schema(model, tmp_path, options):
+    schema = {"type": "object", "properties": {"sky": {"enum": ["blue"]}}, "required": ["sky"]}
+    schema["additionalProperties"] = False
+    (file := tmp_path / "schema.json").write_text(json.dumps(schema))
+    whole, cut = (run(model, "a", "--schema", file, "-n", n, *options) for n in (50, 2))
+    assert json.loads(whole.stdout) == {"sky": "blue"}
+    assert "cut short" in cut.stderr and "cut short" not in whole.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"type": "object",}', "schema.json is not JSON"),
+        ("null", "must hold a JSON Schema"),
+        ('{"type": "array", "uniqueItems": true}', "uniqueItems"),
+    ],
+)
+def test_a_bad_schema_is_refused_before_the_load(model, tmp_path, text, message):
+    (file := tmp_path / "schema.json").write_text(text)
+    (line,) = run(model, "a", "--schema", file, status=1).stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+def test_penalties_reach_the_sampler(model, name):
+    with vkq.load(model, backend="numpy") as loaded:
+        plain, wanted = (
+            "".join(loaded.generate("a", max_tokens=12, temperature=0, **{name: value}))
+            for value in (0, -2)
+        )
+    option = "--" + name.replace("_", "-")
+    report = run(model, "a", "--raw", "--json", "-n", 12, "--temperature", 0, option, -2).stdout
+    assert json.loads(report)["text"] == wanted != plain
+    assert run(model, "a", option, 3, status=1).stderr.startswith(f"Error: {name}")
+
+
 def test_a_program_gets_the_answer_as_it_is(model, parrot):
     text = ESCAPES + "\r\x1b[31m" + "again " * 400
     assert run(model, text, "--raw").stdout_bytes == f"{text}\n".encode()

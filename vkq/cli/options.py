@@ -164,6 +164,7 @@ generation_options = _together(
     _sampling_option("--top-p", 0.95, "1 is off."),
     _sampling_option("--min-p", 0.05, "0 is off."),
     _sampling_option("--repeat-penalty", 1.0, "1 is off."),
+    penalty_options,
     click.option("--seed", type=int, help="Makes sampling repeatable.  [default: random]"),
     click.option("--stop", multiple=True, help="End the answer before this text. Repeatable."),
 )
@@ -173,12 +174,14 @@ def take_generation(options: dict[str, Any]) -> dict[str, Any]:
     """Move the keywords of `Model.generate` out of a command's options, and check them now."""
     from vkq.engine import checks
 
-    taken = {name: options.pop(name) for name in (*SAMPLING, "max_tokens", "stop", "think")}
+    names = *SAMPLING, *checks.PENALTIES, "max_tokens", "stop", "think"
+    taken = {name: options.pop(name) for name in names}
     if effort := options.pop("reasoning_effort"):
         if taken["think"] is False:
             raise InputError("--reasoning-effort turns thinking on: drop it, or --no-think")
         taken["think"] = effort
     checks.sampling_or_defaults({name: taken[name] for name in SAMPLING}, {})
+    checks.penalties(taken)
     checks.stop_strings(taken["stop"])
     if taken["max_tokens"] is not None:
         checks.whole_number(taken["max_tokens"], "max_tokens", 0)

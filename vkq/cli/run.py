@@ -1,5 +1,6 @@
 """`vkq run`."""
 
+import json
 import os
 import stat
 import sys
@@ -38,6 +39,11 @@ from vkq.text.reply import Reply
     type=click.Path(exists=True, dir_okay=False, allow_dash=True),
     help="Put this text before the prompt; - is standard input. Repeatable.",
 )
+@click.option(
+    "--schema",
+    type=click.Path(exists=True, dir_okay=False),
+    help="Hold the answer to the JSON Schema in this file.",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @options.generation_options
 @trace_option
@@ -48,6 +54,7 @@ def run(
     model: str,
     prompt: str | None,
     files: tuple[str, ...],
+    schema: str | None,
     raw: bool,
     system: str | None,
     trace: Path | None,
@@ -59,11 +66,14 @@ def run(
     MODEL is a folder, a .gguf file, or a Hugging Face id or address, as in owner/repo:Q4_K_M.
     """
     from vkq.api.model import Model
+    from vkq.text.grammar import json_constraint
 
     generation = options.take_generation(settings)
     for name, value in ("--system", system), ("--think", generation["think"]):
         if raw and value is not None:
             raise InputError(f"{name} needs the chat template, which --raw turns off: drop one")
+    if schema:
+        generation["schema"] = _read_schema(schema)
     text = _whole_prompt(prompt, files)
     if trace:
         prefer_vulkan(settings)
@@ -78,6 +88,8 @@ def run(
         length = len(loader.encode(request, generation["think"]))
         loader.make_room(length)
         check_length(length, loader)
+        if schema:  # one that cannot be enforced is refused before the slow load
+            json_constraint(loader.tokenizer, generation["schema"])
         check_tracing(trace, loader.backend)
         if trace and length + 2 > loader.context:
             raise InputError(
@@ -94,6 +106,8 @@ def run(
             print_json({**result, "bits_per_weight": loaded.bits_per_weight, **statistics})
         else:
             stream(pieces, [])
+        if schema and loaded.statistics and loaded.statistics.finish_reason != "stop":
+            note("Warning: the answer was cut short, so it may not fit the schema")
         note_statistics(loaded, loader.max_context)
         if trace:
             from vkq.tools.profile.breakdown import time_steps, write_steps
@@ -116,6 +130,16 @@ def _whole_prompt(prompt: str | None, files: tuple[str, ...]) -> str:
     if not prompt and not texts:
         raise InputError("the prompt is empty: give it after the model, or on standard input")
     return "\n\n".join([*texts, prompt] if prompt else texts)
+
+
+def _read_schema(name: str) -> dict[str, Any]:
+    try:
+        schema = json.loads(decode_text(Path(name).read_bytes(), name))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f'{name} must hold a JSON Schema, such as {{"type": "object"}}')
+    return schema
 
 
 def _read(name: str) -> str:
