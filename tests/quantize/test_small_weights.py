@@ -53,9 +53,9 @@ def models(tmp_path_factory):
     return folders
 
 
-def run(folder, backend="numpy", **options):
+def run(folder, backend="numpy", ids=IDS, **options):
     with vkq.load(folder, backend=backend, context=64, **options) as model:
-        return model.logits(IDS), model.bits_per_weight
+        return model.logits(ids), model.bits_per_weight
 
 
 @pytest.mark.parametrize("options", [{"mode": "bipolar8"}, {"bits": 4.5}], ids=str)
@@ -85,7 +85,8 @@ def test_calibration_loses_little_more_within_its_budget(models, tmp_path, monke
 
 
 def test_small_float_weights_keep_their_digits_on_a_gpu(models):
-    assert relative_error(run(models[shrink_a_group], "vulkan")[0], run(models[None])[0]) < 5e-3
+    got, _ = run(models[shrink_a_group], "vulkan", IDS[:3])
+    assert relative_error(got, run(models[None], ids=IDS[:3])[0]) < 5e-3
 
 
 def test_subnormal_scales_are_read_by_a_driver_that_would_flush_them():

@@ -1,6 +1,7 @@
 """`vkq perplexity`."""
 
 from dataclasses import asdict
+from itertools import chain
 from typing import Any, BinaryIO
 
 import click
@@ -29,8 +30,10 @@ def perplexity(
     from vkq.engine import perplexity as method
     from vkq.text.long_text import encode_pieces
 
+    text = decode_pieces(file)
+    first = next(text)  # a file that is no text is refused before any download
     with open_loader(model, **settings) as loader:
-        ids = encode_pieces(loader.tokenizer, decode_pieces(file))
+        ids = encode_pieces(loader.tokenizer, chain([first], text))
         pieces = method.split(ids, loader.context, chunks, loader.tokenizer.bos_id)
         if chunks is not None and len(pieces) < chunks:
             note(f"The text holds only {len(pieces)} of the {chunks} chunks")
