@@ -1,7 +1,8 @@
 #version 450
 // Attention for consecutive rows of one sequence, on f16 matrix units. A workgroup takes one head
 // and a tile of rows; each subgroup owns UNIT_M of them. Scores go through shared memory for the
-// softmax, since a cooperative matrix doesn't say which lane holds what.
+// softmax, since a cooperative matrix doesn't say which lane holds what. The sums of a wide head
+// would not fit in registers, so PARTS workgroups each find all the scores and some of the sums.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -13,6 +14,7 @@
 layout(constant_id = 2) const uint UNIT_M = 16;
 layout(constant_id = 3) const uint UNIT_N = 16;
 layout(constant_id = 4) const uint UNIT_K = 16;
+layout(constant_id = 5) const uint PARTS = 1;
 layout(constant_id = 54) const float CAP = 0.0;  // if not 0, a soft cap on the scaled scores
 
 #define Left coopmat<float16_t, gl_ScopeSubgroup, UNIT_M, UNIT_K, gl_MatrixUseA>
@@ -21,6 +23,7 @@ layout(constant_id = 54) const float CAP = 0.0;  // if not 0, a soft cap on the 
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
+const uint SUM_UNITS = HEAD_SIZE / UNIT_N / PARTS;
 const uint SPAN = 32;  // positions at a time
 const uint ROWS = THREADS / SUBGROUP * UNIT_M;  // at most 2 * SPAN
 const uint LANES = SUBGROUP / UNIT_M;  // that share a row's softmax; at most 4
@@ -50,6 +53,7 @@ void main() {
     // The last rows have the most work, so they start first.
     uint head = first_query_head() + gl_WorkGroupID.x;
     uint first_token = (gl_NumWorkGroups.y - 1 - gl_WorkGroupID.y) * ROWS;
+    uint first_unit = PARTS == 1 ? 0 : gl_WorkGroupID.z * SUM_UNITS;
     if (first_token >= step.count) return;
     uint live = min(step.count - first_token, ROWS);
     Row start = step.row[first_token];
@@ -69,8 +73,8 @@ void main() {
     barrier();
     Left q[HEAD_SIZE / UNIT_K];
     UNROLLED(k, HEAD_SIZE / UNIT_K) coopMatLoad(q[k], tile, top_row * LINE + k * UNIT_K / 8, LINE, BY_ROWS);
-    Floats sums[HEAD_SIZE / UNIT_N], factor;
-    UNROLLED(n, HEAD_SIZE / UNIT_N) sums[n] = Floats(0.0);
+    Floats sums[SUM_UNITS], factor;
+    UNROLLED(n, SUM_UNITS) sums[n] = Floats(0.0);
     float largest = LOWEST, mass = 0.0;
 
     for (; first <= last; first += SPAN) {
@@ -115,14 +119,14 @@ void main() {
         subgroupBarrier();
 
         coopMatLoad(factor, factors, top_row, 0, BY_COLUMNS);
-        UNROLLED(n, HEAD_SIZE / UNIT_N) sums[n] = sums[n] * factor;
+        UNROLLED(n, SUM_UNITS) sums[n] = sums[n] * factor;
         UNROLLED_ON_GPU(unit, SPAN / UNIT_K) {
             uint k = unit * UNIT_K;
             Left weight;
             coopMatLoad(weight, weights, top_row * WEIGHT_LINE + k / 8, WEIGHT_LINE, BY_ROWS);
-            UNROLLED(n, HEAD_SIZE / UNIT_N) {
+            UNROLLED(n, SUM_UNITS) {
                 Right values;
-                coopMatLoad(values, tile, (SPAN + k) * LINE + n * UNIT_N / 8, LINE, BY_ROWS);
+                coopMatLoad(values, tile, (SPAN + k) * LINE + (first_unit + n) * UNIT_N / 8, LINE, BY_ROWS);
                 sums[n] = coopMatMulAdd(weight, values, sums[n]);
             }
         }
@@ -130,14 +134,14 @@ void main() {
 
     float inverse = 1.0 / sum_lanes(mass, LANES);
     uint out_at = ((first_token + row) * QUERY_HEADS + head) * HEAD_SIZE;
-    [[dont_unroll]] for (uint n = 0; n < HEAD_SIZE / UNIT_N; ++n) {
+    [[dont_unroll]] for (uint n = 0; n < SUM_UNITS; ++n) {
         subgroupBarrier();
         // Indexing by n would move the sums out of registers.
-        UNROLLED(i, HEAD_SIZE / UNIT_N) if (i == n) coopMatStore(sums[i], scores, top_row * SCORE_LINE, SCORE_LINE, BY_ROWS);
+        UNROLLED(i, SUM_UNITS) if (i == n) coopMatStore(sums[i], scores, top_row * SCORE_LINE, SCORE_LINE, BY_ROWS);
         subgroupBarrier();
         for (uint i = lane; i < UNIT_N / 4 && row < live; i += LANES) {
             vec4 y = scores[row * SCORE_LINE + i] * inverse;
-            UNROLLED(c, 4) result.data[out_at + natural_order(n * UNIT_N + 4 * i + c)] = y[c];
+            UNROLLED(c, 4) result.data[out_at + natural_order((first_unit + n) * UNIT_N + 4 * i + c)] = y[c];
         }
     }
 }

@@ -3,10 +3,12 @@
 // token: its whole row, or one head. Everything is loaded before the first barrier.
 #include "common.glsl"
 #include "exchange.glsl"
+#include "functions.glsl"
 
 layout(constant_id = 2) const uint SIZE = 128;
 layout(constant_id = 3) const bool LAYER_NORM = false;
 layout(constant_id = 4) const bool ADD = false;  // whether the residual is added to the result
+layout(constant_id = 5) const bool GATE = false;  // or its activation multiplies the result
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
 layout(binding = 1) readonly buffer Source { float data[]; } source;
@@ -28,7 +30,7 @@ void main() {
     UNROLLED(i, OWN) {
         uint element = min(i * THREADS + THREAD, SIZE - 1);
         x[i] = source.data[first + element];
-        gain[i] = gains.data[element];
+        gain[i] = gains.data[element] * (GATE ? activate(residual.data[first + element]) : 1.0);
         added[i] = (LAYER_NORM ? gains.data[SIZE + element] : 0.0) + (ADD ? residual.data[first + element] : 0.0);
     }
     if (LAYER_NORM) {

@@ -4,6 +4,7 @@ import numpy as np
 
 from every_format import linear, norm, projection, rotary
 from vkq.graph.builder import Builder
+from vkq.graph.ops import DeltaHeads, Hadamard, Value
 
 TOKENS, CONTEXT = 50, 128
 CASES = {}
@@ -38,7 +39,8 @@ def _half(rng, x, rows, **settings):
 
 @case()
 def activations(rng, x):
-    return x.activate("silu") + x.activate("relu2") * 0.3 - x.activate("gelu_tanh") * 2
+    y = x.activate("silu") + x.activate("relu2") * 0.3 - x.activate("gelu_tanh") * 2
+    return y + x.activate("sigmoid")
 
 
 @case()
@@ -112,3 +114,43 @@ def attention_with_norms_across_heads(rng, x):
 def attention_with_partial_rope(rng, x):
     (q, k, v), angles = _qkv(rng, x), rotary(12, 1.2)
     return q.rope(angles, 32).attend(k.rope(angles, 32), v, 32)
+
+
+def hadamard(rng, x, block, permute=False, inverse=False):
+    signs = rng.choice([-1, 1], x.width).astype(np.float32)
+    order = rng.permutation(x.width) if permute else None
+    return x.builder.add(Hadamard((x.value,), Value(x.width), signs, block, order, inverse))
+
+
+def convolve(rng, x, taps):
+    return x.convolve(rng.normal(0, 0.5, (taps, x.width)).astype(np.float32))
+
+
+def gated_delta(rng, qkv, b, a, heads):
+    """Some heads forget within a few tokens, and some hardly at all."""
+    rates = -np.geomspace(4, 0.01, heads.values, dtype=np.float32)
+    bias = np.linspace(1, -5, heads.values, dtype=np.float32)
+    return qkv.gated_delta(b, a, heads, rates, bias)
+
+
+def delta_layer(rng, x, heads):
+    widths = heads.input_width, heads.values, heads.values, heads.values * heads.value_size
+    qkv, b, a, gate = (_by_position(rng, x, width) for width in widths)
+    y = gated_delta(rng, convolve(rng, qkv, 4).activate("silu"), b, a, heads)
+    return x + norm(rng, y, heads.value_size) * gate.activate("silu")
+
+
+@case(width=1024)
+def hadamard_transforms(rng, x):
+    y = hadamard(rng, norm(rng, x), 1024)
+    return hadamard(rng, hadamard(rng, y, 16, permute=True), 512, inverse=True)
+
+
+@case()
+def short_convolutions(rng, x):
+    return convolve(rng, x, 2) + convolve(rng, x * _by_position(rng, x, x.width), 3) * x
+
+
+@case(width=192, tolerance=1e-4)
+def delta_rule(rng, x):
+    return delta_layer(rng, x, DeltaHeads(2, 6, 16, 32))

@@ -1,7 +1,7 @@
 """How long a context is, when the user does not say."""
 
-from vkq.backends.base import PAGE, CacheShape
-from vkq.dispatch.footprint import footprint
+from vkq.backends.base import CacheShape
+from vkq.dispatch.footprint import footprint, state_bytes
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Rope
 
@@ -21,9 +21,10 @@ def default_context(
 
     Without the weights it is an upper bound, for a model that has yet to be quantized.
     """
-    need = footprint(graph, CacheShape(sequences, _STRIDE, sequences * _STRIDE // PAGE, kv_bits))
-    left = free - (need.total - need.cache if with_weights else 0)
-    fitting = left // _CACHE_SHARE // max(need.cache, 1) * _STRIDE
+    shape = CacheShape.for_engine(sequences, _STRIDE, kv_bits)
+    need, states = footprint(graph, shape), state_bytes(graph, shape)
+    left = free - states - (need.total - need.cache if with_weights else 0)
+    fitting = left // _CACHE_SHARE // max(need.cache - states, 1) * _STRIDE
     return max(shortest_context(graph), min(fitting, _longest_context(graph)))
 
 

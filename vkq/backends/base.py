@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, Protocol
 
 import numpy as np
@@ -33,6 +34,15 @@ class Step:
     positions: np.ndarray  # int32 [rows]
     page_table: np.ndarray  # int32 [sequences, pages_per_sequence]
     states: Mapping[int, StateSlots] | None = None  # by sequence
+
+    def runs(self) -> dict[int, range]:
+        """Each sequence's rows, for a model with recurrent state."""
+        breaks = (np.diff(self.sequences) != 0) | (np.diff(self.positions) != 1)
+        edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(self.tokens)]
+        runs = {int(self.sequences[start]): range(start, stop) for start, stop in pairwise(edges)}
+        if len(runs) < len(edges) - 1:
+            raise ValueError("with recurrent state, each sequence's rows must be one run")
+        return runs
 
     def state_slots(self, sequence: int) -> StateSlots:
         """Without `states`, each sequence updates the slot of its own number in place."""

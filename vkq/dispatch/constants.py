@@ -4,13 +4,23 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vkq.graph.fused import Activate, AddResidual, Epilogue, Gate, GatePair, RopeAndStore, Store
+from vkq.graph.fused import (
+    Activate,
+    AddResidual,
+    Epilogue,
+    FusedHadamard,
+    Gate,
+    GatePair,
+    RopeAndStore,
+    Store,
+)
+from vkq.graph.ops import Hadamard
 from vkq.graph.table import OpTable
 
 LOG2_E = math.log2(math.e)  # attention's softmax is in base 2, so its scale and cap include this
 
 _STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
-_ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2}
+_ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2, "sigmoid": 3}
 # The elementwise kernel's other functions. Its function 0 is the activation.
 _FUNCTIONS = {"scale": 1, "soft_cap": 2, "look_up": 3, "add": 4, "subtract": 5, "multiply": 6}
 
@@ -40,3 +50,11 @@ def function_constants(function: str) -> dict[str, int]:
     if function in _ACTIVATIONS:
         return {"FUNCTION": 0, "ACTIVATION": _ACTIVATIONS[function]}
     return {"FUNCTION": _FUNCTIONS[function], "ACTIVATION": 0}
+
+
+def hadamard_constants(op: Hadamard) -> tuple[dict[str, int], float]:
+    """The kernel's constants, and its norm's epsilon."""
+    norm = op.norm if isinstance(op, FusedHadamard) else None
+    constants = {"BLOCK": op.block, "WIDTH": op.out.width, "NORM": norm is not None}
+    constants |= {"PERMUTE": op.order is not None, "INVERSE": op.inverse}
+    return constants, float(norm.eps) if norm else 0.0

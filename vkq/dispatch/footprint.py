@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vkq.dispatch.steps import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.errors import DeviceMemoryError
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Attention, Rope
+from vkq.graph.ops import Binary, Rope
 from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection, stored_bytes
@@ -24,7 +24,7 @@ _FILE_TYPES = {"Q8_0": 8.5, "Q6_K": 6.6, "Q5_K_M": 5.7, "Q4_K_M": 4.9, "Q3_K_M":
 class Footprint:
     blocks: int  # the weights that --bits counts
     vocabulary: int  # the embedding and the head
-    cache: int
+    cache: int  # with recurrent state
     working: int  # activations and logits of the largest step
 
     @property
@@ -36,18 +36,22 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     layers, slots = list(graph.block_projections()), shape.pages * PAGE
     hidden = graph.hidden.width
     widest = max((projection.rows for projection, _ in layers), default=0)
-    rope_tables = {op.rotary: 8 * op.pairs * shape.context for op in graph.body.find(Rope)}
+    rope_tables = {op.rotary: 4 * op.head_size * shape.context for op in graph.body.find(Rope)}
     per_slot = sum(cache.kv_heads * cache.head_bytes(shape.bits) for cache in graph.caches)
     # The widest activation, as floats and as bytes, and a few as wide as the residual. The gaps
     # between allocations add about half of that, and layers side by side nearly as much again.
-    paired = any(len(block.find(Attention)) > 1 for block in graph.layers)
+    paired = any(op.function == "subtract" for op in graph.body.find(Binary))
     scratch = (2.2 if paired else 1.5) * min(slots, MAX_ROWS) * (5 * widest + 12 * hidden)
     return Footprint(
         blocks=sum(_device_bytes(projection) for projection, _ in layers),
         vocabulary=sum(map(_device_bytes, graph.vocabulary_projections())),
-        cache=slots * per_slot + sum(rope_tables.values()),
+        cache=slots * per_slot + sum(rope_tables.values()) + state_bytes(graph, shape),
         working=int(scratch) + 4 * (MAX_ROWS * hidden + MAX_HEAD_ROWS * graph.vocabulary),
     )
+
+
+def state_bytes(graph: Graph, shape: CacheShape) -> int:
+    return 4 * shape.state_slots * sum(state.size for state in graph.states)
 
 
 def require_room(graph: Graph, shape: CacheShape, free: int, device: str) -> None:

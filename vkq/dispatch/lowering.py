@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -12,12 +12,13 @@ import numpy as np
 from vkq.dispatch.frame import Frame
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.repack import Repacker
+from vkq.dispatch.rows import RUN_BYTES
 from vkq.dispatch.steps import Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Memory, Range, Task
 from vkq.dispatch.waves import Wave
-from vkq.graph.fused import RopeAndStore
+from vkq.graph.fused import FusedHadamard, RopeAndStore
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Norm, Op, Rotary, Value
+from vkq.graph.ops import Hadamard, Norm, Op, Rotary, Value
 from vkq.graph.state import PAGE, CacheShape
 from vkq.graph.table import OpTable
 
@@ -46,6 +47,11 @@ class Lowering(ABC, Generic[F]):
         self.history = memory.zeros(4 * shape.pages * PAGE)  # each slot's token, for penalties
         self.repacker: Repacker | None = None
         self._uploaded: dict[Hashable, Range] = {}
+
+    @cached_property
+    def runs(self) -> Range:
+        """The table that tells recurrent ops their slots."""
+        return self.memory.zeros(RUN_BYTES * self.shape.sequences)
 
     @contextmanager
     def repacking(self, repacker: Repacker) -> Iterator[None]:
@@ -112,6 +118,12 @@ class Lowering(ABC, Generic[F]):
     def norm_table(self, norm: Norm) -> Range:
         """The gain, and then any bias."""
         return self._once(norm, lambda: [a for a in (norm.gain, norm.bias) if a is not None])
+
+    def hadamard_table(self, op: Hadamard) -> Range:
+        """The signs, times any norm's gain; and then any order, as floats."""
+        norm = op.norm if isinstance(op, FusedHadamard) else None
+        factors = op.signs * (norm.gain if norm else 1) * op.block**-0.5
+        return self._once(op, lambda: [a for a in (factors, op.order) if a is not None])
 
     def position_table(self, table: np.ndarray) -> Range:
         return self._once(id(table), lambda: [table[: self.shape.context]])

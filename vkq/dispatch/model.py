@@ -26,6 +26,7 @@ class DeviceModel:
 
     def __init__(self, graph: Graph, lowering: Lowering[Any]) -> None:
         self.graph = graph = fuse(simplify(graph, lowering.shape.context), lowering.supports)
+        self.is_recurrent = bool(graph.states)
         self.limits = limits = lowering.begin(graph)
         # The embedding comes last, so that a tied one finds the head's weights there.
         blocks = *graph.layers, graph.head, graph.embedding

@@ -9,6 +9,7 @@ from vkq.backends.base import PAGE, Sampling, Step
 from vkq.dispatch.steps import StepRows
 
 ROW_BYTES = 16  # of a row's state, and of the header before the rows
+RUN_BYTES = 32  # of a sequence's entry in the run table, as runs.glsl has it
 SETTINGS = np.dtype("f4, u4, f4, f4, f4, u4")  # as sampling.glsl has them
 RING = 4  # sampled tokens that each row keeps for the host
 SAMPLE_CHUNK = 256  # logits that one workgroup of the sampler scans
@@ -19,6 +20,15 @@ def row_states(step: Step) -> np.ndarray:
     pages = step.page_table[step.sequences, step.positions // PAGE]
     slots = pages * PAGE + step.positions % PAGE
     return np.stack([step.tokens, step.sequences, step.positions, slots], 1).astype(np.uint32)
+
+
+def run_table(step: Step, sequences: int) -> np.ndarray:
+    """For each sequence: its run's first position and the one after its last, and its slots."""
+    table = np.zeros((sequences, RUN_BYTES // 4), np.uint32)
+    for sequence, rows in step.runs().items():
+        start = step.positions[rows[0]]
+        table[sequence, :7] = start, start + len(rows), *step.state_slots(sequence)
+    return table
 
 
 def with_count(rows: np.ndarray) -> np.ndarray:

@@ -15,7 +15,14 @@ from vkq.dispatch.adjustments import Adjust, packed
 from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Program
 from vkq.dispatch.model import DeviceModel
 from vkq.dispatch.overlap import OverlapConfig
-from vkq.dispatch.rows import RING, describe_rows, row_states, sampler_settings, with_count
+from vkq.dispatch.rows import (
+    RING,
+    describe_rows,
+    row_states,
+    run_table,
+    sampler_settings,
+    with_count,
+)
 from vkq.dispatch.steps import Kind, StepKey, StepRows
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
@@ -43,9 +50,12 @@ class DeviceRunner(Generic[D]):
 
     def forward(self, step: Step) -> None:
         rows, table = row_states(step), step.page_table.astype(np.uint32)
+        writes = [(self.model.step, with_count(rows)), (self._lowering.pages, table)]
+        if self.model.is_recurrent:
+            writes.append((self._lowering.runs, run_table(step, self._lowering.shape.sequences)))
         with self.device.using():
             self._rows = rows
-            self._memory.write([(self.model.step, with_count(rows)), (self._lowering.pages, table)])
+            self._memory.write(writes)
             program, live = self._program("body", describe_rows(step))
             program.run(positions=float(step.positions.mean()) + 1, live=live)
 

@@ -11,18 +11,21 @@ from vkq.graph.ops import (
     Attention,
     Binary,
     BinaryFunction,
+    DeltaHeads,
     Embed,
     EmbedPosition,
+    GatedDelta,
     Matmul,
     Norm,
     Op,
     Rope,
     Rotary,
+    ShortConv,
     StoreKV,
     Unary,
     Value,
 )
-from vkq.graph.state import KVCache
+from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
 
@@ -121,6 +124,19 @@ class Tensor:
         scale = head_size**-0.5 if scale is None else scale
         op = Attention((self.value, *stored), Value(self.width), cache, scale, window, cap)
         return self.builder.add(op)
+
+    def convolve(self, taps: np.ndarray) -> "Tensor":
+        return self._then(ShortConv, RecurrentState(taps.size), taps)
+
+    def gated_delta(
+        self, b: "Tensor", a: "Tensor", heads: DeltaHeads, rates: np.ndarray, bias: np.ndarray
+    ) -> "Tensor":
+        """The gated delta rule on these queries, keys and values."""
+        if (self.width, b.width, a.width) != (heads.input_width, heads.values, heads.values):
+            raise ValueError(f"widths of {self.width}, {b.width} and {a.width} do not fit {heads}")
+        out = Value(heads.values * heads.value_size)
+        state, inputs = RecurrentState(out.width * heads.key_size), (self.value, b.value, a.value)
+        return self.builder.add(GatedDelta(inputs, out, state, heads, rates, bias))
 
     def _then(self, kind: Callable[..., Op], *fields: object) -> "Tensor":
         return self.builder.add(kind((self.value,), Value(self.width), *fields))

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vkq.graph.ops import Attention, BinaryFunction, Norm, Rope, UnaryFunction
+from vkq.graph.ops import Attention, BinaryFunction, Hadamard, Norm, Rope, UnaryFunction
+from vkq.weights.transform import rotate
 
 QUERIES_AT_ONCE = 128  # in a run of tokens from position 0, early queries then skip most keys
 
@@ -15,6 +16,7 @@ UNARY: dict[UnaryFunction, Callable[[np.ndarray, float], np.ndarray]] = {
     "gelu_tanh": lambda x, _: (
         0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
     ),
+    "sigmoid": lambda x, _: nan_unless_finite(1 / (1 + np.exp(-x)), x),
     "scale": lambda x, factor: x * factor,
     "soft_cap": lambda x, cap: nan_unless_finite(cap * np.tanh(x / cap), x),
 }
@@ -50,6 +52,12 @@ def apply_rope(op: Rope, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     low, high, rest = np.split(as_heads(x, op.head_size), [op.pairs, 2 * op.pairs], -1)
     rotated = low * cos - high * sin, high * cos + low * sin
     return np.concatenate([*rotated, rest], -1).reshape(x.shape)
+
+
+def hadamard(op: Hadamard, x: np.ndarray) -> np.ndarray:
+    x = x if op.order is None else x[:, op.order]
+    rotated = rotate(as_heads(x if op.inverse else x * op.signs, op.block)).reshape(x.shape)
+    return rotated * op.signs if op.inverse else rotated
 
 
 def unseen(op: Attention, positions: np.ndarray, keys: int) -> np.ndarray:

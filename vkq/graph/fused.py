@@ -5,7 +5,19 @@ from typing import Literal
 
 import numpy as np
 
-from vkq.graph.ops import Activation, Embed, Matmul, Norm, Op, Rotary, StoreKV, Value
+from vkq.graph.ops import (
+    Activation,
+    Embed,
+    GatedDelta,
+    Hadamard,
+    Matmul,
+    Norm,
+    Op,
+    Rotary,
+    ShortConv,
+    StoreKV,
+    Value,
+)
 from vkq.graph.state import KVCache
 from vkq.weights.projection import Projection
 
@@ -115,6 +127,26 @@ class FusedEmbed(Embed):
 @dataclass(frozen=True, eq=False)
 class FusedNorm(Norm):
     """out = the second input + norm(the first)."""
+
+
+@dataclass(frozen=True, eq=False)
+class FusedHadamard(Hadamard):
+    """The transform of an RMSNorm of the input."""
+
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class GatedConv(ShortConv):
+    """out = the third input * convolution(the first * the second)."""
+
+
+@dataclass(frozen=True, eq=False)
+class FusedDelta(GatedDelta):
+    """out = norm(delta rule(silu(convolution(the first input)), b, a)) * silu(the fourth input)."""
+
+    convolution: ShortConv
+    norm: Norm  # RMSNorm of each head
 
 
 @dataclass(frozen=True, eq=False)

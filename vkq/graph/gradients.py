@@ -1,11 +1,12 @@
 """The backward arithmetic of the ops: from the gradient of an output, those of the inputs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from vkq.graph.functions import QUERIES_AT_ONCE, UNARY, as_heads, unseen
-from vkq.graph.ops import Attention, Binary, BinaryFunction, Norm, Unary
+from vkq.graph.functions import QUERIES_AT_ONCE, UNARY, as_heads, hadamard, unseen
+from vkq.graph.ops import Attention, Binary, BinaryFunction, Hadamard, Norm, Unary
 
 _STEP = np.float32(1 / 128)
 
@@ -38,6 +39,11 @@ def through_norm(op: Norm, gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
     mean_square = np.square(x).mean(-1, keepdims=True) + np.float32(op.eps)
     along = (gradient * x).mean(-1, keepdims=True) / mean_square
     return ((gradient - x * along) / np.sqrt(mean_square)).reshape(shape)
+
+
+def through_hadamard(op: Hadamard, gradient: np.ndarray) -> np.ndarray:
+    gathered = hadamard(replace(op, order=None, inverse=not op.inverse), gradient)
+    return gathered if op.order is None else gathered[:, np.argsort(op.order)]
 
 
 def through_attention(

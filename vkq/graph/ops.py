@@ -8,9 +8,11 @@ import numpy as np
 from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
-Activation = Literal["silu", "relu2", "gelu_tanh"]
+Activation = Literal["silu", "relu2", "gelu_tanh", "sigmoid"]
 UnaryFunction = Literal[Activation, "scale", "soft_cap"]
 BinaryFunction = Literal["add", "subtract", "multiply"]
+
+HADAMARD_BLOCKS = tuple(2**n for n in range(4, 11))
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +112,19 @@ class Rope(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Hadamard(Op):
+    """Gathers by `order`, multiplies by `signs`, and takes the Hadamard transform of each block.
+
+    The `inverse` transforms first, and then multiplies.
+    """
+
+    signs: np.ndarray  # float32 [width]
+    block: int
+    order: np.ndarray | None = None  # column c reads input order[c]
+    inverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class StoreKV(Op):
     """Writes keys or values to the cache. Its output stands for them, and is for `Attention`."""
 
@@ -139,3 +154,46 @@ class Recurrent(Op):
     """An op that takes a sequence's tokens in order, and carries a state from each to the next."""
 
     state: RecurrentState
+
+
+@dataclass(frozen=True, eq=False)
+class ShortConv(Recurrent):
+    """A causal convolution of each column by itself. The last tap is the present token's."""
+
+    taps: np.ndarray  # float32 [taps, width]
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The heads of a gated delta rule. Several value heads may share one query and key."""
+
+    keys: int
+    values: int
+    key_size: int
+    value_size: int
+    tiled: bool = False  # value head h has key head h % keys, as in GGUF; or else neighbours share
+
+    @property
+    def key_of_value(self) -> np.ndarray:
+        heads = np.arange(self.values)
+        return heads % self.keys if self.tiled else heads // (self.values // self.keys)
+
+    @property
+    def input_width(self) -> int:
+        return 2 * self.keys * self.key_size + self.values * self.value_size
+
+
+@dataclass(frozen=True, eq=False)
+class GatedDelta(Recurrent):
+    """The gated delta rule: linear attention, whose state is a matrix S for each value head.
+
+    The first input holds all queries, then all keys, then all values. Queries and keys are
+    normalized to length 1, and queries divided by the root of their size. The other inputs, b and
+    a, have one element for each value head. For each token:
+
+        S *= exp(rates * softplus(a + bias));  S += k (sigmoid(b) (v - S'k))';  out = S'q
+    """
+
+    heads: DeltaHeads
+    rates: np.ndarray  # float32 [value heads], negative
+    bias: np.ndarray

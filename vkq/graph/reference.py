@@ -9,17 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkq.graph import functions, gradients
+from vkq.graph import functions, gradients, recurrence
 from vkq.graph.graph import Block
 from vkq.graph.ops import (
     Attention,
     Binary,
     Embed,
     EmbedPosition,
+    GatedDelta,
+    Hadamard,
     Matmul,
     Norm,
     Op,
+    Recurrent,
     Rope,
+    ShortConv,
     StoreKV,
     Unary,
     Value,
@@ -29,14 +33,15 @@ from vkq.weights.float_cache import FloatCache, look_up
 from vkq.weights.projection import Projection
 
 Live = dict[Value, np.ndarray]
+Rule = Callable[..., np.ndarray]  # (op, state, *inputs) to the output; it updates the state
 
 
 @dataclass
 class Context:
     """What ops need besides their inputs.
 
-    The tokens here are one sequence from position 0, so they need no KV cache. A subclass with a
-    cache overrides both methods.
+    The tokens here are one sequence from position 0, so they need no KV cache and no earlier
+    state. A subclass that keeps those overrides the methods.
     """
 
     tokens: np.ndarray
@@ -55,6 +60,9 @@ class Context:
             own = query[start:stop], self.positions[start:stop]
             out[start:stop] = functions.attend(op, *own, keys[:stop], values[:stop])
         return out
+
+    def recur(self, op: Recurrent, rule: Rule, *inputs: np.ndarray) -> np.ndarray:
+        return rule(op, np.zeros(op.state.size, np.float32), *inputs)
 
 
 # Multiplies the gradient of a projection's output by its weights.
@@ -104,6 +112,18 @@ MEANINGS = OpTable(
         Rope: Meaning(
             lambda op, c, x: functions.apply_rope(op, x, c.positions),
             lambda op, b, x: [functions.apply_rope(op, b.gradient, -np.arange(len(x)))],
+        ),
+        Hadamard: Meaning(
+            lambda op, c, x: functions.hadamard(op, x),
+            lambda op, b, x: [gradients.through_hadamard(op, b.gradient)],
+        ),
+        ShortConv: Meaning(
+            lambda op, c, x: c.recur(op, recurrence.convolve, x),
+            lambda op, b, x: [recurrence.through_convolution(op, b.gradient)],
+        ),
+        GatedDelta: Meaning(
+            lambda op, c, *inputs: c.recur(op, recurrence.gated_delta, *inputs),
+            lambda op, b, *inputs: recurrence.through_gated_delta(op, b.gradient, *inputs),
         ),
         StoreKV: Meaning(
             lambda op, c, x: c.store(op, x),

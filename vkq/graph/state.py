@@ -6,6 +6,9 @@ from typing import NamedTuple
 PAGE = 64  # positions in a page
 # Heads that backends must take: an attention kernel has up to 64 threads of 8 elements for one.
 HEAD_SIZES = range(8, 513, 8)
+# And those of a gated delta rule: four threads hold a column of its state, in registers.
+DELTA_HEAD_SIZES = range(16, 129, 16)
+CONV_TAPS = range(2, 9)
 
 
 @dataclass(frozen=True, eq=False)

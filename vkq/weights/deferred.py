@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from vkq.weights.modes import MODES, Mode
-from vkq.weights.packed import BLOCK_ROWS, PackedMatrix, ceil_div, round_up, stack_packed
+from vkq.weights.packed import BLOCK_ROWS, PackedMatrix, ceil_div, round_up, rows_from, stack_packed
 from vkq.weights.raw import RawRows
 
 # Packs the rows from a multiple of 32 up to any row, always in the same layout and the same mode.
@@ -96,6 +96,15 @@ class DeferredMatrix:
         return DeferredMatrix(
             shape, lambda: convert, lambda: self.raw and self.raw.row_slice(start, stop)
         )
+
+    def take_rows(self, rows: np.ndarray) -> "DeferredMatrix":
+        """These rows, still deferred."""
+
+        def convert(first: int, last: int) -> PackedMatrix:
+            return rows_from(self._convert, rows[first:last])
+
+        shape = len(rows), self.shape[1]
+        return DeferredMatrix(shape, lambda: convert, lambda: self.raw and self.raw.take_rows(rows))
 
     def column_slice(self, start: int, stop: int) -> "PackedMatrix | DeferredMatrix":
         whole = start == 0 and stop >= self.shape[1]

@@ -15,11 +15,11 @@ class DenseMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.data.shape[0], self.data.shape[1]
+        return len(self.data if self.order is None else self.order), self.data.shape[1]
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes
+        return self.shape[0] * self.shape[1] * self.data.itemsize
 
     @property
     def layout(self) -> tuple[object, ...]:
@@ -27,12 +27,15 @@ class DenseMatrix:
         return self.shape[1], self.data.dtype
 
     def to_float(self) -> np.ndarray:
-        return to_float32(self.row_slice(0, len(self.data)).data)
+        return to_float32(self.row_slice(0, self.shape[0]).data)
 
     def row_slice(self, start: int, stop: int) -> "DenseMatrix":
         """These rows, stored in order."""
         rows = slice(start, stop)
         return DenseMatrix(self.data[rows if self.order is None else self.order[rows]])
+
+    def take_rows(self, rows: np.ndarray) -> "DenseMatrix":
+        return DenseMatrix(self.data, rows if self.order is None else self.order[rows])
 
     def column_slice(self, start: int, stop: int) -> "DenseMatrix":
         return DenseMatrix(self.data[:, start:stop], self.order)

@@ -1,6 +1,6 @@
 """The low-bit weight format. docs/reference/weight-format.md describes it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -119,6 +119,30 @@ class PackedMatrix:
             **{name: table[start:stop] for name, table in self.tables.items()},
         )
 
+    def can_take_rows(self, rows: np.ndarray) -> bool:
+        """Whether the rows that would share a tile have the same modes."""
+        modes = self.modes[_in_tiles(rows) // BLOCK_ROWS]
+        return bool((modes == modes[:, :1]).all())
+
+    def take_rows(self, rows: np.ndarray) -> "PackedMatrix":
+        """A copy of these rows, which `can_take_rows` allows."""
+        tiles, within = np.divmod(_in_tiles(rows), BLOCK_ROWS)
+        words, starts = self.words, self.first_planes[:: self.modes.shape[1]]
+        if words.size:  # a matrix may stand for its tables alone
+            planes, counts = words.reshape(-1, BLOCK_ROWS, self.width // 32), np.diff(starts)
+            gathered = [
+                planes[starts[tile] + np.arange(counts[tile[0]])[:, None], row]
+                for tile, row in zip(tiles, within, strict=True)
+            ]
+            words = np.concatenate(gathered).ravel()
+        return replace(
+            self,
+            shape=(len(rows), self.shape[1]),
+            modes=self.modes[tiles[:, 0]],
+            words=words,
+            **{name: table[rows] for name, table in self.tables.items()},
+        )
+
     def column_slice(self, start: int, stop: int) -> "PackedMatrix":
         """These columns. `start` is a multiple of 128."""
         stop = min(stop, self.shape[1])
@@ -141,6 +165,16 @@ class PackedMatrix:
         """The matrix's layout. Matrices can be stacked when theirs are equal."""
         types = {name: table.dtype for name, table in self.tables.items()}
         return self.shape[1], self.width, self.group, self.center, types
+
+
+def _in_tiles(rows: np.ndarray) -> np.ndarray:
+    return np.pad(rows, (0, -len(rows) % BLOCK_ROWS), "edge").reshape(-1, BLOCK_ROWS)
+
+
+def rows_from(convert: Callable[[int, int], PackedMatrix], rows: np.ndarray) -> PackedMatrix:
+    """These rows, from a function that gives runs of rows that begin with a tile."""
+    first = int(rows.min()) // BLOCK_ROWS * BLOCK_ROWS
+    return convert(first, int(rows.max()) + 1).take_rows(rows - first)
 
 
 def stack_packed(parts: Sequence[PackedMatrix]) -> PackedMatrix:

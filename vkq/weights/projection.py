@@ -1,7 +1,7 @@
 """A linear layer's weights: a matrix, the transform of its input, and a bias."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -57,6 +57,13 @@ class Projection:
         if isinstance(matrix, DenseMatrix) or transform.rotate or transform.token_scale:
             return 0
         return ACT_GROUP if transform.act_bits == 8 and 0 < matrix.group <= ACT_GROUP else 0
+
+    def take_rows(self, rows: np.ndarray) -> "Projection | None":
+        """The projection to these outputs, or None if it would put two modes in one block."""
+        if isinstance(self.matrix, PackedMatrix) and not self.matrix.can_take_rows(rows):
+            return None
+        bias = None if self.bias is None else self.bias[rows]
+        return replace(self, matrix=self.matrix.take_rows(rows), bias=bias)
 
     def prepare(self, x: np.ndarray) -> np.ndarray:
         """The float32 [tokens, columns] that the matrix multiplies."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vkq.weights.format import Format, Scales
-from vkq.weights.packed import BLOCK_ROWS, PackedMatrix, ceil_div
+from vkq.weights.packed import BLOCK_ROWS, PackedMatrix, ceil_div, rows_from
 
 # An entry of a bit map is the number of a bit in its unit, with this flag if it is inverted.
 INVERTED = 1 << 31
@@ -62,6 +62,15 @@ class RawRows:
         shifts, whole = None if self.shifts is None else self.shifts[start:stop], self.tables
         tables = whole and (lambda first, last: whole(start + first, start + last))
         return replace(self, order=self.order[start:stop], shifts=shifts, tables=tables)
+
+    def take_rows(self, rows: np.ndarray) -> "RawRows | None":
+        """These rows, or None if that would part some that share their bytes."""
+        order, whole = self.order[rows], self.tables
+        if (order != order[:: self.sharing].repeat(self.sharing)[: len(order)]).any():
+            return None
+        shifts = None if self.shifts is None else self.shifts[rows]
+        tables = whole and (lambda first, last: rows_from(whole, rows[first:last]))
+        return replace(self, order=order, shifts=shifts, tables=tables)
 
 
 def repack(packing: Packing, rows: np.ndarray) -> dict[str, np.ndarray]:

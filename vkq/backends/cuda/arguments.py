@@ -56,6 +56,14 @@ class Cache(NamedTuple):  # attention.cu
     pages_per_sequence: int
 
 
+class StateParts(NamedTuple):  # gated_delta.cu
+    taps_at: int = 0
+    inputs_at: int = 0
+    rates_at: int = 0
+    gains_at: int = 0
+    matrices_at: int = 0
+
+
 class Sampler(NamedTuple):  # sampling.cuh
     settings: Range
     pages: Range

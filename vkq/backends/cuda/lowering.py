@@ -11,22 +11,37 @@ from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.matmul import Chooser, CudaMatmul, CudaWeights
 from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import DECODE_TOKENS, F32, format_constants
+from vkq.backends.cuda.recurrent import CudaState
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
 from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.recurrent import StateBuffer
 from vkq.dispatch.rows import SAMPLE_CHUNK
 from vkq.dispatch.steps import MAX_ROWS, AttentionKey, Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Range, Task, scratch
-from vkq.graph.fused import FusedEmbed, FusedMatmul, FusedNorm, FusedRope, Merge, RopeAndStore
+from vkq.graph.fused import (
+    FusedDelta,
+    FusedEmbed,
+    FusedHadamard,
+    FusedMatmul,
+    FusedNorm,
+    FusedRope,
+    GatedConv,
+    Merge,
+    RopeAndStore,
+)
 from vkq.graph.graph import Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
     Embed,
     EmbedPosition,
+    GatedDelta,
+    Hadamard,
     Matmul,
     Norm,
     Rope,
+    ShortConv,
     StoreKV,
     Unary,
     Value,
@@ -156,6 +171,16 @@ class CudaLowering(Lowering[CudaFrame]):
             )
         ]
 
+    def _state(self, op: ShortConv | GatedDelta) -> CudaState:
+        buffer = StateBuffer.allocate(op, self.shape.state_slots, self.memory)
+        return CudaState(buffer, self.runs, self.shape.sequences)
+
+    def _convolution(self, op: ShortConv) -> Lowered[CudaFrame]:
+        return partial(self._state(op).convolution_tasks, op)
+
+    def _hadamard(self, op: Hadamard) -> Lowered[CudaFrame]:
+        return partial(plain.hadamard_tasks, op, self.hadamard_table(op))
+
     loaders = OpTable(
         "the CUDA lowering",
         {
@@ -170,6 +195,14 @@ class CudaLowering(Lowering[CudaFrame]):
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,
+            Hadamard: _hadamard,
+            ShortConv: _convolution,
+            GatedDelta: lambda self, op: partial(self._state(op).delta_tasks, op),
+            FusedHadamard: _hadamard,
+            GatedConv: _convolution,
+            FusedDelta: lambda self, op: partial(
+                self._state(op).fused_delta_tasks, op, self.norm_table(op.norm)
+            ),
             FusedEmbed: lambda self, op: self._embed(op, self.position_table(op.positions)),
             FusedMatmul: _matmul,
             FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),

@@ -3,10 +3,10 @@
 from vkq.backends.cuda.arguments import Out
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.tasks import cuda_task
-from vkq.dispatch.constants import function_constants
+from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge
-from vkq.graph.ops import Binary, EmbedPosition, Norm, Rope, Unary, Value
+from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Unary, Value
 from vkq.weights.packed import ceil_div, round_up
 
 _THREADS = 256
@@ -24,12 +24,13 @@ def position_tasks(op: EmbedPosition, table: Range, frame: CudaFrame) -> list[Ta
     return _elementwise("look_up", op.out, frame, table)
 
 
-def norm_tasks(op: Norm, table: Range, frame: CudaFrame) -> list[Task]:
-    """The tasks of a norm. A second input is the residual of a `FusedNorm`."""
+def norm_tasks(op: Norm, table: Range, frame: CudaFrame, gated: bool = False) -> list[Task]:
+    """The tasks of a norm. A second input is a residual; or, if `gated`, goes through SiLU."""
     source, *residual = (frame[value] for value in op.inputs)
+    constants = {"LENGTH": op.size, "LAYER_NORM": op.bias is not None, "GATE": gated}
     task = cuda_task(
         "normalize",
-        {"LENGTH": op.size, "LAYER_NORM": op.bias is not None, "ADD": bool(residual)},
+        constants | function_constants("silu") | {"ADD": bool(residual) and not gated},
         (op.out.width // op.size, frame.tokens, 1),
         min(round_up(ceil_div(op.size, 4), 32), 1024),
         source=source,
@@ -53,6 +54,22 @@ def rope_tasks(op: Rope, table: Range, frame: CudaFrame) -> list[Task]:
         step=frame.step,
         out=Out(frame[op.out]),
         width=op.out.width,
+    )
+    return [task]
+
+
+def hadamard_tasks(op: Hadamard, table: Range, frame: CudaFrame) -> list[Task]:
+    constants, eps = hadamard_constants(op)
+    task = cuda_task(
+        "hadamard",
+        constants,
+        (op.out.width // op.block, frame.tokens, 1),
+        _THREADS if constants["NORM"] else 32,
+        source=frame[op.inputs[0]],
+        table=table,
+        step=frame.step,
+        out=Out(frame[op.out]),
+        eps=eps,
     )
     return [task]
 

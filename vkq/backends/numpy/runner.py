@@ -13,19 +13,22 @@ from vkq.backends.numpy.sampler import sample
 from vkq.errors import DeviceMemoryError
 from vkq.graph import functions, reference
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Attention, Embed, StoreKV
-from vkq.graph.state import KVCache
+from vkq.graph.ops import Attention, Embed, Recurrent, StoreKV
+from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.float_cache import FloatCache, unmapped
 
 Caches = Mapping[KVCache, Mapping[str, np.ndarray]]  # "k" and "v", each [slots, width]
+States = Mapping[RecurrentState, np.ndarray]  # [slots, size]
 
 
 class _PagedContext(reference.Context):
     """A step whose keys and values go through the paged cache."""
 
-    def __init__(self, step: Step, caches: Caches, bits: int, weights: FloatCache) -> None:
+    def __init__(
+        self, step: Step, caches: Caches, states: States, bits: int, weights: FloatCache
+    ) -> None:
         super().__init__(step.tokens, step.positions, weights)
-        self._step, self._caches, self._bits = step, caches, bits
+        self._step, self._caches, self._states, self._bits = step, caches, states, bits
         self.slots = _slots(step, step.sequences, step.positions)
 
     def store(self, op: StoreKV, x: np.ndarray) -> np.ndarray:
@@ -43,6 +46,22 @@ class _PagedContext(reference.Context):
             positions = step.positions[rows]
             slots = _slots_until(step, rows[positions.argmax()])
             out[rows] = functions.attend(op, query[rows], positions, keys[slots], values[slots])
+        return out
+
+    def recur(self, op: Recurrent, rule: reference.Rule, *inputs: np.ndarray) -> np.ndarray:
+        step, stored = self._step, self._states[op.state]
+        out = np.empty((len(step.tokens), op.out.width), np.float32)
+        for sequence, rows in step.runs().items():
+            slots, start = step.state_slots(sequence), step.positions[rows[0]]
+            state = stored[slots.source].copy() if start else np.zeros_like(stored[0])
+            early = slots.snapshot_at - start
+            parts = [(rows, slots.target)]
+            if 0 < early <= len(rows):
+                parts = [(rows[:early], slots.snapshot), (rows[early:], slots.target)]
+            for part, slot in parts:
+                if part:
+                    out[part] = rule(op, state, *(x[part] for x in inputs))
+                stored[slot] = state
         return out
 
 
@@ -66,6 +85,10 @@ class NumpyRunner:
                     for part in "kv"
                 }
                 for cache in graph.caches
+            }
+            self._states = {
+                state: np.zeros((shape.state_slots, state.size), np.float32)
+                for state in graph.states
             }
         except MemoryError:
             raise DeviceMemoryError(
@@ -94,7 +117,8 @@ class NumpyRunner:
         )
 
     def forward(self, step: Step) -> None:
-        self._step, context = step, _PagedContext(step, self._caches, self._bits, self._weights)
+        self._step = step
+        context = _PagedContext(step, self._caches, self._states, self._bits, self._weights)
         self._tokens[context.slots] = step.tokens
         with np.errstate(all="ignore"):  # overflow reaches the logits, and is reported there
             self._hidden = reference.run(self._graph.body, context)
@@ -123,6 +147,7 @@ class NumpyRunner:
 
     def close(self) -> None:
         self._caches.clear()
+        self._states.clear()
         self._weights.clear()
 
 

@@ -39,7 +39,7 @@ def attention_tasks(
     splits, out, shards = tiles.get("SPLITS", 1), frame[op.out], len(cache.shards)
     if name == "attention_matrix":
         token_tiles = ceil_div(frame.tokens, _MATRIX_SUBGROUPS * device.half_unit[0])
-        groups = op.heads // shards, token_tiles, 1
+        groups = op.heads // shards, token_tiles, tiles.get("PARTS", 1)
     else:
         groups = splits, op.heads // shards // tiles["HEADS"], frame.tokens
     shares = scratch(4 * frame.tokens * op.heads * splits * (op.cache.head_size + 2))
@@ -123,17 +123,19 @@ def _fused(matmul: Task, attention: Task, device: Capabilities) -> Task | None:
 
 def _matrix_kernel(head_size: int, device: Capabilities) -> tuple[str, dict[str, int]] | None:
     m, n, k = device.half_unit
-    threads = _MATRIX_SUBGROUPS * device.subgroup
+    threads, parts = _MATRIX_SUBGROUPS * device.subgroup, ceil_div(head_size, 128)
     if (
         not pipeline("attention_matrix").features <= device.features
-        or head_size > 128  # its sums would not fit in registers
+        or head_size > 256  # its queries would not fit in registers
+        or head_size % (parts * n)
         or any(size % 8 or 32 % size or head_size % size for size in (n, k))
         or not m <= device.subgroup <= 4 * m
         or threads > device.threads
         or 128 * (head_size + 8) + 228 * _MATRIX_SUBGROUPS * m > device.shared_bytes
     ):
         return None
-    return "attention_matrix", {"THREADS": threads, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    tiles = {"THREADS": threads, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    return "attention_matrix", tiles | ({"PARTS": parts} if parts > 1 else {})
 
 
 def _row_kernel(

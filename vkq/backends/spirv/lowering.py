@@ -14,9 +14,11 @@ from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.launches import DECODE_TOKENS
 from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
 from vkq.backends.spirv.prefetch import with_prefetch
+from vkq.backends.spirv.recurrent import SpirvState
 from vkq.backends.spirv.tasks import spirv_task
 from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
 from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.recurrent import StateBuffer
 from vkq.dispatch.rows import ROW_BYTES, SAMPLE_CHUNK
 from vkq.dispatch.steps import (
     MAX_HEAD_ROWS,
@@ -31,18 +33,31 @@ from vkq.dispatch.tasks import Memory, Range, Task, scratch
 from vkq.dispatch.upload import Weights
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
-from vkq.graph.fused import FusedEmbed, FusedMatmul, FusedNorm, FusedRope, Merge, RopeAndStore
+from vkq.graph.fused import (
+    FusedDelta,
+    FusedEmbed,
+    FusedHadamard,
+    FusedMatmul,
+    FusedNorm,
+    FusedRope,
+    GatedConv,
+    Merge,
+    RopeAndStore,
+)
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
     Embed,
     EmbedPosition,
+    GatedDelta,
+    Hadamard,
     Matmul,
     Norm,
     Op,
     Rope,
     Rotary,
+    ShortConv,
     StoreKV,
     Unary,
     Value,
@@ -93,6 +108,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             cache: KVBuffers.allocate(cache, self.shape, self.memory, self.caps)
             for cache in graph.caches
         }
+        self._is_recurrent = bool(graph.states)
         self._merges = graph.body.find(Merge) if self._binds_parts else []
         self._rows_beside = _rows_beside(graph.body)
         self._hidden_bytes = 4 * SpirvFrame.stride(graph.hidden)
@@ -108,7 +124,10 @@ class SpirvLowering(Lowering[SpirvFrame]):
             microbatch = DECODE_TOKENS
         few = microbatch <= DECODE_TOKENS
         attention = AttentionKey(
-            contiguous=rows.runs == 1 and not few, split_kv=few and rows.positions > SHORT_CONTEXT
+            contiguous=rows.runs == 1 and not few,
+            # Only recurrent ops ask, and other models would record their steps twice.
+            distinct_sequences=self._is_recurrent and rows.sequences == rows.tokens,
+            split_kv=few and rows.positions > SHORT_CONTEXT,
         )
         stagger = overlap.decode_stagger if few else overlap.prefill_stagger
         prefetch = overlap.prefetch_bytes if few and microbatch == recorded else 0
@@ -235,6 +254,18 @@ class SpirvLowering(Lowering[SpirvFrame]):
             for shard in table.shards
         ]
 
+    def _state(self, op: ShortConv | GatedDelta) -> SpirvState:
+        buffer = StateBuffer.allocate(
+            op, self.shape.state_slots, self.memory, self.caps.binding_bytes
+        )
+        return SpirvState(buffer, self.runs, self.shape.sequences)
+
+    def _convolution(self, op: ShortConv) -> Lowered[SpirvFrame]:
+        return partial(self._state(op).convolution_tasks, op)
+
+    def _hadamard(self, op: Hadamard) -> Lowered[SpirvFrame]:
+        return partial(plain.hadamard_tasks, op, self.hadamard_table(op))
+
     loaders = OpTable(
         "the SPIR-V lowering",
         {
@@ -249,6 +280,14 @@ class SpirvLowering(Lowering[SpirvFrame]):
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,
+            Hadamard: _hadamard,
+            ShortConv: _convolution,
+            GatedDelta: lambda self, op: partial(self._state(op).delta_tasks, op),
+            FusedHadamard: _hadamard,
+            GatedConv: _convolution,
+            FusedDelta: lambda self, op: partial(
+                self._state(op).fused_delta_tasks, op, self.norm_table(op.norm)
+            ),
             FusedEmbed: lambda self, op: self._embed(op, self.position_table(op.positions)),
             FusedMatmul: _matmul,
             FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),

@@ -2,10 +2,10 @@
 
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.tasks import Constants, spirv_task
-from vkq.dispatch.constants import function_constants
+from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge
-from vkq.graph.ops import Binary, EmbedPosition, Norm, Rope, Unary, Value
+from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Unary, Value
 from vkq.weights.packed import ceil_div
 
 _THREADS = 64
@@ -27,8 +27,8 @@ def position_tasks(op: EmbedPosition, table: Range, frame: SpirvFrame) -> list[T
     return _elementwise("look_up", op.out, frame, {"source": table}, {})
 
 
-def norm_tasks(op: Norm, table: Range, frame: SpirvFrame) -> list[Task]:
-    """The tasks of a norm. A second input is the residual of a `FusedNorm`."""
+def norm_tasks(op: Norm, table: Range, frame: SpirvFrame, gated: bool = False) -> list[Task]:
+    """The tasks of a norm. A second input is a residual; or, if `gated`, goes through SiLU."""
     bindings = {"step": frame.step, "gains": table, "result": frame[op.out]}
     bindings |= {name: frame[v] for name, v in zip(("source", "residual"), op.inputs, strict=False)}
     wanted = 1 << (ceil_div(op.size, 4) - 1).bit_length()
@@ -36,8 +36,10 @@ def norm_tasks(op: Norm, table: Range, frame: SpirvFrame) -> list[Task]:
         "THREADS": max(min(wanted, frame.caps.threads, 256), _THREADS),
         "SIZE": op.size,
         "LAYER_NORM": op.bias is not None,
-        "ADD": "residual" in bindings,
+        "ADD": "residual" in bindings and not gated,
     }
+    if gated:
+        constants["GATE"] = True
     push: Constants = {"stride": frame.stride(op.out), "eps": float(op.eps)}
     grid = op.out.width // op.size, frame.tokens, 1
     return [spirv_task("norm", constants, bindings, grid, push)]
@@ -50,6 +52,17 @@ def rope_tasks(op: Rope, table: Range, frame: SpirvFrame) -> list[Task]:
     push = {"width": op.out.width, "stride": frame.stride(op.out)}
     grid = ceil_div(op.out.width, _THREADS), frame.tokens, 1
     return [spirv_task("rope", constants, bindings, grid, push)]
+
+
+def hadamard_tasks(op: Hadamard, table: Range, frame: SpirvFrame) -> list[Task]:
+    constants, eps = hadamard_constants(op)
+    constants["THREADS"] = min(
+        max(op.block // 4, _THREADS), 256 if frame.caps.threads >= 256 else 64
+    )
+    bindings = {"step": frame.step, "source": frame[op.inputs[0]], "table": table}
+    bindings["result"] = frame[op.out]
+    grid = op.out.width // op.block, frame.tokens, 1
+    return [spirv_task("hadamard", constants, bindings, grid, {"eps": eps})]
 
 
 def merge_tasks(op: Merge, frame: SpirvFrame) -> list[Task]:

@@ -11,11 +11,14 @@ from vkq.graph.fused import (
     Activate,
     AddResidual,
     Epilogue,
+    FusedDelta,
     FusedEmbed,
+    FusedHadamard,
     FusedMatmul,
     FusedNorm,
     FusedRope,
     Gate,
+    GatedConv,
     GatePair,
     Merge,
     RopeAndStore,
@@ -28,10 +31,13 @@ from vkq.graph.ops import (
     Binary,
     Embed,
     EmbedPosition,
+    GatedDelta,
+    Hadamard,
     Matmul,
     Norm,
     Op,
     Rope,
+    ShortConv,
     StoreKV,
     Unary,
     Value,
@@ -76,21 +82,35 @@ class _Patterns:
                     if function == "add":
                         yield from self._sum(first, second, op)
                     elif function == "multiply":
+                        yield from self._delta(first, second, op)
+                        yield from self._gated_convolution(first, second, op)
                         yield from self._gate(first, second, op)
             case Unary() if activation := _activation(op):
                 if matmul := self._writer(op.inputs[0], Matmul):
                     yield self._matmul(matmul, op.out, Activate(activation)), (matmul, op)
             case Matmul():
                 yield self._matmul(op, op.out, Store()), (op,)
+            case Hadamard() if norm := self._shared_norm(op.inputs[0]):
+                yield FusedHadamard(norm.inputs, op.out, op.signs, op.block, norm=norm), (op,)
 
     def _matmul(self, op: Matmul, out: Value, epilogue: Epilogue, *operand: Value) -> FusedMatmul:
-        """With the norm before it, if that is of whole rows and only matmuls read it."""
         (source,) = op.inputs
-        norm, readers = self._block.writers.get(source), self._block.readers[source]
-        only_matmuls = all(isinstance(reader, Matmul) for reader in readers)
-        if isinstance(norm, Norm) and norm.size == source.width and only_matmuls:
+        if norm := self._shared_norm(source):
             return FusedMatmul((*norm.inputs, *operand), out, (op.projection,), norm, epilogue)
         return FusedMatmul((source, *operand), out, (op.projection,), None, epilogue)
+
+    def _shared_norm(self, value: Value) -> Norm | None:
+        """The norm that writes the value, if it is of whole rows and all its readers take it in."""
+        norm = self._block.writers.get(value)
+        if not isinstance(norm, Norm) or norm.size != value.width:
+            return None
+
+        def takes_in(op: Op) -> bool:
+            if isinstance(op, Hadamard):
+                return norm.bias is None and op.order is None and not op.inverse
+            return isinstance(op, Matmul)
+
+        return norm if all(map(takes_in, self._block.readers[value])) else None
 
     def _sum(self, first: Value, second: Value, add: Op) -> Iterator[Match]:
         if matmul := self._writer(second, Matmul):
@@ -114,6 +134,27 @@ class _Patterns:
             if stacked := _stacked(pair):
                 yield stacked, (gate, unary, up, multiply)
         yield self._matmul(up, multiply.out, Gate(activation), *unary.inputs), (unary, up, multiply)
+
+    def _delta(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
+        norm, gate = self._writer(first, Norm), self._writer(second, Unary)
+        delta = self._writer(norm.inputs[0], GatedDelta) if norm else None
+        silu = self._writer(delta.inputs[0], Unary) if delta else None
+        convolution = self._writer(silu.inputs[0], ShortConv) if silu else None
+        if not (norm and gate and delta and silu and convolution):
+            return
+        is_of_heads = norm.size == delta.heads.value_size and norm.bias is None
+        if is_of_heads and gate.function == silu.function == "silu":
+            inputs = *convolution.inputs, *delta.inputs[1:], *gate.inputs
+            fields = delta.state, delta.heads, delta.rates, delta.bias, convolution, norm
+            covered = convolution, silu, delta, norm, gate, multiply
+            yield FusedDelta(inputs, multiply.out, *fields), covered
+
+    def _gated_convolution(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
+        op = self._writer(first, ShortConv)
+        before = self._writer(op.inputs[0], Binary) if op else None
+        if op and before and before.function == "multiply" and before.inputs[1].width > 1:
+            fused = GatedConv((*before.inputs, second), multiply.out, op.state, op.taps)
+            yield fused, (before, op, multiply)
 
     def _attention_inputs(self, op: Attention) -> Iterator[Match]:
         stores = [self._writer(value, StoreKV) for value in op.inputs[1:]]

@@ -6,10 +6,12 @@ import numpy as np
 
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Binary, EmbedPosition, Matmul, Op, Unary, Value
+from vkq.graph.passes.partial_rope import widen_partial_rope
 
 
 def simplify(graph: Graph, context: int) -> Graph:
     """The graph for sequences of up to `context` positions."""
+    graph = widen_partial_rope(graph)
     return graph.map_blocks(lambda block: _fold_scales(_drop_unit_factors(block, context)))
 
 

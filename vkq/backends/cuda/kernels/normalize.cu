@@ -1,6 +1,7 @@
 // RMSNorm or LayerNorm, for a norm that no matmul takes in. A block does LENGTH elements of one token:
-// its whole row, or one head. With ADD, the residual is added to the result.
-#include "common.cuh"
+// its whole row, or one head. With ADD, the residual is added to the result; with GATE, its
+// activation multiplies the result.
+#include "functions.cuh"
 
 constexpr int OWN = CEIL_DIV(LENGTH, THREADS);
 
@@ -19,6 +20,7 @@ KERNEL(THREADS) normalize(const float* source, const float* gains, const float* 
     UNROLLED(i, OWN) {
         x[i] = source[first + element(i)];
         if (ADD) added[i] += residual[first + element(i)];
+        if (GATE) gain[i] *= activate(residual[first + element(i)]);
     }
     if (LAYER_NORM) {
         UNROLLED(i, OWN) total += exists(i) ? x[i] : 0.0f;

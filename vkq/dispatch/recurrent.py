@@ -1,0 +1,73 @@
+"""The buffer of a recurrent op, and the constants that every device's kernels for it take.
+
+One buffer holds the op's small weights and its slots of state, as a kernel has few bindings.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+
+from vkq.dispatch.tasks import Cost, Memory, Range
+from vkq.errors import DeviceMemoryError
+from vkq.graph.fused import FusedDelta
+from vkq.graph.ops import GatedDelta, Norm, ShortConv, Value
+from vkq.weights.packed import round_up
+
+LANES = 4  # threads that share a column of a delta rule's state
+
+
+@dataclass(frozen=True)
+class StateBuffer:
+    at: Range
+    starts: dict[str, int]  # of each part, in floats, by the kernels' names for them
+
+    @staticmethod
+    def allocate(
+        op: ShortConv | GatedDelta, slots: int, memory: Memory, max_bytes: int = 4 << 30
+    ) -> "StateBuffer":
+        weights, states = {}, {}
+        convolution = op.convolution if isinstance(op, FusedDelta) else op
+        if isinstance(convolution, ShortConv):
+            weights["taps_at"], states["inputs_at"] = convolution.taps, convolution.state.size
+        if isinstance(op, GatedDelta):
+            weights["rates_at"], states["matrices_at"] = np.c_[op.rates, op.bias], op.state.size
+        if isinstance(op, FusedDelta):
+            weights["gains_at"] = op.norm.gain
+        padded = [np.pad(array.ravel(), (0, -array.size % 4)) for array in weights.values()]
+        sizes = [*map(len, padded), *(round_up(slots * size, 4) for size in states.values())]
+        if 4 * sum(sizes) > max_bytes:
+            raise DeviceMemoryError(
+                f"{slots} slots of recurrent state are more than this device can bind: "
+                "run fewer sequences at once"
+            )
+        at = memory.zeros(4 * sum(sizes))
+        memory.write([(at, np.concatenate(padded, dtype=np.float32))])
+        return StateBuffer(at, dict(zip(weights | states, accumulate([0, *sizes]), strict=False)))
+
+
+def split_delta(op: FusedDelta) -> tuple[ShortConv, GatedDelta, Norm]:
+    """The ops of three kernels. The first ends in SiLU, and the last has the gate as an input."""
+    source, b, a, gate = op.inputs
+    convolution = replace(op.convolution, inputs=(source,), out=Value(source.width))
+    rule = replace(op, inputs=(convolution.out, b, a), out=Value(op.out.width))
+    return convolution, rule, replace(op.norm, inputs=(rule.out, gate), out=op.out)
+
+
+def delta_constants(op: GatedDelta, threads: int, fused: bool, chunk: int) -> dict[str, int]:
+    """A `fused` kernel does all of a `FusedDelta`, for rows that are each of their own sequence."""
+    heads = op.heads
+    return {
+        "KEY_HEADS": heads.keys,
+        "VALUE_HEADS": heads.values,
+        "KEY_SIZE": heads.key_size,
+        "VALUE_SIZE": heads.value_size,
+        "TILED": heads.tiled,
+        "COLUMNS": threads // LANES,
+        "CHUNK": 1 if fused else chunk,
+        "TAPS": len(op.convolution.taps) if fused and isinstance(op, FusedDelta) else 0,
+    }
+
+
+def delta_cost(op: GatedDelta, tokens: int, runs: int) -> Cost:
+    return Cost(tokens, 16 * op.state.size, 8 * op.state.size * runs)
