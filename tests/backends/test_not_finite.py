@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from every_format import linear, norm, projection, rotary
+from op_cases import convolve, gated_delta, hadamard
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Step
 from vkq.graph import functions, ops, reference
@@ -50,11 +51,25 @@ def plant(x, fault):
     return x + x.builder.embed_position(table)
 
 
+def delta_rule(rng, x, fault, planted):
+    """The fault is in the `planted` input: a key, b or a."""
+    inputs = [np.ones((CONTEXT, width), np.float32) for width in (96, 4, 4)]
+    inputs[planted][PLACE[0], 20 if planted == 0 else 1] = fault
+    tensors = map(x.builder.embed_position, inputs)
+    return x + gated_delta(rng, *tensors, ops.DeltaHeads(1, 4, 16, 16))
+
+
 # Each case plants a fault `f` before an op. Its faults are NOT_FINITE, and those listed.
 CASES = {
     "silu": (lambda rng, x, f: plant(x, f).activate("silu"), []),
     "relu2": (lambda rng, x, f: plant(x, f).activate("relu2"), []),
     "gelu": (lambda rng, x, f: plant(x, f).activate("gelu_tanh"), []),
+    "sigmoid": (lambda rng, x, f: plant(x, f).activate("sigmoid"), []),
+    "hadamard": (lambda rng, x, f: hadamard(rng, norm(rng, plant(x, f)), 16), PAST_SQUARES),
+    "convolution": (lambda rng, x, f: convolve(rng, plant(x, f), 3), []),
+    "delta keys": (partial(delta_rule, planted=0), PAST_SQUARES),
+    "delta b": (partial(delta_rule, planted=1), []),
+    "delta a": (partial(delta_rule, planted=2), []),
     "soft cap": (lambda rng, x, f: plant(x, f).soft_cap(30), []),
     "arithmetic": (lambda rng, x, f: x - x * (plant(x, f) * 0.5), []),
     "RMSNorm": (lambda rng, x, f: norm(rng, plant(x, f)), PAST_SQUARES),

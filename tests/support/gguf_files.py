@@ -32,10 +32,11 @@ _FAMILIES = {
     "bitnet": "bitnet-b1.58",
     "gemma3_text": "gemma3",
     "olmo3": "olmo2",
+    "qwen3_5_text": "qwen35",
 }
 _PAIRED_ROPE = "llama", "mistral3", "granite", "smollm3"
 _NAMES = {"gpt2": "GPT2", "gemma2": "GEMMA2", "gemma3_text": "GEMMA3", "phi3": "PHI3"}
-_NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2"}
+_NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2", "qwen3_5_text": "QWEN35", "lfm2": "LFM2"}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _name_map = cache(gguf.get_tensor_name_map)
 
@@ -98,9 +99,15 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     metadata["general.architecture"] = architecture or family
     tensors = _longrope_tensors(config)
     for name, parameter in oracle.named_parameters():
+        weights = parameter.detach().numpy()
+        if ".linear_attn." in name:
+            tensors |= _delta_net_tensor(name, weights, config, kind)
+            continue
         stem, _, ending = name.rpartition(".")
         name = f"{_gguf_name(stem, config)}.{ending}"
-        weights = parameter.detach().numpy()
+        if weights.ndim == 3:
+            tensors[name] = encode(weights[:, 0], "F32")
+            continue
         if family == "gpt2" and name.startswith("blk."):
             weights = weights.T
         order = np.arange(len(weights))
@@ -108,7 +115,7 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
             size = oracle.model.layers[0].self_attn.head_dim
             head, row = np.divmod(order, size)
             order = head * size + row // 2 + row % 2 * (size // 2)
-        if family.startswith("gemma") and name.endswith("norm.weight"):
+        if family.startswith(("gemma", "qwen35")) and name.endswith("norm.weight"):
             tensors[name] = encode(weights + 1, "F32")
             continue
         if weights.ndim == 1 or name == "position_embd.weight":
@@ -119,6 +126,29 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
             tensors[name] = encode(weights[order], own)
         weights[order] = tensors[name].weights
     return Converted(metadata, tensors, oracle)
+
+
+def tiled_heads(config, size):
+    """GGUF has the first value head of every key head, then the second, and so on."""
+    grouped = np.arange(config.linear_num_value_heads * size)
+    return grouped.reshape(config.linear_num_key_heads, -1, size).swapaxes(0, 1).ravel()
+
+
+def _delta_net_tensor(name, weights, config, kind):
+    layer, part = name.split(".")[2:5:2]
+    if part in ("A_log", "dt_bias"):
+        stored = (-np.exp(weights) if part == "A_log" else weights)[tiled_heads(config, 1)]
+        return {f"blk.{layer}.ssm_{'a' if part == 'A_log' else 'dt.bias'}": encode(stored, "F32")}
+    name = f"{_gguf_name(name.removesuffix('.weight'), config)}.weight"
+    if part == "norm":
+        return {name: encode(weights, "F32")}
+    values = tiled_heads(config, 1 if part[-2:] in ("_a", "_b") else config.linear_value_head_dim)
+    before = len(weights) - len(values)
+    order = np.s_[:, values] if part == "out_proj" else np.r_[:before, before + values]
+    weights = weights[:, 0] if part == "conv1d" else weights
+    stored = encode(np.ascontiguousarray(weights[order]), "F32" if part == "conv1d" else kind)
+    weights[order] = stored.weights
+    return {name: stored}
 
 
 def _gguf_name(stem, config):
@@ -147,7 +177,7 @@ def _settings(config):
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_size,
         "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.layer_norm_rms_epsilon": getattr(config, "norm_eps", 0) or config.rms_norm_eps,
         "attention.sliding_window": getattr(config, "sliding_window", None),
         **_rope_settings(config.rope_parameters),
         **_own_settings(config),
@@ -196,6 +226,24 @@ def _own_settings(config):
             }
         case "smollm3":
             return {"attention.rope_pattern": [bool(flag) for flag in config.no_rope_layers]}
+        case "qwen3_5_text":
+            return {
+                "ssm.conv_kernel": config.linear_conv_kernel_dim,
+                "ssm.state_size": config.linear_key_head_dim,
+                "ssm.group_count": config.linear_num_key_heads,
+                "ssm.time_step_rank": config.linear_num_value_heads,
+                "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+                "full_attention_interval": config.layer_types.index("full_attention") + 1,
+                "rope.dimension_count": int(rope["partial_rotary_factor"] * config.head_dim),
+                "rope.dimension_sections": [11, 11, 10, 0],
+            }
+        case "lfm2":
+            heads = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
+            return {
+                "attention.head_count_kv": heads,
+                "feed_forward_length": 2 * config.intermediate_size // 3,
+                "shortconv.l_cache": config.conv_L_cache,
+            }
         case "phi3":
             original = config.original_max_position_embeddings
             growth = math.log(config.max_position_embeddings / original, original)

@@ -133,9 +133,9 @@ def gated_delta(rng, qkv, b, a, heads):
     return qkv.gated_delta(b, a, heads, rates, bias)
 
 
-def delta_layer(rng, x, heads):
+def delta_layer(rng, x, heads, make_input=_by_position):
     widths = heads.input_width, heads.values, heads.values, heads.values * heads.value_size
-    qkv, b, a, gate = (_by_position(rng, x, width) for width in widths)
+    qkv, b, a, gate = (make_input(rng, x, width) for width in widths)
     y = gated_delta(rng, convolve(rng, qkv, 4).activate("silu"), b, a, heads)
     return x + norm(rng, y, heads.value_size) * gate.activate("silu")
 

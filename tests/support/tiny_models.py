@@ -30,6 +30,15 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 64, "tie_word_embeddings": True},
     "bitnet": {"tie_word_embeddings": True},
     "gpt2": {},
+    "qwen3_5_text": {
+        "head_dim": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64},
     "ministral": _ALTERNATING | {"head_dim": 32},
     "ministral3": {
         "head_dim": 32,
@@ -94,11 +103,14 @@ def write_model(
         for name, weight in model.named_parameters():
             if "norm" in name or (".ln_" in name and name.endswith("weight")):
                 weight.uniform_(0.5, 1.5, generator=random)
-                weight -= int(model_type.startswith("gemma"))  # whose gain is 1 + weight
+                adds_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+                weight -= int(adds_one)
+            elif name.endswith("A_log"):  # some heads must remember the first tokens
+                weight.uniform_(-5, 1, generator=random)
             elif weight.ndim == 1:
                 weight.normal_(0, 0.3, generator=random)
             else:
-                weight.normal_(0, 1.3 * weight.shape[1] ** -0.5, generator=random)
+                weight.normal_(0, 1.3 * weight[0].numel() ** -0.5, generator=random)
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="200KB" if shard else "1GB"
     )
@@ -115,6 +127,7 @@ def write_multimodal(folder, text_folder, model_type, *, published_names=True) -
     text = AutoModelForCausalLM.from_pretrained(text_folder)
     vision = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 16, "patch_size": 2}
     vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    vision |= {"depth": 1, "num_heads": 1, "out_hidden_size": 128}  # Qwen's names
     config = AutoConfig.for_model(
         model_type,
         text_config=text.config.to_dict(),

@@ -105,6 +105,16 @@ class Checkpoint:
         self.floats_read[name] = vector
         return vector
 
+    def filters(self, name: str, channels: int, taps: int) -> np.ndarray:
+        """A depthwise convolution's weights, as float32 [taps, channels]."""
+        self._use(name)
+        stored = self._weights.vector(name)
+        # GGUF's converter drops the axis of one input.
+        _require_shape(name, stored.shape, (channels, *(1,) * (stored.ndim > 2), taps))
+        require_finite(name, stored)
+        self.floats_read[name] = stored
+        return np.ascontiguousarray(stored.reshape(channels, taps).T)
+
     def table(self, name: str, rows: int, columns: int) -> np.ndarray:
         """A small matrix that is looked up and never multiplied, as float32."""
         stored = self.projection(name, rows, columns)

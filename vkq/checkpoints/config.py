@@ -24,6 +24,12 @@ class Config:
     def integer(self, key: str, default: int | None = None) -> int:
         return int(self._get(key, default, "an integer", _is_whole))
 
+    def integers(self, key: str) -> list[int]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and all(map(_is_whole, value))
+
+        return [int(v) for v in self._get(key, None, "a list of integers", valid)]
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, "a positive number", _is_positive))
 

@@ -103,7 +103,7 @@ class Graph:
 
     def vocabulary_projections(self) -> list[Projection]:
         """The embedding's and the head's projections: one entry if they are tied."""
-        tables = [op.table for op in self.embedding.find(Embed)]
+        tables = [op.table for op in self.body.find(Embed)]
         return list(dict.fromkeys([*tables, *(op.projection for op in self.head.find(Matmul))]))
 
     def map_blocks(self, change: Callable[[Block], Block]) -> "Graph":

@@ -14,17 +14,20 @@ from vkq.models import (
     gemma3,
     gpt2,
     granite,
+    lfm2,
     llama,
     ministral3,
     mistral,
     olmo,
     phi3,
     qwen,
+    qwen3_5,
     smollm3,
 )
 from vkq.models.family import Family
 from vkq.models.layers import Weights
 from vkq.models.rope import require_no_null_theta
+from vkq.models.rotation import with_rotations
 
 __all__ = ["build_graph", "open_checkpoint"]
 
@@ -33,6 +36,8 @@ _FAMILIES: tuple[Family, ...] = (
     mistral.FAMILY,
     ministral3.FAMILY,
     qwen.FAMILY,
+    qwen3_5.FAMILY,
+    lfm2.FAMILY,
     gemma2.FAMILY,
     gemma3.FAMILY,
     phi3.FAMILY,
@@ -64,7 +69,7 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
     graph = _BUILDS[model_type](checkpoint.config, Weights(checkpoint))
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     checkpoint.require_all_used(except_endings=(".rotary_emb.inv_freq",))
-    return graph
+    return with_rotations(graph, checkpoint.config)
 
 
 def _require_runnable(config: Config) -> None:

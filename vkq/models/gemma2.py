@@ -14,7 +14,7 @@ from vkq.models.rope import read_context, read_rope
 from vkq.models.settings import all_but_every, read_cap, read_heads, read_sliding, read_window
 
 # GGUF's converter has added the 1 to each norm's weight. This config key, vkq's own, says so.
-_NORMS_HAVE_ONE = "norm_weights_include_one"
+NORMS_HAVE_ONE = "norm_weights_include_one"
 
 
 def build(c: Config, w: Weights) -> Graph:
@@ -40,7 +40,7 @@ def build(c: Config, w: Weights) -> Graph:
 def norm(x: Tensor, w: Weights, c: Config, size: int | None = None) -> Tensor:
     """RMSNorm with a gain of 1 + weight, of the whole row or of each head of `size`."""
     weight = w["weight"].vector(size or x.width)
-    gain = weight if c.flag(_NORMS_HAVE_ONE, False) else 1 + weight
+    gain = weight if c.flag(NORMS_HAVE_ONE, False) else 1 + weight
     return x.norm(gain, c.number("rms_norm_eps", 1e-6))
 
 
@@ -63,7 +63,7 @@ def gguf_settings(keys: Keys, layers_of_27b: int) -> dict[str, Any]:
     scalar = settings["head_dim"]
     if keys.count("block_count") == layers_of_27b:
         scalar = keys.count("embedding_length") // keys.count("attention.head_count")
-    return settings | {"query_pre_attn_scalar": scalar, _NORMS_HAVE_ONE: True}
+    return settings | {"query_pre_attn_scalar": scalar, NORMS_HAVE_ONE: True}
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.builder import Builder, Tensor
 from vkq.graph.ops import Rotary
+from vkq.graph.state import CONV_TAPS
 from vkq.models.settings import read_activation, read_heads
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import BLOCK_ROWS
@@ -28,6 +29,10 @@ class Weights:
 
     def __getitem__(self, part: str | int) -> "Weights":
         return Weights(self.checkpoint, f"{self.name}.{part}" if self.name else str(part))
+
+    @property
+    def exists(self) -> bool:
+        return self.checkpoint.has(self.name)
 
     def vector(self, size: int) -> np.ndarray:
         return self.checkpoint.vector(self.name, size)
@@ -51,7 +56,7 @@ def vocabulary(table: Weights, head: Weights, c: Config) -> tuple[Projection, Pr
         return table.projection(*shape), head.projection(*shape)
     # A tied pair may be stored under either name, or both. As in transformers, two that differ
     # are kept apart.
-    present = [w for w in (table, head) if w.checkpoint.has(w["weight"].name)] or [table]
+    present = [w for w in (table, head) if w["weight"].exists] or [table]
     stored = [w.projection(*shape) for w in present]
     return stored[0], stored[0] if _same(stored[0], stored[-1]) else stored[-1]
 
@@ -80,6 +85,27 @@ def split_linear(
         )
         outputs.append(x.matmul(projection))
     return outputs
+
+
+def merged_linear(x: Tensor, w: Weights, merged: str, **parts: np.ndarray) -> list[Tensor]:
+    """The outputs of matrices that are stored under their own names, or as rows of `merged`."""
+    if not w[merged]["weight"].exists:
+        return [linear(x, w[name], len(rows)) for name, rows in parts.items()]
+    whole, outputs = w[merged].projection(sum(map(len, parts.values())), x.width), []
+    for name, rows in parts.items():
+        if not (part := whole.take_rows(rows)):
+            raise ModelError(f"tensor {whole.name} mixes modes: use the model's float checkpoint")
+        outputs.append(x.matmul(replace(part, name=w[name]["weight"].name)))
+    return outputs
+
+
+def convolve(x: Tensor, w: Weights, taps: int) -> Tensor:
+    if taps not in CONV_TAPS:
+        raise ModelError(
+            f"a convolution of {taps} taps is not supported: "
+            f"it must have {CONV_TAPS[0]} to {CONV_TAPS[-1]}"
+        )
+    return x.convolve(w.checkpoint.filters(w["weight"].name, x.width, taps))
 
 
 def rms_norm(x: Tensor, w: Weights, c: Config, size: int | None = None) -> Tensor:

@@ -12,8 +12,8 @@ LANGUAGE_MODEL = Layout(
 )
 
 
-def text_config(config: Config) -> Config:
-    """The language model's config. The outer config may tie the head too, and by default does."""
+def text_config(config: Config, tied: bool = True) -> Config:
+    """The language model's config. The outer config may tie the head too; `tied` is its default."""
     text = config.section("text_config")
-    tied = config.flag("tie_word_embeddings", True) or text.flag("tie_word_embeddings", False)
+    tied = config.flag("tie_word_embeddings", tied) or text.flag("tie_word_embeddings", False)
     return text.with_values(tie_word_embeddings=tied)

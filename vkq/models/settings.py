@@ -65,16 +65,26 @@ def read_cap(config: Config, key: str, default: float | None = None) -> float | 
 
 def read_sliding(config: Config, default: Callable[[int], bool]) -> Callable[[int], bool]:
     """Whether each layer slides: by layer_types, or sliding_window_pattern, or else the default."""
+    if (
+        not config.texts("layer_types", [])
+        and config.values.get("sliding_window_pattern") is not None
+    ):
+        default = all_but_every(config.count("sliding_window_pattern"))
+    return read_layer_types(config, SLIDING, default)
+
+
+def read_layer_types(
+    config: Config, kind: str, default: Callable[[int], bool]
+) -> Callable[[int], bool]:
+    """Whether each layer is of this kind, and not of full attention."""
     kinds = config.texts("layer_types", [])
     if not kinds:
-        if config.values.get("sliding_window_pattern") is None:
-            return default
-        return all_but_every(config.count("sliding_window_pattern"))
-    if len(kinds) != config.count("num_hidden_layers") or set(kinds) - {FULL, SLIDING}:
+        return default
+    if len(kinds) != config.count("num_hidden_layers") or set(kinds) - {FULL, kind}:
         raise ModelError(
-            f"layer_types in {config.source} must give {FULL} or {SLIDING} for each layer"
+            f"layer_types in {config.source} must give {FULL} or {kind} for each layer"
         )
-    return lambda index: kinds[index] == SLIDING
+    return lambda index: kinds[index] == kind
 
 
 def all_but_every(period: int) -> Callable[[int], bool]:

@@ -277,9 +277,9 @@ def test_smollm2_in_q4_0_generates_the_oracles_text(path):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "qwen35"}, "architecture 'qwen35' is not supported"),
+        ({"general.architecture": "mamba2"}, "architecture 'mamba2' is not supported"),
         ({"general.type": "adapter"}, "of type 'adapter'"),
-        ({"prism.hadamard.version": 1}, "rotated weights .prism.hadamard.version"),
+        ({"prism.hadamard.version": 1}, "block_size is missing from the prism.hadamard"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' .* not supported"),
         ({"llama.rope.dimension_count": 16}, "rope.dimension_count = 16"),
         ({"llama.logit_scale": 8.0}, "llama.logit_scale .* not supported"),

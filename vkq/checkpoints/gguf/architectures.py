@@ -9,14 +9,15 @@ from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.keys import Keys
 from vkq.errors import ModelError
 
-_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(\.weight|\.bias)", re.ASCII)
+_TENSOR_NAME = re.compile(r"(?:blk\.(\d+)\.)?([\w.]+?)(\.weight|\.bias)?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Architecture:
     name: str  # the value of general.architecture, which also starts the file's keys
     model_type: str
-    # Hugging Face's name for each tensor, with N for the layer and without .weight or .bias.
+    # Hugging Face's name for each tensor, with N for the layer and without .weight or .bias, unless
+    # the two names end differently.
     tensors: Mapping[str, str]
     # Gives the config's entries, beyond the sizes that every file states.
     settings: Callable[[Keys], dict[str, Any]]
@@ -36,7 +37,10 @@ class Architecture:
         if not match:
             return tensor
         layer, stem, ending = match.groups("")
-        known = self.tensors.get(f"blk.N.{stem}" if layer else stem)
+        stem = f"blk.N.{stem}" if layer else stem
+        if stem + ending in self.tensors:
+            stem, ending = stem + ending, ""
+        known = self.tensors.get(stem)
         return known.replace(".N.", f".{layer}.") + ending if known else tensor
 
 

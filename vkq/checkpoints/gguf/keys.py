@@ -1,5 +1,6 @@
 """A GGUF file's settings, by the part of each key that follows the architecture's name."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ class Keys:
     def __init__(self, metadata: Config, prefix: str, tensors: Mapping[str, Tensor]) -> None:
         self.metadata = metadata
         self.tensors = tensors
-        self.tensors_read: set[str] = set()  # those that held settings, and so are not weights
+        self.tensors_read: set[str] = set()  # those that hold settings, or are left out
         self._prefix = prefix
 
     def get(self, key: str) -> Any:
@@ -32,6 +33,17 @@ class Keys:
 
     def text(self, key: str, default: str) -> str:
         return self.metadata.text(f"{self._prefix}.{key}", default)
+
+    def with_value(self, key: str, value: Any) -> "Keys":
+        changed = copy.copy(self)
+        changed.metadata = self.metadata.with_values(**{f"{self._prefix}.{key}": value})
+        return changed
+
+    def layer_counts(self, key: str) -> list[int]:
+        counts = self.metadata.integers(f"{self._prefix}.{key}")
+        if len(counts) != self.count("block_count"):
+            raise self.refusal(key, "it has a number for each layer")
+        return counts
 
     def layer_flags(self, key: str) -> list[bool]:
         return self.metadata.flags(f"{self._prefix}.{key}", self.count("block_count"))

@@ -5,6 +5,7 @@ from typing import Any
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.gguf.architectures import Architecture
 from vkq.checkpoints.gguf.keys import Keys
+from vkq.checkpoints.gguf.rotation import read_rotation
 from vkq.errors import ModelError
 
 _WINDOW = "attention.sliding_window"
@@ -47,11 +48,6 @@ def require_known_keys(metadata: Config, architecture: Architecture) -> None:
     With one such as `expert_count` ignored, a model would talk nonsense.
     """
     for key, value in metadata.values.items():
-        if key.startswith("prism.hadamard."):
-            raise ModelError(
-                f"{metadata.source} stores rotated weights ({key}), which is not supported: "
-                "use a model without the prism.hadamard keys"
-            )
         short = key.removeprefix(f"{architecture.name}.")
         known = short in _KNOWN_KEYS or short in architecture.keys
         if short != key and not known and value != _NEUTRAL_VALUES.get(short, 0):
@@ -74,4 +70,4 @@ def read_settings(keys: Keys, architecture: Architecture) -> dict[str, Any]:
         raise keys.refusal(_WINDOW, "attention sees the whole context")
     own = architecture.keys.items()
     copied = {name: keys.get(key) for key, name in own if name and keys.has(key)}
-    return sizes | architecture.settings(keys) | copied
+    return sizes | architecture.settings(keys) | copied | read_rotation(keys, architecture)

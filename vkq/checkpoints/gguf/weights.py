@@ -17,6 +17,7 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
 _SAMPLE_BYTES = 256
+_MAX_TAPS = 8
 
 
 class GgufWeights:
@@ -38,6 +39,8 @@ class GgufWeights:
 
     def vector(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
+        if len(tensor.shape) == 2 and tensor.shape[1] <= _MAX_TAPS:  # a convolution's filters
+            return read_matrix(tensor).to_float()
         return read_vector(tensor, self._pairing(tensor))
 
     def projection(self, name: str) -> Projection:
