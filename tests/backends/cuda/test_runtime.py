@@ -56,9 +56,17 @@ def model_kernels():
         runner = backend.load(graph, CacheShape(1, CONTEXT, 6, bits))
         runner.forward(Step(positions, positions * 0, positions, table))
         list(runner.generate([299], [Sampling()], 2))
-    for name in "soft_caps", "norms_of_rows", "ropes", "attention":
+    for name in (
+        "soft_caps",
+        "norms_of_rows",
+        "ropes",
+        "attention",
+        "hadamard_transforms",
+        "delta_rule",
+    ):
         runner = backend.load(op_cases.graph_of(name), CacheShape(1, op_cases.CONTEXT, 2))
         runner.forward(Step(positions[:9], positions[:9] * 0, positions[:9], table[:, :2]))
+    runner.forward(Step(positions[:1], positions[:1], positions[:1], table[:, :2]))  # fused
     for rows in 1, 40:
         backend.project(np.ones((rows, 384), np.float32), FORMATS["SQ"](rng, 32))
     kernels = backend.gpu.kernels
