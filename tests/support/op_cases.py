@@ -116,9 +116,9 @@ def attention_with_partial_rope(rng, x):
     return q.rope(angles, 32).attend(k.rope(angles, 32), v, 32)
 
 
-@case(width=192, tolerance=5e-3)
+@case(width=160, tolerance=5e-3)
 def attention_with_wide_heads(rng, x):
-    return (x * 0.5).attend(x, x.activate("silu"), 192)
+    return (x * 0.5).attend(x, x.activate("silu"), 160)
 
 
 def hadamard(rng, x, block, permute=False, inverse=False):

@@ -108,7 +108,7 @@ class Checkpoint:
     def filters(self, name: str, channels: int, taps: int) -> np.ndarray:
         """A depthwise convolution's weights, as float32 [taps, channels]."""
         self._use(name)
-        stored = self._weights.vector(name)
+        stored = self._weights.vector(name).copy()
         # GGUF's converter drops the axis of one input.
         _require_shape(name, stored.shape, (channels, *(1,) * (stored.ndim > 2), taps))
         require_finite(name, stored)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vkq.backends.base import Step
+from vkq.backends.base import StateSlots, Step
 from vkq.backends.spirv.overlap import default_overlap
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.dispatch.overlap import ONE_AFTER_ANOTHER, OverlapConfig
@@ -23,6 +23,8 @@ SEQUENCES = 16
 # The minimum waves between two microbatches. A layer is five in decode, and nine in prefill.
 _STAGGERS = (0, 3, 4, 5, 9)
 _PREFETCH_MIB = (2, 8, 24)
+# A timed step leaves the recurrent state that it reads as it was, so that it can run again.
+_REPEATABLE = {n: StateSlots(n, SEQUENCES + n, SEQUENCES + n) for n in range(SEQUENCES)}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class ModelBench:
         first = ceil_div(context, PAGE)
         self._table = np.zeros((SEQUENCES, first), np.int32)
         self._table[0], self._table[1:, 0] = range(first), range(first, first + SEQUENCES - 1)
-        self.runner = backend.load(graph, CacheShape(SEQUENCES, context, first + SEQUENCES - 1))
+        shape = CacheShape(SEQUENCES, context, first + SEQUENCES - 1, extra_states=SEQUENCES)
+        self.runner = backend.load(graph, shape)
         self._rng = np.random.default_rng(0)
 
     def prefill(self, tokens: int, chunk: int) -> Case:
@@ -114,7 +117,7 @@ class ModelBench:
         for name, value in values.items():
             change: dict[str, Any] = {setting: value}
             schedules[name] = waves(replace(base, **change))
-        self._forward(sequences, positions)
+        self._forward(sequences, positions, _REPEATABLE)
         state = transfers.read(model.step)
         if kind == "decode":  # puts the sampler's settings on the device
             list(runner.generate(range(rows), [SAMPLING] * rows, 1))
@@ -123,7 +126,9 @@ class ModelBench:
             transfers.write([(model.step, state)])
 
         def outputs(run: Callable[[], None]) -> np.ndarray:
-            self._forward(sequences, positions)  # other tokens, so that a stale read shows
+            self._forward(
+                sequences, positions, _REPEATABLE
+            )  # other tokens, so that a stale read shows
             reset()
             run()
             parts = [transfers.read(model.hidden.part(0, rows * model.hidden_bytes))]
@@ -145,7 +150,12 @@ class ModelBench:
                 positions = range(start, min(start + self.runner.max_rows, length))
                 self._forward([sequence] * len(positions), positions)
 
-    def _forward(self, sequences: Sequence[int], positions: Sequence[int]) -> None:
+    def _forward(
+        self,
+        sequences: Sequence[int],
+        positions: Sequence[int],
+        states: Mapping[int, StateSlots] | None = None,
+    ) -> None:
         tokens = self._rng.integers(0, self.runner.model.graph.vocabulary, len(positions))
         columns = np.array([tokens, sequences, positions], np.int32)
-        self.runner.forward(Step(columns[0], columns[1], columns[2], self._table))
+        self.runner.forward(Step(columns[0], columns[1], columns[2], self._table, states))
