@@ -38,7 +38,7 @@ def sample(tmp_path_factory):
 
 def read_all(data):
     parsed = parse_header(bytes(data), PATH)
-    part = Part(PATH, parsed, np.frombuffer(bytes(data), np.uint8)[parsed.data_start :])
+    part = Part(PATH, parsed, np.frombuffer(bytes(data), np.uint8)[parsed.data_start :], None)
     tensors = locate_tensors([part]).values()
     assert sum(len(tensor.data) for tensor in tensors) <= len(data)
     return [(read_vector if len(t.shape) == 1 else read_matrix)(t) for t in tensors]
