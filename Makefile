@@ -10,9 +10,10 @@ PRODUCT := .venv/.product-installed
 DEV := .venv/.dev-installed
 TOOLS := .tools/.installed
 KOMPUTE := .venv-kompute
+RAY := .venv-ray
 WITH_LOADER := LD_LIBRARY_PATH="$(CURDIR)/.tools/loader$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}"
 
-.PHONY: run test lint shaders baseline wheel-check kompute-test
+.PHONY: run test lint shaders baseline wheel-check kompute-test ray-test
 
 # Through the environment, and unexpanded, a prompt may hold quotes and dollar signs.
 unexport PROMPT
@@ -48,6 +49,16 @@ $(KOMPUTE)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(KOMPUTE)
 	VIRTUAL_ENV="$(CURDIR)/$(KOMPUTE)" CMAKE_TOOLCHAIN_FILE="$(CURDIR)/scripts/kompute.cmake" \
 		$(KOMPUTE)/bin/pip install --quiet --editable ".[kompute]" hypothesis pytest
+	@touch $@
+
+# Ray looks for outside addresses as it starts, so it gets a network that has only loopback.
+ray-test: $(RAY)/.installed $(TOOLS)
+	$(WITH_LOADER) unshare --map-root-user --net sh -c \
+		'ip link set lo up && $(RAY)/bin/python -m pytest tests/server/on_ray.py'
+
+$(RAY)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(RAY)
+	$(RAY)/bin/pip install --quiet --editable ".[ray]" hypothesis openai psutil pytest
 	@touch $@
 
 $(BIN)/pip:

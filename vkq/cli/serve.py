@@ -1,10 +1,13 @@
 """`vkq serve`."""
 
+import os
 import re
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +16,10 @@ from vkq.cli.loading import open_loader, start
 from vkq.cli.terminal import note
 from vkq.errors import InputError
 from vkq.extras import install_command
+
+if TYPE_CHECKING:
+    from vkq.server import Settings
+    from vkq.server.server import BaseServer
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client", "pydantic")
 
@@ -43,6 +50,8 @@ def _origins(context: object, option: object, values: tuple[str, ...]) -> tuple[
 @click.option(
     "--drain-seconds", default=60, type=click.IntRange(0), help="To finish in after SIGTERM."
 )
+@click.option("--replicas", type=click.IntRange(1), help="Run on Ray Serve, one model to a GPU.")
+@click.option("--ray-address", help="The Ray to run replicas on.  [default: a new local one]")
 @options.think_option
 @options.penalty_options
 @options.model_options
@@ -56,6 +65,8 @@ def serve(
     max_body: int,
     cors_origin: tuple[str, ...],
     drain_seconds: int,
+    replicas: int | None,
+    ray_address: str | None,
     think: bool | None,
     **loading: Any,
 ) -> None:
@@ -66,7 +77,7 @@ def serve(
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
         raise InputError(f"serving needs {', '.join(missing)}: {install_command('serve')}")
     from vkq.engine.checks import PENALTIES
-    from vkq.server import Server, Settings, listen
+    from vkq.server import Settings, listen
     from vkq.server.listening import is_exposed, url
 
     limits = max_queue, max_body, drain_seconds
@@ -77,20 +88,54 @@ def serve(
     with listen(host, port) as listener:
         if api_key is None and is_exposed(listener):
             note(f"Warning: anyone who can reach {url(listener)} can use it: add --api-key")
-        with open_loader(model, **loading) as loader:
-            tokenizer = loader.tokenizer
-            if not tokenizer.has_chat_template:
-                note("This model has no chat template, so it answers only /v1/completions")
-            engine = start(loader)
-            if engine.scheduler.width < loading["parallel"]:
-                note(f"This device's buffers hold a batch of {engine.scheduler.width}, not more")
-            server = Server(engine, tokenizer, settings)
+        if replicas or ray_address:
+            started = _replicated(model, settings, loading, replicas or 1, ray_address)
+        else:
+            started = _alone(model, settings, loading)
+        with started as server:
             previous = signal.signal(signal.SIGTERM, lambda *_: server.drain())
             try:
                 note(f"Serving {settings.name} at {url(listener)}/v1")
                 server.run(listener)
             finally:
                 signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _alone(model: str, settings: "Settings", loading: dict[str, Any]) -> Iterator["BaseServer"]:
+    from vkq.server import Server
+
+    with open_loader(model, **loading) as loader:
+        tokenizer = loader.tokenizer
+        if not tokenizer.has_chat_template:
+            note("This model has no chat template, so it answers only /v1/completions")
+        engine = start(loader)
+        if engine.scheduler.width < loading["parallel"]:
+            note(f"This device's buffers hold a batch of {engine.scheduler.width}, not more")
+        yield Server(engine, tokenizer, settings)
+
+
+@contextmanager
+def _replicated(
+    model: str, settings: "Settings", loading: dict[str, Any], replicas: int, address: str | None
+) -> Iterator["BaseServer"]:
+    from vkq.api.options import Options
+    from vkq.models import open_checkpoint
+    from vkq.server.replicas.cluster import deployed
+    from vkq.server.replicas.router import Router
+
+    chosen = Options(**loading)
+    if chosen.device is not None:
+        raise InputError("Ray gives each replica its GPU: drop --device")
+    if find_spec("ray") is None:
+        raise InputError(f"replicas need Ray: {install_command('ray')}")
+    if address is None:
+        open_checkpoint(model)  # downloads it once, and finds a wrong name before Ray starts
+    if os.path.exists(model):  # noqa: PTH110 (a name may be too long for Path.exists)
+        model = str(Path(model).absolute())
+    note(f"Starting on {address or 'a local Ray'}, with --replicas {replicas}")
+    with deployed(model, chosen, settings, replicas, address) as deployment:
+        yield Router(deployment, settings)
 
 
 def _name(model: str) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -32,8 +32,30 @@ def build_app(
     preparer, workshop = Preparer(engine, tokenizer, settings), Workshop()
     completions = Completions(preparer, workshop, worker, engine.scheduler.width, metrics, settings)
     tokenizing = Tokenizing(engine, tokenizer, preparer)
+
+    def posted(path: str, work: Callable[[bytes], object]) -> Route:
+        async def answer(http: Request) -> Response:
+            authorize(http, settings)
+            body = await read_body(http, settings)
+            return await workshop.run(lambda body: json_response(work(body)), body)
+
+        return Route(path, answer, methods=["POST"])
+
+    posts = [Route(path, completions, methods=["POST"]) for path in BODIES]
+    posts += [posted(path, work) for path, work in tokenizing.routes().items()]
+    return app_with(posts, engine.context, lambda: worker.failure, metrics.registry, settings)
+
+
+def app_with(
+    posts: list[Route],
+    context: int,
+    failure: Callable[[], ApiError | None],
+    registry: CollectorRegistry,
+    settings: Settings,
+) -> Starlette:
+    """An app with these routes, and with those that describe the server."""
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "vkq"}
-    card["max_model_len"] = engine.context
+    card["max_model_len"] = context
 
     async def models(http: Request) -> Response:
         authorize(http, settings)
@@ -46,25 +68,15 @@ def build_app(
         return json_response(card)
 
     async def health(http: Request) -> Response:
-        return worker.failure.response("") if worker.failure else json_response({"status": "ok"})
+        error = failure()
+        return error.response(http.scope["path"]) if error else json_response({"status": "ok"})
 
     async def report(http: Request) -> Response:
         authorize(http, settings)
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    def posted(path: str, work: Callable[[bytes], object]) -> Route:
-        async def answer(http: Request) -> Response:
-            authorize(http, settings)
-            body = await read_body(http, settings)
-            return await workshop.run(lambda body: json_response(work(body)), body)
-
-        return Route(path, answer, methods=["POST"])
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     routes = [
-        *(Route(path, completions, methods=["POST"]) for path in BODIES),
-        posted("/v1/messages/count_tokens", tokenizing.count),
-        posted("/tokenize", tokenizing.tokenize),
-        posted("/detokenize", tokenizing.detokenize),
+        *posts,
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),

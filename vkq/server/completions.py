@@ -3,30 +3,24 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from vkq.server.access import Workshop, authorize, read_body
 from vkq.server.choices import Choice, Delta
-from vkq.server.errors import ApiError, json_response
+from vkq.server.client import GONE, Client
+from vkq.server.errors import ApiError, json_response, queue_full
 from vkq.server.metrics import Metrics
 from vkq.server.preparation import Preparer
 from vkq.server.protocols import BODIES
 from vkq.server.protocols.base import Writer
 from vkq.server.settings import Settings
 from vkq.server.worker import Worker
-
-_GONE = 499  # nginx's status for a client that left
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-]
 
 
 class Completions:
@@ -46,7 +40,7 @@ class Completions:
         self._admitted = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, client = Request(scope, receive), _Client(send, self._settings.client_seconds)
+        http, client = Request(scope, receive), Client(send, self._settings.client_seconds)
         status = 200
         try:
             authorize(http, self._settings)
@@ -59,7 +53,7 @@ class Completions:
             finally:
                 self._admitted -= 1
         except ClientDisconnect:
-            status = _GONE
+            status = GONE
         except Exception as caught:
             error = ApiError.of(caught).with_traceback(None)  # a cycle would keep the body
             status = error.status
@@ -71,10 +65,9 @@ class Completions:
         if self._worker.failure is not None:
             raise self._worker.failure
         if self._admitted >= self._slots + self._settings.max_queue:
-            message = f"the queue is full ({self._settings.max_queue} requests): try again later"
-            raise ApiError(429, message, None, "queue_full", {"Retry-After": "1"})
+            raise queue_full(self._settings.max_queue)
 
-    async def _answer(self, http: Request, body: bytes, client: "_Client") -> None:
+    async def _answer(self, http: Request, body: bytes, client: Client) -> None:
         start, prepare = time.perf_counter(), partial(self._prepare, http.scope["path"])
         writer, streamed = await self._workshop.run(prepare, body)
         async with aclosing(self._generate(writer.choices, http.receive, start)) as batches:
@@ -85,8 +78,9 @@ class Completions:
                 return
             # The status waits for the first token, so that a balancer can retry a failure.
             async for batch in batches:
-                if client.writer is None:
-                    await client.open_stream(writer)
+                if not client.started:
+                    await client.open_stream(writer.failure)
+                    await client.stream(writer.opening())
                 await client.stream(event for delta in batch for event in writer.events(delta))
         await client.stream(writer.closing(), more=False)
 
@@ -128,34 +122,6 @@ class Completions:
     def _stop(self, choice: Choice) -> None:
         self._worker.stop(choice.request)
         self._metrics.count_tokens(choice)
-
-
-class _Client:
-    def __init__(self, send: Send, timeout: float) -> None:
-        self.writer: Writer | None = None  # of the stream, once it has begun
-        self._send, self._timeout = send, timeout
-
-    async def send(self, message: Message) -> None:
-        try:
-            await asyncio.wait_for(self._send(message), self._timeout)
-        except (asyncio.TimeoutError, OSError):
-            raise ClientDisconnect from None
-
-    async def open_stream(self, writer: Writer) -> None:
-        self.writer = writer
-        await self.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self.stream(writer.opening())
-
-    async def stream(self, events: Iterable[str], more: bool = True) -> None:
-        if body := "".join(events).encode():
-            await self.send({"type": "http.response.body", "body": body, "more_body": more})
-
-    async def refuse(self, http: Request, error: ApiError) -> None:
-        with suppress(ClientDisconnect):
-            if self.writer is not None:
-                await self.stream([self.writer.failure(error)], more=False)
-            else:
-                await error.response(http.scope["path"])(http.scope, http.receive, self.send)
 
 
 async def _cancel_when_gone(

@@ -48,9 +48,16 @@ class ApiError(Error):
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
         return {"type": "error", "error": {"type": kind, "message": str(self)[:_MAX_MESSAGE]}}
 
+    def body_for(self, path: str) -> dict[str, Any]:
+        return self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+
     def response(self, path: str) -> Response:
-        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
-        return json_response(body, self.status, self.headers)
+        return json_response(self.body_for(path), self.status, self.headers)
+
+
+def queue_full(length: int) -> ApiError:
+    message = f"the queue is full ({length} requests): try again later"
+    return ApiError(429, message, None, "queue_full", {"Retry-After": "1"})
 
 
 def json_response(

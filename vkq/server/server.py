@@ -4,10 +4,12 @@ import math
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from vkq.checkpoints import Tokenizer
 from vkq.engine import Engine
@@ -23,14 +25,14 @@ _SHUTDOWN_GRACE_SECONDS = 0.5  # for errors to reach the clients whose answers a
 _IDLE_CONNECTION_SECONDS = 75  # longer than balancers keep theirs, so that they close first
 
 
-class Server:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: Settings) -> None:
-        self._settings = settings
-        self._worker = Worker(engine)
-        self._guard = HostGuard(build_app(engine, tokenizer, self._worker, settings), settings)
+class BaseServer(ABC):
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._settings, self._guard = settings, HostGuard(app, settings)
         connection: Any = partial(Connection, settings.header_seconds, most_connections(), {})
         config = uvicorn.Config(
             self._guard,
+            loop="asyncio",
+            interface="asgi3",
             http=connection,
             backlog=ACCEPTED_AT_ONCE,
             log_config=None,
@@ -50,9 +52,9 @@ class Server:
         thread.start()
         try:
             while thread.is_alive() and time.monotonic() < self._deadline:
-                self._worker.run_once()
+                self._work()
         finally:
-            self._worker.abort(ApiError(503, "the server is stopping", code="shutting_down"))
+            self._abort(ApiError(503, "the server is stopping", code="shutting_down"))
             self._http.should_exit = True
             thread.join(_SHUTDOWN_GRACE_SECONDS)
             self._http.force_exit = True
@@ -61,3 +63,25 @@ class Server:
         """Take no more connections, and finish the requests in hand. Safe in a signal handler."""
         self._deadline = min(self._deadline, time.monotonic() + self._settings.drain_seconds)
         self._http.should_exit = True
+
+    @abstractmethod
+    def _work(self) -> None:
+        """Does a short piece of the caller's thread's work, or waits a short while."""
+
+    @abstractmethod
+    def _abort(self, error: ApiError) -> None:
+        """Fails every request, now and from now on."""
+
+
+class Server(BaseServer):
+    """Serves one engine in this process."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._worker = Worker(engine)
+        super().__init__(build_app(engine, tokenizer, self._worker, settings), settings)
+
+    def _work(self) -> None:
+        self._worker.run_once()
+
+    def _abort(self, error: ApiError) -> None:
+        self._worker.abort(error)

@@ -1,5 +1,6 @@
 """The routes that only count or convert tokens. They take llama.cpp's names and vLLM's."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vkq.checkpoints import Tokenizer
@@ -29,9 +30,14 @@ class _Detokenize(Checked):
 
 
 class Tokenizing:
+    PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+
     def __init__(self, engine: Engine, tokenizer: Tokenizer, preparer: Preparer) -> None:
         self._engine, self._tokenizer, self._preparer = engine, tokenizer, preparer
         self._limit = max(engine.context, _LIMIT)
+
+    def routes(self) -> dict[str, Callable[[bytes], Json]]:
+        return dict(zip(self.PATHS, (self.tokenize, self.detokenize, self.count), strict=True))
 
     def tokenize(self, body: bytes) -> Json:
         asked = _Tokenize.parse(body)
