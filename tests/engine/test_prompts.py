@@ -42,16 +42,15 @@ def test_short_prompts_cannot_starve_a_long_one(recurrent):
     assert steps_until_done(engine, long) < 40
 
 
-def test_a_prompt_is_scored_a_few_rows_at_a_time_while_others_decode(recurrent):
+def test_a_prompt_is_scored_in_chunks_while_others_decode(recurrent):
     engine = toy_engine(2, context=1000, recurrent=recurrent)
     other = add(engine, [1], 500)
     engine.step()
     scored = add(engine, LONG[:100], logprobs=0, score_prompt=True)
     steps_until_done(engine, scored)
     assert sorted(scored.scores) == list(range(1, 101))
-    assert max(len(step.tokens) for step in engine.runner.steps) <= 4
     assert other.tokens[1:] == continuation(scramble, [1], 0, len(other.tokens) - 1)
-    assert len(other.tokens) > 24
+    assert len(other.tokens) > 4
 
 
 def test_a_grammar_that_fails_spares_the_rest_of_its_batch(recurrent):

@@ -95,6 +95,12 @@ class Lowering(ABC, Generic[F]):
         self, tokens: int, logits: Value, buffers: SamplerBuffers, adjustments: Range
     ) -> Task: ...
 
+    @abstractmethod
+    def score_tasks(
+        self, tokens: int, logits: Value, step: Range, source: Range, records: Range
+    ) -> tuple[Task, Task]:
+        """The task that goes before any sampling, and the one that goes after it."""
+
     def fuse_tasks(self, tasks: list[Task], frame: F) -> list[Task]:
         """A last look at a microbatch's tasks, for kernels that suit only some steps."""
         return tasks

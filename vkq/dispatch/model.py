@@ -50,8 +50,13 @@ class DeviceModel:
         rows = min(self.limits.head, self._shape.sequences)
         return self._memory.zeros(packed_bytes(rows, self.graph.vocabulary, self._shape.context))
 
-    def waves(self, key: StepKey, ring: Range, lowering: Lowering[Any]) -> list[Wave]:
-        """The step's waves. `lowering` is the model's, or a copy of that with fewer features."""
+    def waves(
+        self, key: StepKey, ring: Range, lowering: Lowering[Any], records: Range | None = None
+    ) -> list[Wave]:
+        """The step's waves. `lowering` is the model's, or a copy of that with fewer features.
+
+        A scored step needs `records`.
+        """
         microbatches, head = [], []
         if key.kind in ("body", "decode"):
             firsts = range(0, key.rows, key.microbatch_rows)
@@ -60,13 +65,16 @@ class DeviceModel:
             source = self.hidden if key.kind == "decode" else self.picked
             places = {self.graph.hidden: source, self.graph.logits: self.logits}
             head = self._tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
+        sampling, logits = [], self.graph.logits
         if key.kind in ("sample", "decode"):
             buffers = SamplerBuffers(self.step, self.settings, self.logits, ring)
             if key.adjusted:
-                head += [
-                    lowering.adjust_task(key.rows, self.graph.logits, buffers, self.adjustments)
-                ]
-            head += lowering.sample_tasks(key.rows, self.graph.logits, buffers)
+                sampling = [lowering.adjust_task(key.rows, logits, buffers, self.adjustments)]
+            sampling += lowering.sample_tasks(key.rows, logits, buffers)
+        if records is not None:
+            before, after = lowering.score_tasks(key.rows, logits, self.step, self.logits, records)
+            sampling = [before, *sampling, after]
+        head += sampling
 
         if key.serial:
             return [[task] for tasks in (*microbatches, head) for task in tasks]

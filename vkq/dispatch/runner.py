@@ -3,9 +3,9 @@
 import os
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ from vkq.dispatch.rows import (
     sampler_settings,
     with_count,
 )
+from vkq.dispatch.scores import RECORD, TakeScores, records_at
 from vkq.dispatch.steps import Kind, StepKey, StepRows
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
@@ -73,14 +74,33 @@ class DeviceRunner(Generic[D]):
             out[start : start + len(chunk)] = padded[:, : out.shape[1]]
         return out
 
+    def score(self, rows: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
+        """For each of these rows of the last forward, the `RECORD` of a token that follows it."""
+        out = np.empty(len(rows), RECORD)
+        for start in range(0, len(rows), self.max_sampled):
+            part = slice(start, start + self.max_sampled)
+            states = self._rows[list(rows[part])]
+            states[:, 0] = tokens[part]
+            with self.device.using():
+                self._pick(rows[part])
+                self._memory.write([(self.model.step, with_count(states))])
+                program, live = self._program("head", _one_each(len(states)), scored=True)
+                program.wait(program.start(live=live))
+                out[part] = records_at(self._records[1](), states[:, 2].tolist())
+        return out
+
     def generate(
         self,
         rows: Sequence[int],
         sampling: Sequence[Sampling],
         count: int,
         adjust: Adjust | None = None,
+        take_scores: TakeScores | None = None,
     ) -> Generator[list[int], None, None]:
-        """`adjust` is called before each step. It needs the last token, so none is queued ahead."""
+        """`adjust` is called before each step. It needs the last token, so none is queued ahead.
+
+        `take_scores` is called before each step's tokens are yielded.
+        """
         if len(rows) > self.max_sampled:
             raise InputError(f"at most {self.max_sampled} sequences can be sampled at once")
         with self.device.using():
@@ -97,7 +117,7 @@ class DeviceRunner(Generic[D]):
                 while queued < min(index + in_flight, count):
                     kind: Kind = "decode" if queued else "sample"
                     facts = _one_each(len(rows), furthest + queued + 1)
-                    program, live = self._program(kind, facts, adjusted=bool(adjust))
+                    program, live = self._program(kind, facts, bool(adjust), bool(take_scores))
                     if started and not program.is_short(mean + queued + 1):
                         break  # starting it would hold up the token before
                     started.append((program, program.start(mean + queued + 1, live)))
@@ -108,6 +128,10 @@ class DeviceRunner(Generic[D]):
                 tokens = [
                     ring.item(RING * i + (at + index) % RING) for i, at in enumerate(positions)
                 ]
+                if take_scores:  # the sampler has moved each row on
+                    take_scores(
+                        records_at(self._records[1](), [at + index + 1 for at in positions])
+                    )
             try:
                 yield tokens
             except GeneratorExit:  # after an error or Ctrl-C, nothing waits for the step ahead
@@ -145,13 +169,20 @@ class DeviceRunner(Generic[D]):
         """Puts back these rows of the last forward, as sampling moves them on."""
         self._memory.write([self._state(rows)])
 
-    def _program(self, kind: Kind, rows: StepRows, adjusted: bool = False) -> tuple[Program, float]:
+    @cached_property
+    def _records(self) -> tuple[Range, Callable[[], np.ndarray]]:
+        return self.device.host_buffer(RECORD.itemsize * RING * self.max_sampled)
+
+    def _program(
+        self, kind: Kind, rows: StepRows, adjusted: bool = False, scored: bool = False
+    ) -> tuple[Program, float]:
         """The step's recording, and the share of its rows that are live."""
         key = self._lowering.step_key(kind, rows, self.overlap)
-        if adjusted:
-            key = key._replace(adjusted=True)
+        if adjusted or scored:
+            key = key._replace(adjusted=adjusted, scored=scored)
         if key not in self._programs:
-            start, plan = time.perf_counter(), partial(self.model.waves, key, self._ring)
+            start, records = time.perf_counter(), self._records[0] if scored else None
+            plan = partial(self.model.waves, key, self._ring, records=records)
             self._programs[key] = self.device.record(key, plan)
             self.setup_seconds += time.perf_counter() - start
         return self._programs[key], rows.tokens / key.rows

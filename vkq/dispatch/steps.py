@@ -38,6 +38,7 @@ class StepKey(NamedTuple):
     stagger: int = 0  # see OverlapConfig
     prefetch_bytes: int = 0
     adjusted: bool = False  # whether the logits get masks and biases
+    scored: bool = False  # whether the rows' tokens get log-probabilities
 
 
 @dataclass(frozen=True)

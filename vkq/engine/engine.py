@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from vkq.backends.base import Backend, CacheShape, DispatchOrder, Sampling
+from vkq.dispatch.scores import ALTERNATIVES
 from vkq.engine import checks
 from vkq.engine.fair_lock import FairLock
 from vkq.engine.guide import Guide
@@ -69,6 +70,8 @@ class Engine:
     ) -> Request:
         """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it."""
         tokens = self._prompt(ids)
+        if logprobs is not None:
+            logprobs = min(logprobs, ALTERNATIVES, self.vocabulary)
         # Recurrent state could not go back to the last token that a draft got right.
         drafts = speculate and logprobs is None and guide is None and not self._recurrent
         lookup = Lookup(tokens) if drafts else None

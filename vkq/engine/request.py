@@ -27,6 +27,12 @@ class Score:
         best.sort(key=lambda other: (-shifted[other], other))
         return Score(float(shifted[token]) - total, [(t, float(shifted[t]) - total) for t in best])
 
+    @staticmethod
+    def of_record(record: np.void, count: int) -> "Score":
+        """From what a device has worked out."""
+        others = zip(record["tokens"][:count].tolist(), record["logprobs"].tolist(), strict=False)
+        return Score(float(record["logprob"]), list(others))
+
 
 @dataclass(eq=False)
 class Request:

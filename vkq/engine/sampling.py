@@ -1,6 +1,11 @@
-"""Opens the runner's stream of tokens for a batch, with each request's guide and scores."""
+"""A batch's tokens and scores, under each request's guide.
+
+The built-in GPU backends mask and score on the device. The plugin protocol has no such calls, so
+for other runners the logits come to the host, a step at a time.
+"""
 
 from collections.abc import Generator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +17,7 @@ from vkq.engine.request import Request, Score
 from vkq.errors import Error, InputError
 
 Steps = Generator[list[int], None, None]
+_HOST_ROWS = 64  # whose logits the host holds at once
 
 
 def open_steps(
@@ -22,39 +28,56 @@ def open_steps(
     The caller appends each step's tokens to the requests before it takes the next.
     """
     count = max(min(one.end - len(one.tokens) for one in requests), 1) if run_ahead else 1
-    if any(_needs_logits(runner, request) for request in requests):
-        return _step_with_logits(runner, requests, rows), 1
-    return _generate(runner, requests, rows, count), count
-
-
-def _needs_logits(runner: Runner, request: Request) -> bool:
-    return request.logprobs is not None or _guided_on_host(runner, request)
-
-
-def _guided_on_host(runner: Runner, request: Request) -> bool:
-    """The plugin protocol has no masks, so only the built-in GPU backends apply them."""
-    return request.guide is not None and not isinstance(runner, DeviceRunner)
-
-
-def _generate(runner: Runner, requests: list[Request], rows: Sequence[int], count: int) -> Steps:
     sampling = [request.sampling for request in requests]
-    if isinstance(runner, DeviceRunner) and any(request.guide for request in requests):
-        return runner.generate(rows, sampling, count, lambda: list(map(_adjustment, requests)))
-    return runner.generate(rows, sampling, count)
+    guided = any(request.guide for request in requests)
+    scored = any(request.logprobs is not None for request in requests)
+    if isinstance(runner, DeviceRunner):
+        adjust = partial(_adjustments, requests) if guided else None
+        take_scores = partial(_take_scores, requests) if scored else None
+        return runner.generate(rows, sampling, count, adjust, take_scores), count
+    if guided or scored:
+        return _step_on_host(runner, requests, rows), 1
+    return runner.generate(rows, sampling, count), count
 
 
-def _step_with_logits(runner: Runner, requests: list[Request], rows: Sequence[int]) -> Steps:
-    wanting = [index for index, request in enumerate(requests) if _needs_logits(runner, request)]
+def score_rows(runner: Runner, tokens: list[int], alternatives: int) -> list[Score] | None:
+    """The scores of tokens that follow the last forward's first rows. None if one is not finite."""
+    if isinstance(runner, DeviceRunner):
+        records = runner.score(range(len(tokens)), tokens)
+        finite = not np.isnan(records["logprob"]).any()
+        return [Score.of_record(one, alternatives) for one in records] if finite else None
+    scores = []
+    for start in range(0, len(tokens), _HOST_ROWS):
+        part = tokens[start : start + _HOST_ROWS]
+        logits = runner.logits(range(start, start + len(part)))
+        if not np.isfinite(logits).all():
+            return None
+        scores += [Score.of(*pair, alternatives) for pair in zip(part, logits, strict=True)]
+    return scores
+
+
+def _take_scores(requests: list[Request], records: np.ndarray) -> None:
+    for request, record in zip(requests, records, strict=True):
+        if request.logprobs is not None:
+            request.scores[len(request.tokens)] = Score.of_record(record, request.logprobs)
+
+
+def _step_on_host(runner: Runner, requests: list[Request], rows: Sequence[int]) -> Steps:
+    wanting = [i for i, one in enumerate(requests) if one.guide or one.logprobs is not None]
     all_logits = runner.logits([rows[index] for index in wanting])
-    (tokens,) = _generate(runner, requests, rows, 1)
+    (tokens,) = runner.generate(rows, [request.sampling for request in requests], 1)
     for index, logits in zip(wanting, all_logits, strict=True):
         request = requests[index]
-        if _guided_on_host(runner, request) and (adjustment := _adjustment(request)):
+        if adjustment := _adjustment(request):
             history = np.array(request.tokens)
             tokens[index] = sample(adjusted(logits, adjustment), history, request.sampling)
         if request.logprobs is not None and tokens[index] != NOT_FINITE:
             request.scores[len(request.tokens)] = Score.of(tokens[index], logits, request.logprobs)
     yield tokens
+
+
+def _adjustments(requests: list[Request]) -> list[Adjustment | None]:
+    return list(map(_adjustment, requests))
 
 
 def _adjustment(request: Request) -> Adjustment | None:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkq.backends.base import NOT_FINITE, PAGE, CacheShape, Runner, Step
-from vkq.engine.request import Request, Score
-from vkq.engine.sampling import open_steps
+from vkq.engine.request import Request
+from vkq.engine.sampling import open_steps, score_rows
 from vkq.engine.slots import Slot, Slots
 from vkq.engine.speculation import DraftPolicy
 from vkq.errors import Error, ModelError
@@ -22,8 +22,6 @@ NOT_FINITE_MESSAGE = (
     "the logits hold NaN or infinity: the weights are damaged, or an activation overflowed"
 )
 _MIN_CHUNK = 32  # a shorter prefill takes about as long as one of this many rows
-_SCORED_CHUNK = 64  # rows of a prompt whose logits come to the host at once
-_SCORED_CHUNK_IN_BATCH = 4  # and while others decode, which must wait for that
 
 
 @dataclass
@@ -111,9 +109,6 @@ class Scheduler:
         if filling and (not decoding or self._prefilled < chunk):
             request = self._next_to_fill(filling)
             alone = not decoding and not self._waiting and len(filling) == 1
-            if request.score_prompt:
-                self._prefilled += chunk
-                chunk = min(chunk, _SCORED_CHUNK_IN_BATCH if decoding else _SCORED_CHUNK)
             self._prefill(request, chunk, alone)
         elif decoding:
             self._prefilled = 0
@@ -190,11 +185,9 @@ class Scheduler:
     def _score_prompt(self, request: Request, start: int, rows: int) -> bool:
         """Scores the prompt's tokens that follow these rows. Returns whether all were finite."""
         following = request.tokens[start + 1 : start + 1 + rows]
-        logits = self._runner.logits(range(len(following))) if following else np.empty((0, 0))
-        if not np.isfinite(logits).all():
+        if (scores := score_rows(self._runner, following, request.logprobs or 0)) is None:
             return False
-        for position, (token, row) in enumerate(zip(following, logits, strict=True), start + 1):
-            request.scores[position] = Score.of(token, row, request.logprobs or 0)
+        request.scores.update(enumerate(scores, start + 1))
         request.score_prompt = start + rows < len(request.tokens) - 1
         return True
 

@@ -1,6 +1,7 @@
 """Holds an answer to a JSON schema or to tool calls, with llguidance."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -38,8 +39,7 @@ class Constraint:
         self._matcher.consume_tokens(list(new_tokens))
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().partition("\n")[0]
-            raise InputError(f"the schema cannot be enforced: {cause}")
+            raise _unenforceable(self._matcher.get_error())
         return np.frombuffer(mask, np.uint32)
 
 
@@ -114,10 +114,21 @@ def _compiled(tokenizer: Tokenizer, source: str) -> Constraint:
     if len(source) > MAX_GRAMMAR:
         raise InputError(f"the schema is too large: it is over {MAX_GRAMMAR} characters")
     limits = LLParserLimits(verbose_errors=False)
+    # Reading the vocabulary takes a second or more, which a refusal should not wait for.
+    if tokenizer not in _vocabularies:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)
+        if failed:
+            raise _unenforceable(messages[0])
     matcher = LLMatcher(_vocabulary(tokenizer), source, log_level=0, limits=limits)
     constraint = Constraint(matcher)
     constraint.allowed([])  # raises for a schema that is not supported, or that nothing fits
     return constraint
+
+
+def _unenforceable(report: str) -> InputError:
+    """llguidance's report also quotes our grammar, and gives a place in it."""
+    cause = re.sub(r"^at \d+\(\d+\): ", "", report.strip().partition("\n")[0])
+    return InputError(f"the schema cannot be enforced: {cause}")
 
 
 def _vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":

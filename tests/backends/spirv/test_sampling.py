@@ -8,6 +8,10 @@ import pytest
 from vkq.backends.base import NOT_FINITE, CacheShape, Sampling, Step
 from vkq.backends.numpy.sampler import adjusted, sample
 from vkq.dispatch.adjustments import Adjustment
+from vkq.engine import Engine
+from vkq.engine.guide import Guide
+from vkq.engine.request import Score
+from vkq.errors import ModelError
 from vkq.graph.builder import Builder
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
@@ -100,6 +104,41 @@ def test_masks_and_biases_give_the_same_tokens_as_numpy(backend):
                 own, mask = adjusted(own, step[row]), step[row].allowed
                 assert mask is None or int(mask[token // 32]) >> int(token % 32) & 1
             assert token == sample(own, tokens[: position + 1], setting), setting
+
+
+def scored_requests(backend, logits):
+    """A plain request, and scored ones whose sampling changes their logits."""
+    with closing(Engine(backend, table_model(logits), 128, sequences=3)) as engine:
+        prompt, guide = list(range(0, 2800, 40)), Guide(1, 1, {7: 30}, None)
+        requests = [
+            engine.request([1], SETTINGS[3], 6),
+            engine.request(prompt, SETTINGS[5], 6, logprobs=20, score_prompt=True),
+            engine.request([2], SETTINGS[1], 2, logprobs=1, guide=guide),
+        ]
+        engine.runner.logits = None  # none may leave the device
+        for request in requests:
+            engine.scheduler.add(request)
+        while engine.step():
+            pass
+    return requests
+
+
+def test_scores_are_those_of_the_logits_before_any_penalty(backend):
+    logits = np.random.default_rng(1).normal(-1, 3, (VOCABULARY, WIDTH)).astype(np.float16)
+    logits[[3, 4, 5, 700, 3000]] = 12  # ties, in one chunk and across several
+    plain, echoed, guided = scored_requests(backend, logits)
+    assert (plain.scores, len(echoed.scores), len(guided.scores)) == ({}, 75, 2)
+    for request in (echoed, guided):
+        for position, score in request.scores.items():
+            before, token = request.tokens[position - 1 : position + 1]
+            own = logits[:, before % WIDTH].astype(np.float32)
+            wanted = Score.of(token, own, VOCABULARY)
+            assert score.logprob == pytest.approx(wanted.logprob, abs=1e-4)
+            np.testing.assert_allclose(
+                score.likeliest, wanted.likeliest[: request.logprobs], atol=1e-4
+            )
+    logits[1234, 8] = np.nan  # after the prompt's second token
+    assert isinstance(scored_requests(backend, logits)[1].error, ModelError)
 
 
 def test_a_tie_goes_to_the_lowest_token(backend):

@@ -99,6 +99,35 @@ class CudaLowering(Lowering[CudaFrame]):
             vocabulary=logits.width,
         )
 
+    def score_tasks(
+        self, tokens: int, logits: Value, step: Range, source: Range, records: Range
+    ) -> tuple[Task, Task]:
+        chunks = ceil_div(logits.width, SAMPLE_CHUNK)
+        kept, summaries = scratch(4 * tokens * logits.width), Out(scratch(16 * tokens * chunks))
+        scan = cuda_task(
+            "score_scan",
+            {},
+            (chunks, tokens, 1),
+            SAMPLE_CHUNK,
+            step=step,
+            logits=source,
+            kept=Out(kept),
+            summaries=summaries,
+            vocabulary=logits.width,
+        )
+        score = cuda_task(
+            "score",
+            {},
+            (tokens, 1, 1),
+            128,
+            step=step,
+            kept=kept,
+            summaries=summaries,
+            records=Out(records),
+            vocabulary=logits.width,
+        )
+        return scan, score
+
     def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
         chunks = ceil_div(logits.width, SAMPLE_CHUNK)
         sampler = Sampler(buffers.settings, self.pages, self.shape.pages_per_sequence, logits.width)

@@ -175,6 +175,20 @@ class SpirvLowering(Lowering[SpirvFrame]):
         grid = (ceil_div(logits.width, threads), tokens, 1)
         return spirv_task("adjust_logits", {"THREADS": threads}, bound, grid, push)
 
+    def score_tasks(
+        self, tokens: int, logits: Value, step: Range, source: Range, records: Range
+    ) -> tuple[Task, Task]:
+        chunks, size = ceil_div(logits.width, SAMPLE_CHUNK), {"THREADS": 64}
+        shared = {"step": step, "kept": scratch(4 * tokens * logits.width)}
+        shared["summaries"] = scratch(12 * tokens * chunks)
+        push, stride = {"vocabulary": logits.width}, {"stride": SpirvFrame.stride(logits)}
+        return (
+            spirv_task(
+                "score_scan", size, shared | {"logits": source}, (chunks, tokens, 1), push | stride
+            ),
+            spirv_task("score", size, shared | {"records": records}, (tokens, 1, 1), push),
+        )
+
     def sample_tasks(self, tokens: int, logits: Value, buffers: SamplerBuffers) -> list[Task]:
         chunks = ceil_div(logits.width, SAMPLE_CHUNK)
         shared = {"settings": buffers.settings, "pages": self.pages, "step": buffers.step}

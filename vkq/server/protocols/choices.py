@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from vkq.dispatch.scores import ALTERNATIVES
 from vkq.server.choices import Choice, Delta
 from vkq.server.protocols.base import Body, Writer, event
 from vkq.server.validation import Limit, Part, Stops
 from vkq.text.reply import Json
 
 MAX_CHOICES = 128
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+Alternatives = Annotated[int, Field(ge=0, le=ALTERNATIVES)]
 
 
 class StreamOptions(Part):

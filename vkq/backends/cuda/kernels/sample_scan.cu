@@ -24,8 +24,6 @@ KERNEL(CHUNK) sample_scan(Sampler sampler, const Step* step, const int* history,
         if (repeated && is_ordinary(x))
             *logit = x = x > 0 ? fminf(x / penalty, MAX_PENALIZED) : fmaxf(x * penalty, -MAX_PENALIZED);
     }
-    bool finite = (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u;
-    u64 best = across_threads(real ? ranked(finite ? key_of(x) : INFINITE_KEY, token) : 0, Max());
-    float mass = across_threads(real ? expf(x - float_of(key_in(best))) : 0.0f, Sum());
-    if (THREAD == 0) summaries[row * gridDim.x + blockIdx.x] = {best, mass};
+    Summary summary = summarize(x, token, real);
+    if (THREAD == 0) summaries[row * gridDim.x + blockIdx.x] = summary;
 }

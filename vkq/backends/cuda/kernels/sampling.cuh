@@ -1,4 +1,4 @@
-// Shared by the sampling kernels. They follow vkq/backends/numpy/sampler.py.
+// Shared by the kernels that sample and score. They follow vkq/backends/numpy/sampler.py.
 #pragma once
 #include "common.cuh"
 
@@ -45,3 +45,11 @@ INLINE bool is_ordinary(float x) { return (__float_as_uint(x) & 0x7fffffffu) < 0
 INLINE u64 ranked(u32 key, u32 token) { return (u64)key << 32 | ~token; }
 INLINE u32 key_in(u64 rank) { return rank >> 32; }
 INLINE u32 token_in(u64 rank) { return ~(u32)rank; }
+
+// Each thread of a block brings one logit, unless its token is past the vocabulary.
+INLINE Summary summarize(float x, int token, bool real) {
+    bool finite = (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u;
+    u64 best = across_threads(real ? ranked(finite ? key_of(x) : INFINITE_KEY, token) : 0, Max());
+    float mass = across_threads(real ? expf(x - float_of(key_in(best))) : 0.0f, Sum());
+    return {best, mass};
+}
