@@ -144,6 +144,7 @@ def test_a_ray_that_is_running_can_be_joined_and_a_replicas_error_is_named():
     start = "start --head --block --port 6390 --include-dashboard false --disable-usage-stats"
     variables = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     line, address = [Path(sys.executable).with_name("ray"), *start.split()], "127.0.0.1:6390"
+    subprocess.run([line[0], "get-auth-token", "--generate"], check=True, capture_output=True)
     with subprocess.Popen(line, env=variables, stdout=subprocess.PIPE, text=True) as head:
         try:
             assert any("runtime started" in line for line in head.stdout)

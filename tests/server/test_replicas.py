@@ -1,6 +1,7 @@
 """The choices behind replicas that need no Ray. on_ray.py has the rest."""
 
 import json
+import socket
 import sys
 
 import pytest
@@ -51,3 +52,11 @@ def test_turns_of_one_conversation_have_one_key():
 def test_mistakes_are_named_before_ray_starts(option, cure):
     done = CliRunner().invoke(main, ["serve", "m", "--port", "0", "--replicas", "2", *option])
     assert done.exit_code == 1 and cure in done.stderr
+
+
+def test_an_address_where_no_ray_listens_is_refused_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        deployment = deployed("m", VULKAN, Settings("m"), 1, f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(InputError, match="cannot reach Ray"), deployment:
+            pass

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0"}
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _HEALTH_SECONDS = 1
+_CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ def deployed(
     gpus = 0 if address else len(gpus_of(options))
     if 0 < gpus < replicas:
         raise InputError(f"each replica needs a GPU, and there are {gpus}: lower --replicas")
+    if address:
+        _require_reachable(address)
     os.environ.update(_QUIET | ({} if address else _PRIVATE))  # Ray reads these at its import
     import ray
     from ray import serve
@@ -54,7 +58,7 @@ def deployed(
             ray.init(
                 **where, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
             )
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"cannot reach Ray at {address or 'this machine'}: {error}") from None
         stack.callback(ray.shutdown)
         gpus = 0 if options.backend == "numpy" else int(ray.cluster_resources().get("GPU", 0))
@@ -85,6 +89,16 @@ def deployed(
             status = serve.status().applications[name]
             raise _cause([str(error), *(d.message for d in status.deployments.values())]) from None
         yield Deployment(name, handle, handle.context.remote().result())
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would go on trying a wrong address for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    try:
+        if port.isdecimal():  # it may also be "auto"
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise InputError(f"cannot reach Ray at {address} ({error}): check --ray-address") from None
 
 
 def _cause(reports: list[str]) -> DeviceError:
