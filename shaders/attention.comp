@@ -42,6 +42,10 @@ void main() {
     for (uint i = THREAD; i < HEADS * HEAD_SIZE; i += THREADS) {
         uint h = i / HEAD_SIZE, element = i % HEAD_SIZE, head = token * QUERY_HEADS + first_head + h;
         Merged all = merge_teams(h, element, row.position + 1 - min(start, row.position + 1));
+        if (SINKS && split == 0) {
+            float sink = sinks.data[first_head + h], top = max(all.largest, sink), shrink = exp2(all.largest - top);
+            all = Merged(all.value * shrink, all.mass * shrink + exp2(sink - top), top);
+        }
         if (SPLITS == 1) {
             result.data[head * HEAD_SIZE + natural_order(element)] = all.value / all.mass;
         } else {

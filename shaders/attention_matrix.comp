@@ -132,6 +132,7 @@ void main() {
         }
     }
 
+    if (SINKS && lane == 0) mass += exp2(min(sinks.data[head] - largest, 120.0));
     float inverse = 1.0 / sum_lanes(mass, LANES);
     uint out_at = ((first_token + row) * QUERY_HEADS + head) * HEAD_SIZE;
     [[dont_unroll]] for (uint n = 0; n < SUM_UNITS; ++n) {

@@ -1,10 +1,11 @@
 #version 450
-// The plain kernel of unary and binary ops, and of a look-up by position. A thread does one element.
+// The plain kernel of unary and binary ops, of a look-up by position, and of a slice, whose source has
+// `operand_stride` and which starts at `constant`. A thread does one element.
 #include "common.glsl"
 #include "functions.glsl"
 #include "soft_cap.glsl"
 
-const uint ACTIVATE = 0, SCALE = 1, SOFT_CAP = 2, LOOK_UP = 3, ADD = 4, SUBTRACT = 5, MULTIPLY = 6;
+const uint ACTIVATE = 0, SCALE = 1, SOFT_CAP = 2, LOOK_UP = 3, ADD = 4, SUBTRACT = 5, MULTIPLY = 6, SLICE = 7;
 layout(constant_id = 2) const uint FUNCTION = 0;
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
@@ -23,11 +24,12 @@ layout(push_constant) uniform Push {
 void main() {
     uint column = gl_GlobalInvocationID.x, token = gl_WorkGroupID.y, at = token * push.stride + column;
     if (token >= step.count || column >= push.width) return;
-    float x = source.data[FUNCTION == LOOK_UP ? step.row[token].position * push.width + column : at];
+    uint from = FUNCTION == SLICE ? token * push.operand_stride + uint(push.constant) + column : at;
+    float x = source.data[FUNCTION == LOOK_UP ? step.row[token].position * push.width + column : from];
     if (FUNCTION == ACTIVATE) x = activate(x);
     if (FUNCTION == SCALE) x *= push.constant;
     if (FUNCTION == SOFT_CAP) x = soft_cap(vec4(x), push.constant).x;
-    if (FUNCTION >= ADD) {
+    if (FUNCTION >= ADD && FUNCTION <= MULTIPLY) {
         float y = operand.data[token * push.operand_stride + min(column, push.operand_width - 1)];
         x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : x * y;
     }

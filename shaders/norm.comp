@@ -9,6 +9,7 @@ layout(constant_id = 2) const uint SIZE = 128;
 layout(constant_id = 3) const bool LAYER_NORM = false;
 layout(constant_id = 4) const bool ADD = false;  // whether the residual is added to the result
 layout(constant_id = 5) const bool GATE = false;  // or its activation multiplies the result
+layout(constant_id = 6) const bool SCALED = false;  // a factor of the result follows the gains
 
 layout(binding = 0) readonly buffer STEP_BLOCK;
 layout(binding = 1) readonly buffer Source { float data[]; } source;
@@ -32,6 +33,10 @@ void main() {
         x[i] = source.data[first + element];
         gain[i] = gains.data[element] * (GATE ? activate(residual.data[first + element]) : 1.0);
         added[i] = (LAYER_NORM ? gains.data[SIZE + element] : 0.0) + (ADD ? residual.data[first + element] : 0.0);
+    }
+    if (SCALED) UNROLLED(i, OWN) {
+        gain[i] *= gains.data[SIZE];
+        added[i] *= gains.data[SIZE];
     }
     if (LAYER_NORM) {
         UNROLLED(i, OWN) if (i * THREADS + THREAD < SIZE) total += x[i];

@@ -3,11 +3,12 @@
 // a matmul's threads hold too little of a head for that. A workgroup does one head of one token.
 #include "common.glsl"
 #include "shape.glsl"
-#include "weights.glsl"  // here, the gains of queries and then of keys
+#include "weights.glsl"  // here, the gains of queries, then of keys, and then of any values
 #include "epilogue.glsl"
 #include "exchange.glsl"
 
 layout(constant_id = 2) const bool NORM = true;
+layout(constant_id = 90) const bool NORM_VALUES = false;
 
 layout(binding = 1) readonly buffer Source { float data[]; } source;
 
@@ -31,7 +32,8 @@ void main() {
     for (uint i = THREAD; i < PAIR_GAP; i += THREADS) {
         vec2 y = load_pair(token, first + i);
         uint gain = (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + i;
-        if (NORM && head < QUERY_HEADS + KV_HEADS)
+        if (NORM_VALUES && head >= QUERY_HEADS + KV_HEADS) gain += 2 * PAIR_GAP;
+        if (NORM && (NORM_VALUES || head < QUERY_HEADS + KV_HEADS))
             y *= factor * uintBitsToFloat(uvec2(weights.data[gain], weights.data[gain + PAIR_GAP]));
         rope_and_store(token, first + i, y, load_epilogue_inputs(token, first + i));
     }

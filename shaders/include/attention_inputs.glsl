@@ -5,6 +5,7 @@ layout(constant_id = 12) const uint KV_HEADS = 1;
 layout(constant_id = 13) const uint WINDOW = 0;  // positions that a row sees; 0 is all
 layout(constant_id = 14) const uint SHARD_HEADS = 1;
 layout(constant_id = 15) const bool BYTES = false;
+layout(constant_id = 91) const bool SINKS = false;
 
 const uint HEAD_VECTORS = HEAD_SIZE / 8;
 #define PAGES_PER_SEQUENCE push.pages_per_sequence
@@ -16,6 +17,7 @@ layout(binding = 1) readonly buffer CacheScales { float data[]; } cache_scales;
 layout(binding = 2) readonly buffer STEP_BLOCK;
 layout(binding = 3) readonly buffer Pages { uint data[]; } pages;
 layout(binding = 4) writeonly buffer Result { float data[]; } result;
+layout(binding = 5) readonly buffer Sinks { float data[]; } sinks;  // a score for each query head
 
 layout(push_constant) uniform Push {
     uint pages_per_sequence;

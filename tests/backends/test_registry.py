@@ -13,7 +13,9 @@ from tiny_models import write_llama
 from vkq import backends, load
 from vkq.backends import cuda, vulkan
 from vkq.backends.base import DeviceInfo
+from vkq.backends.cuda.lowering import CudaLowering
 from vkq.errors import DeviceError, InputError
+from vkq.graph.ops import Attention
 
 SOFTWARE = DeviceInfo("vulkan", 0, "llvmpipe", is_gpu=False)
 GPU = DeviceInfo("vulkan", 1, "Radeon 780M", is_gpu=True)
@@ -110,11 +112,12 @@ def both_gpus(monkeypatch, cuda_by_name):
     monkeypatch.setattr(vulkan, "devices", lambda: [GPU])
 
 
-def test_auto_goes_on_from_a_model_that_cuda_cannot_run(both_gpus, tmp_path):
-    folder = write_llama(tmp_path, tokenizer=False, num_hidden_layers=1, head_dim=264)
+def test_auto_goes_on_from_a_model_that_cuda_cannot_run(both_gpus, tmp_path, monkeypatch):
+    monkeypatch.delitem(CudaLowering.loaders, Attention)
+    folder = write_llama(tmp_path, tokenizer=False, num_hidden_layers=1)
     with load(folder, context=64) as model:
         assert model.backend == "vulkan"
-    with pytest.raises(DeviceError, match="heads of up to"):
+    with pytest.raises(DeviceError, match="Attention"):
         load(folder, context=64, backend="cuda")
 
 

@@ -79,6 +79,7 @@ def test_quantizing_at_load(tiny, model_type):
 def test_a_layer_fuses_into_few_ops(tiny, model_type):
     """Output norms add two. Whole-row norms keep Q, K and V apart."""
     most = {"gemma2": 7, "gemma3_text": 7, "olmo2": 13, "olmo3": 13, "qwen3_5_text": 8, "lfm2": 7}
+    most |= {"gemma4_text": 10}
     most = most.get(model_type, 5)
     graph = fuse(simplify(graph_of(tiny(model_type)[0]), context=32))
     assert max(len(layer.ops) for layer in graph.layers) <= most

@@ -31,12 +31,14 @@ _FAMILIES = {
     "ministral3": "mistral3",
     "bitnet": "bitnet-b1.58",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
     "olmo3": "olmo2",
     "qwen3_5_text": "qwen35",
 }
 _PAIRED_ROPE = "llama", "mistral3", "granite", "smollm3"
 _NAMES = {"gpt2": "GPT2", "gemma2": "GEMMA2", "gemma3_text": "GEMMA3", "phi3": "PHI3"}
 _NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2", "qwen3_5_text": "QWEN35", "lfm2": "LFM2"}
+_NAMES |= {"gemma4_text": "GEMMA4"}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _name_map = cache(gguf.get_tensor_name_map)
 
@@ -97,7 +99,7 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     family = _FAMILIES.get(config.model_type, config.model_type)
     metadata = {f"{architecture or family}.{key}": v for key, v in _settings(config).items()}
     metadata["general.architecture"] = architecture or family
-    tensors = _longrope_tensors(config)
+    tensors = _gemma4_tensors(oracle) if family == "gemma4" else _longrope_tensors(config)
     for name, parameter in oracle.named_parameters():
         weights = parameter.detach().numpy()
         if ".linear_attn." in name:
@@ -115,7 +117,7 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
             size = oracle.model.layers[0].self_attn.head_dim
             head, row = np.divmod(order, size)
             order = head * size + row // 2 + row % 2 * (size // 2)
-        if family.startswith(("gemma", "qwen35")) and name.endswith("norm.weight"):
+        if family.startswith(("gemma2", "gemma3", "qwen35")) and name.endswith("norm.weight"):
             tensors[name] = encode(weights + 1, "F32")
             continue
         if weights.ndim == 1 or name == "position_embd.weight":
@@ -171,6 +173,8 @@ def _settings(config):
             "feed_forward_length": 4 * config.hidden_size,
             "attention.layer_norm_epsilon": config.layer_norm_epsilon,
         }
+    if config.model_type == "gemma4_text":
+        return settings | _gemma4_settings(config)
     head_size = getattr(config, "head_dim", None)
     return settings | {
         "feed_forward_length": config.intermediate_size,
@@ -182,6 +186,35 @@ def _settings(config):
         **_rope_settings(config.rope_parameters),
         **_own_settings(config),
     }
+
+
+def _gemma4_settings(config):
+    layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+    doubled = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
+    widths = [config.intermediate_size << twice for twice in doubled]
+    heads, sizes = [layer.num_key_value_heads for layer in layers], {}
+    for key in "attention.key_length", "attention.value_length", "rope.dimension_count":
+        sizes |= {key: layers[-1].head_dim, f"{key}_swa": layers[0].head_dim}
+    return {
+        "feed_forward_length": widths if any(doubled) else widths[0],
+        "attention.head_count_kv": heads if len(set(heads)) > 1 else heads[0],
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": [kind[0] == "s" for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        **sizes,
+        **_rope_settings(config.rope_parameters),
+    }
+
+
+def _gemma4_tensors(oracle):
+    turns = oracle.model.rotary_emb.full_attention_inv_freq.numpy() > 0
+    tensors = {"rope_freqs.weight": np.where(turns, 1, 1e30)}
+    for index, layer in enumerate(oracle.model.layers):
+        tensors[f"blk.{index}.layer_output_scale.weight"] = layer.layer_scalar.numpy()
+    return {name: encode(tensor, "F32") for name, tensor in tensors.items()}
 
 
 def _rope_settings(parameters):

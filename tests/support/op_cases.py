@@ -121,6 +121,17 @@ def attention_with_wide_heads(rng, x):
     return (x * 0.5).attend(x, x.activate("silu"), 160)
 
 
+@case(width=64, tolerance=5e-3)
+def attention_with_sinks(rng, x):
+    keys = x.columns(24, 32)
+    return x.attend(keys, keys.activate("silu"), 16, window=20, sinks=np.float32([4, -200, 0, 7]))
+
+
+@case()
+def scaled_sums(rng, x):
+    return (x + norm(rng, x.activate("silu"))) * 0.3
+
+
 def hadamard(rng, x, block, permute=False, inverse=False):
     signs = rng.choice([-1, 1], x.width).astype(np.float32)
     order = rng.permutation(x.width) if permute else None

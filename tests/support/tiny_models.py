@@ -54,6 +54,15 @@ ARCHITECTURES = {
             "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
         }
     },
+    "gemma4_text": _ALTERNATING
+    | {
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 3.0,
+    },
     "phi3": _WINDOW | {"partial_rotary_factor": 0.75, "pad_token_id": 0},
     "granite": {
         "embedding_multiplier": 6.0,
@@ -103,14 +112,22 @@ def write_model(
         for name, weight in model.named_parameters():
             if "norm" in name or (".ln_" in name and name.endswith("weight")):
                 weight.uniform_(0.5, 1.5, generator=random)
-                adds_one = model_type.startswith(("gemma", "qwen3_5")) and "linear_attn" not in name
+                adds_one = (
+                    model_type.startswith(("gemma2", "gemma3", "qwen3_5"))
+                    and "linear_attn" not in name
+                )
                 weight -= int(adds_one)
+                if model_type == "gemma4_text" and "q_norm" in name:  # it scales no scores
+                    weight *= 1.5 * len(weight) ** -0.5
             elif name.endswith("A_log"):  # some heads must remember the first tokens
                 weight.uniform_(-5, 1, generator=random)
             elif weight.ndim == 1:
                 weight.normal_(0, 0.3, generator=random)
             else:
                 weight.normal_(0, 1.3 * weight[0].numel() ** -0.5, generator=random)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.3, 0.9, generator=random)
     model.to(getattr(torch, dtype)).save_pretrained(
         folder, max_shard_size="200KB" if shard else "1GB"
     )

@@ -97,6 +97,9 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return name in self._weights.names
 
+    def leave_out(self, *names: str) -> None:
+        self._used.update(names)
+
     def vector(self, name: str, size: int) -> np.ndarray:
         self._use(name)
         vector = self._weights.vector(name).copy()  # the file may change while the model runs

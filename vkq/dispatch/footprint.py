@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vkq.dispatch.steps import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.errors import DeviceMemoryError
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Binary, Rope
+from vkq.graph.ops import Binary, Embed, Rope
 from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection, stored_bytes
@@ -44,7 +44,7 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     scratch = (2.2 if paired else 1.5) * min(slots, MAX_ROWS) * (5 * widest + 12 * hidden)
     return Footprint(
         blocks=sum(_device_bytes(projection) for projection, _ in layers),
-        vocabulary=sum(map(_device_bytes, graph.vocabulary_projections())),
+        vocabulary=sum(map(_device_bytes, _device_tables(graph))),
         cache=slots * per_slot + sum(rope_tables.values()) + state_bytes(graph, shape),
         working=int(scratch) + 4 * (MAX_ROWS * hidden + MAX_HEAD_ROWS * graph.vocabulary),
     )
@@ -52,6 +52,11 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
 
 def state_bytes(graph: Graph, shape: CacheShape) -> int:
     return 4 * shape.state_slots * sum(state.size for state in graph.states)
+
+
+def host_bytes(graph: Graph) -> int:
+    """The tables that stay in host memory, which a footprint leaves out."""
+    return sum(_device_bytes(op.table) for op in graph.body.find(Embed) if op.on_host)
 
 
 def require_room(graph: Graph, shape: CacheShape, free: int, device: str) -> None:
@@ -66,6 +71,11 @@ def require_room(graph: Graph, shape: CacheShape, free: int, device: str) -> Non
 
 def format_bytes(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 1 << 30 else f"{size / 2**20:.1f} MiB"
+
+
+def _device_tables(graph: Graph) -> list[Projection]:
+    on_host = {op.table for op in graph.body.find(Embed) if op.on_host}
+    return [table for table in graph.vocabulary_projections() if table not in on_host]
 
 
 def _device_bytes(projection: Projection) -> int:
@@ -114,7 +124,7 @@ def _smaller_weights(graph: Graph, shape: CacheShape, free: int) -> list[str]:
     need, cures = footprint(graph, shape), []
     room = free - need.cache - need.working
     in_blocks = max(sum(p.rows * inputs for p, inputs in graph.block_projections()), 1)
-    tables = {p: p.rows * p.columns for p in graph.vocabulary_projections()}
+    tables = {p: p.rows * p.columns for p in _device_tables(graph)}
 
     head = sum(min(_device_bytes(p), n * _QUANTIZED_HEAD_BITS / 8) for p, n in tables.items())
     budget = min(math.floor(4 * 8 * (room - head) / in_blocks) / 4, 8.5)  # to a quarter of a bit

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.frame import Frame
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.repack import Repacker
@@ -16,9 +17,9 @@ from vkq.dispatch.rows import RUN_BYTES
 from vkq.dispatch.steps import Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Memory, Range, Task
 from vkq.dispatch.waves import Wave
-from vkq.graph.fused import FusedHadamard, RopeAndStore
+from vkq.graph.fused import FusedHadamard, RopeAndStore, factor_of
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Hadamard, Norm, Op, Rotary, Value
+from vkq.graph.ops import Attention, Hadamard, Norm, Op, Rotary, Value
 from vkq.graph.state import PAGE, CacheShape
 from vkq.graph.table import OpTable
 
@@ -115,15 +116,21 @@ class Lowering(ABC, Generic[F]):
         return self._once(rotary, lambda: [rotary.table(np.arange(self.shape.context + 1))])
 
     def head_tables(self, epilogue: RopeAndStore) -> tuple[Range, Range | None]:
-        """The epilogue's RoPE table, and the gains of its norms of queries and keys."""
+        """The epilogue's RoPE table, and the gains of its norms of heads."""
         pairs, norms = epilogue.cache.head_size // 2, epilogue.norms
         # The kernels always rotate, so a layer without RoPE gets angles of zero.
         rotary = epilogue.rotary or _no_rotation(pairs)
-        return self.rope_table(rotary), norms and self._once(norms, lambda: [n.gain for n in norms])
+        table, gains = self.rope_table(rotary), [norm.gain for norm in norms or ()]
+        return table, self._once(norms, lambda: gains) if gains else None
 
     def norm_table(self, norm: Norm) -> Range:
-        """The gain, and then any bias."""
-        return self._once(norm, lambda: [a for a in (norm.gain, norm.bias) if a is not None])
+        """The gain, and then any bias or any factor of the result."""
+        last = norm.bias if factor_of(norm) == 1 else np.array([factor_of(norm)])
+        return self._once(norm, lambda: [a for a in (norm.gain, last) if a is not None])
+
+    def sink_table(self, op: Attention) -> Range | None:
+        sinks = [] if op.sinks is None else [LOG2_E * op.sinks]
+        return self._once(op, lambda: sinks) if sinks else None
 
     def hadamard_table(self, op: Hadamard) -> Range:
         """The signs, times any norm's gain; and then any order, as floats."""

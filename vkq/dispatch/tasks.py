@@ -58,6 +58,9 @@ class Memory(Protocol):
 
     def read(self, at: Range) -> np.ndarray: ...
 
+    def on_host(self) -> "Memory":
+        """Host memory that kernels read over the bus. It is freed with this."""
+
 
 @dataclass(frozen=True)
 class Cost:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from vkq.graph.ops import (
     Rope,
     Rotary,
     ShortConv,
+    Slice,
     StoreKV,
     Unary,
     Value,
@@ -35,9 +37,10 @@ class Builder:
     def __init__(self) -> None:
         self._blocks: list[list[Op]] = [[]]
         self._visible: set[Value] = set()
+        self._lasting: set[Value] = set()  # which every later layer may read
 
-    def embed(self, table: Projection, width: int) -> "Tensor":
-        return self.add(Embed((), Value(width), table))
+    def embed(self, table: Projection, width: int, on_host: bool = False) -> "Tensor":
+        return self.add(Embed((), Value(width), table, on_host=on_host))
 
     def embed_position(self, table: np.ndarray) -> "Tensor":
         return self.add(EmbedPosition((), Value(table.shape[1]), table))
@@ -63,8 +66,20 @@ class Builder:
         return Tensor(self, op.out)
 
     def _begin_block(self) -> None:
-        self._visible = {self._blocks[-1][-1].out}
+        block = Block(tuple(self._blocks[-1]))
+        self._lasting |= {op.out for op in block.find(StoreKV)}
+        if len(self._blocks) == 1:  # fusion keeps the values that their own block does not read
+            self._lasting |= {op.out for op in block.ops[:-1] if not block.readers[op.out]}
+        self._visible = {block.output, *self._lasting}
         self._blocks.append([])
+
+
+class Stored(NamedTuple):
+    """A layer's keys and values, which it and any later layer may attend to."""
+
+    cache: KVCache
+    keys: Value
+    values: Value
 
 
 @dataclass(frozen=True)
@@ -92,6 +107,11 @@ class Tensor:
     def matmul(self, projection: Projection) -> "Tensor":
         return self.builder.add(Matmul((self.value,), Value(projection.rows), projection))
 
+    def columns(self, start: int, width: int) -> "Tensor":
+        if not 0 <= start <= self.width - width:
+            raise ValueError(f"a width of {self.width} has no {width} columns from {start}")
+        return self.builder.add(Slice((self.value,), Value(width), start))
+
     def norm(self, gain: np.ndarray, eps: float, bias: np.ndarray | None = None) -> "Tensor":
         self._require_heads(len(gain))
         return self._then(Norm, gain, eps, bias)
@@ -115,14 +135,31 @@ class Tensor:
         scale: float | None = None,
         window: int | None = None,
         cap: float | None = None,
+        sinks: np.ndarray | None = None,
     ) -> "Tensor":
         """Stores the keys and values in a new cache, and attends to it with these queries."""
-        keys._require_heads(head_size)
-        self._require_heads(keys.width)
-        cache = KVCache(keys.width // head_size, head_size)
-        stored = keys._then(StoreKV, cache, "k").value, values._then(StoreKV, cache, "v").value
-        scale = head_size**-0.5 if scale is None else scale
-        op = Attention((self.value, *stored), Value(self.width), cache, scale, window, cap)
+        stored = keys.store(values, head_size, window)
+        return self.attend_to(stored, scale=scale, cap=cap, sinks=sinks)
+
+    def store(self, values: "Tensor", head_size: int, window: int | None = None) -> Stored:
+        """Stores these keys, and the values, in a new cache."""
+        self._require_heads(head_size)
+        cache = KVCache(self.width // head_size, head_size, window)
+        keys, values = self._then(StoreKV, cache, "k"), values._then(StoreKV, cache, "v")
+        return Stored(cache, keys.value, values.value)
+
+    def attend_to(
+        self,
+        stored: Stored,
+        *,
+        scale: float | None = None,
+        cap: float | None = None,
+        sinks: np.ndarray | None = None,
+    ) -> "Tensor":
+        cache, inputs = stored.cache, (self.value, stored.keys, stored.values)
+        self._require_heads(stored.keys.width)
+        scale = cache.head_size**-0.5 if scale is None else scale
+        op = Attention(inputs, Value(self.width), cache, scale, cache.window, cap, sinks)
         return self.builder.add(op)
 
     def convolve(self, taps: np.ndarray) -> "Tensor":

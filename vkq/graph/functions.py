@@ -66,6 +66,16 @@ def unseen(op: Attention, positions: np.ndarray, keys: int) -> np.ndarray:
     return (ages < 0) | (ages >= min(op.window or keys, keys))
 
 
+def softmax(scores: np.ndarray, sinks: np.ndarray | None) -> np.ndarray:
+    """The softmax of the last axis. A sink takes its share, and is left out of the result."""
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    weights /= weights.sum(-1, keepdims=True) + (
+        0 if sinks is None else np.exp(np.minimum(sinks - top, 80))
+    )
+    return weights
+
+
 def attend(
     op: Attention, query: np.ndarray, positions: np.ndarray, keys: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
@@ -80,8 +90,9 @@ def attend(
         if op.cap:
             scores = UNARY["soft_cap"](scores, op.cap)
         scores = np.where(hidden, np.float32(-np.inf), scores)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
+        weights = softmax(
+            scores, None if op.sinks is None else op.sinks.reshape(kv_heads, -1, 1)[head]
+        )
         mixed = weights.reshape(-1, len(keys)) @ values[:, head]
         out[:, head] = mixed.reshape(len(query), -1, size)
     return out.reshape(query.shape)

@@ -66,12 +66,16 @@ class RopeAndStore:
     cache: KVCache
     heads: int
     rotary: Rotary | None = None  # of whole heads
-    norms: tuple[Norm, Norm] | None = None  # RMSNorm of each query head and of each key head
+    norms: tuple[Norm, ...] | None = None  # RMSNorm of each head of queries, keys and maybe values
 
     @property
     def first_head(self) -> int:
         """Where the part starts, if queries come first, then keys, and then values."""
         return {"k": self.heads, "v": self.heads + self.cache.kv_heads}.get(self.part, 0)
+
+    @property
+    def norms_values(self) -> bool:
+        return len(self.norms or ()) == 3
 
     @property
     def has_queries(self) -> bool:
@@ -126,7 +130,13 @@ class FusedEmbed(Embed):
 
 @dataclass(frozen=True, eq=False)
 class FusedNorm(Norm):
-    """out = the second input + norm(the first)."""
+    """out = (the second input + norm(the first)) * factor."""
+
+    factor: float = 1.0
+
+
+def factor_of(norm: Norm) -> float:
+    return norm.factor if isinstance(norm, FusedNorm) else 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from vkq.graph.functions import QUERIES_AT_ONCE, UNARY, as_heads, hadamard, unseen
-from vkq.graph.ops import Attention, Binary, BinaryFunction, Hadamard, Norm, Unary
+from vkq.graph.functions import QUERIES_AT_ONCE, UNARY, as_heads, hadamard, softmax, unseen
+from vkq.graph.ops import Attention, Binary, BinaryFunction, Hadamard, Norm, Slice, Unary
 
 _STEP = np.float32(1 / 128)
 
@@ -30,6 +30,10 @@ def through_unary(op: Unary, gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
 def through_binary(op: Binary, gradient: np.ndarray, a: np.ndarray, b: np.ndarray) -> Pair:
     of_a, of_b = _BINARY[op.function](gradient, a, b)
     return of_a, of_b if b.shape == a.shape else of_b.sum(1, keepdims=True)
+
+
+def through_slice(op: Slice, gradient: np.ndarray) -> np.ndarray:
+    return np.pad(gradient, ((0, 0), (op.start, op.inputs[0].width - op.start - op.out.width)))
 
 
 def through_norm(op: Norm, gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -61,6 +65,7 @@ def through_attention(
         a.reshape(length, op.cache.kv_heads, -1, op.cache.head_size).transpose(1, 2, 0, 3)
         for a in (query * scale, keys, values, out, of_out)
     )
+    sinks = None if op.sinks is None else op.sinks.reshape(op.cache.kv_heads, -1, 1, 1)
     of_query, of_keys, of_values = (np.zeros(a.shape, np.float32) for a in (query, keys, values))
     for start in range(0, length, QUERIES_AT_ONCE):
         stop = min(start + QUERIES_AT_ONCE, length)
@@ -70,8 +75,7 @@ def through_attention(
             scores = UNARY["soft_cap"](scores, op.cap)
         hidden = unseen(op, np.arange(start, stop), stop)
         masked = scores + np.where(hidden, np.float32(-np.inf), np.float32(0))
-        shares = np.exp(masked - masked.max(-1, keepdims=True))
-        shares /= shares.sum(-1, keepdims=True)
+        shares = softmax(masked, sinks)
         shares[shares < 1e-12] = 0  # subnormal numbers are very slow to multiply
         of_scores = of_out[rows] @ values[seen].swapaxes(2, 3)
         of_scores -= (of_out[rows] * out[rows]).sum(-1, keepdims=True)

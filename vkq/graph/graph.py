@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
+from vkq.errors import ModelError
 from vkq.graph.ops import Attention, Embed, Matmul, Op, Recurrent, Value
 from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
@@ -15,13 +16,23 @@ T = TypeVar("T", bound=Op)
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Ops in the order that they run. They read only each other and the block before."""
+    """Ops in the order that they run. They read each other, and the output of the block before.
+
+    A layer may also read an earlier layer's keys and values, and a second output of the embedding.
+    """
 
     ops: tuple[Op, ...]
 
     @cached_property
     def input(self) -> Value:
-        return next(v for op in self.ops for v in op.inputs if v not in self.writers)
+        """The one value that the block needs. Calibration runs each layer from that alone."""
+        first, *others = (value for value in self.readers if value not in self.writers)
+        if others:
+            raise ModelError(
+                "this model's layers share KV caches or have embeddings of their own, so they "
+                "cannot be calibrated or run side by side: use `vkq run --bits`, or a GGUF file"
+            )
+        return first
 
     @property
     def output(self) -> Value:

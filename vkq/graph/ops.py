@@ -1,6 +1,6 @@
 """The primitive ops that models are written in. reference.py says what each computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -33,6 +33,8 @@ class Embed(Op):
     """Looks up each token's row of the table, and undoes the table's rotation."""
 
     table: Projection
+    # A token reads one row, so a large table that no matmul shares is not worth device memory.
+    on_host: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,13 @@ class Binary(Op):
     """Combines two inputs, element by element. The second may have one element for each token."""
 
     function: BinaryFunction
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Op):
+    """Copies the input's columns from `start` on."""
+
+    start: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,13 +145,16 @@ class StoreKV(Op):
 class Attention(Op):
     """Each token attends to its own sequence, up to and including its position.
 
-    The inputs are the queries, and the outputs of `StoreKV` for the keys and for the values.
+    The inputs are the queries, and the outputs of `StoreKV` for the keys and for the values. Those
+    may come from an earlier layer.
     """
 
     cache: KVCache
     scale: float  # of the scores
     window: int | None = None  # a token sees only this many positions, its own included
     cap: float | None = None  # a soft cap on the scaled scores
+    # float32 [heads]: a score for each head that joins its softmax, and has no value.
+    sinks: np.ndarray | None = None
 
     @property
     def heads(self) -> int:

@@ -24,6 +24,7 @@ from vkq.graph.ops import (
     Recurrent,
     Rope,
     ShortConv,
+    Slice,
     StoreKV,
     Unary,
     Value,
@@ -108,6 +109,10 @@ MEANINGS = OpTable(
         Binary: Meaning(
             lambda op, c, x, y: functions.BINARY[op.function](x, y),
             lambda op, b, x, y: gradients.through_binary(op, b.gradient, x, y),
+        ),
+        Slice: Meaning(
+            lambda op, c, x: x[:, op.start : op.start + op.out.width],
+            lambda op, b, x: [gradients.through_slice(op, b.gradient)],
         ),
         Rope: Meaning(
             lambda op, c, x: functions.apply_rope(op, x, c.positions),

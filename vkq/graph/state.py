@@ -17,6 +17,7 @@ class KVCache:
 
     kv_heads: int
     head_size: int
+    window: int | None = None  # no reader sees more positions than this
 
     def head_bytes(self, bits: int) -> int:
         """The bytes of one head's key and value at one position."""

@@ -34,6 +34,10 @@ class Weights:
     def exists(self) -> bool:
         return self.checkpoint.has(self.name)
 
+    def leave_out(self) -> None:
+        """Lets this layer's weight and bias go unread."""
+        self.checkpoint.leave_out(self["weight"].name, self["bias"].name)
+
     def vector(self, size: int) -> np.ndarray:
         return self.checkpoint.vector(self.name, size)
 

@@ -43,6 +43,11 @@ def read_local_and_global_rope(
     return _rotary(config, local, head_size), _rotary(config, full, head_size)
 
 
+def read_rope_of_kind(config: Config, kind: str, head_size: int) -> Rotary:
+    """The RoPE of one type of layer, from a config that has a section for each."""
+    return _rotary(config, config.section("rope_parameters").section(kind), head_size)
+
+
 def read_context(config: Config, default: int | None = None) -> int:
     """The most positions.
 
@@ -151,6 +156,14 @@ def _longrope(frequencies: np.ndarray, settings: Config) -> Rotary:
     return Rotary(frequencies / short, magnitude, (original, Rotary(frequencies / long, magnitude)))
 
 
+def _proportional(frequencies: np.ndarray, settings: Config) -> Rotary:
+    """Only the fastest pairs turn. Unlike partial RoPE, pairs still lie half a head apart."""
+    turning = int(min(settings.number("partial_rotary_factor", 1), 1) * len(frequencies))
+    return Rotary(
+        frequencies * (np.arange(len(frequencies)) < turning) / settings.number("factor", 1)
+    )
+
+
 def _factors(frequencies: np.ndarray, settings: Config) -> Rotary:
     """A divisor for each frequency, which is how GGUF stores llama3's scaling."""
     return Rotary(frequencies / settings.numbers("factors", len(frequencies)))
@@ -162,5 +175,6 @@ _SCALINGS = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
     "factors": _factors,
 }

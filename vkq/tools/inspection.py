@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Attention
+from vkq.graph.ops import Attention, Embed
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import Progress, QuantizeOptions
 from vkq.quantize.summary import describe, describe_formats, describe_matrices
@@ -19,8 +19,9 @@ def inspect_model(
         build_graph(checkpoint), checkpoint.fingerprint, progress, checkpoint.origin
     )
     hidden, layers = graph.hidden.width, graph.body.find(Attention)
-    table, *head = ((projection, hidden) for projection in graph.vocabulary_projections())
-    everything = [table, *graph.block_projections(), *head]
+    tables = {op.table: op.out.width for op in graph.body.find(Embed)}
+    head = [(p, hidden) for p in graph.vocabulary_projections() if p not in tables]
+    everything = [*tables.items(), *graph.block_projections(), *head]
     matrices = []
     for projection, inputs in everything:
         bits, modes = describe_matrices([(projection, inputs)])

@@ -9,53 +9,56 @@ from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.tasks import Range, Task, scratch
-from vkq.errors import UnsupportedOpError
 from vkq.graph.ops import Attention
 from vkq.graph.state import PAGE, CacheShape, KVCache
 from vkq.weights.packed import ceil_div, round_up
 
 SHORT_CONTEXT = 4 * PAGE  # past this, decode gains by splitting attention along the context
-_WIDEST_HEAD = 256
+WIDE_HEAD = 256  # past this, a head's sums overfill the registers, and its page the shared memory
+_VALUE_PART = 128  # so several blocks each take this much of its values
 _MAX_SPLITS = 32
 
 
 class KVBuffers:
     def __init__(self, cache: KVCache, shape: CacheShape, heap: Heap) -> None:
-        if cache.head_size > _WIDEST_HEAD:
-            raise UnsupportedOpError(
-                f"the cuda backend takes heads of up to {_WIDEST_HEAD} elements, "
-                f"not {cache.head_size}: use the vulkan backend"
-            )
         self._shape, self._gpu = shape, heap.device
         self._stored = round_up(cache.head_size, 16)
         lines = shape.pages * 2 * cache.kv_heads * PAGE
         self.data = heap.zeros(lines * self._stored * shape.bits // 8)
         self.scales = heap.zeros(4 * lines) if shape.bits == 8 else None
 
-    def attention_tasks(self, op: Attention, pages: Range, frame: CudaFrame) -> list[Task]:
+    def attention_tasks(
+        self, op: Attention, pages: Range, sinks: Range | None, frame: CudaFrame
+    ) -> list[Task]:
         cache, key, tokens, device = op.cache, frame.attention, frame.tokens, self._gpu
         sharing, bits, out = op.heads // cache.kv_heads, self._shape.bits, frame[op.out]
         row_warps = max(ceil_div(sharing, 16), 4 if key.contiguous else 1)
         tile = 16 * row_warps // sharing if key.contiguous else 1
         key_warps = 4 if row_warps == 1 else 1
         tiles = ceil_div(tokens, tile)
-        splits = min(device.processors // (cache.kv_heads * tiles), _MAX_SPLITS) * key.split_kv
-        page_bytes = 2 * PAGE * (2 * self._stored + 16)
+        values = _VALUE_PART if cache.head_size > WIDE_HEAD else self._stored
+        heads = cache.kv_heads * ceil_div(self._stored, values)
+        splits = min(device.processors // (heads * tiles), _MAX_SPLITS) * key.split_kv
+        page_bytes = 2 * PAGE * (self._stored + values + 16)
         depth = min(device.shared_bytes // page_bytes, 4 if tokens == 1 else 2)
-        merging_bytes = 4 * 16 * row_warps * key_warps * (self._stored + 8)
+        merging_bytes = 4 * 16 * row_warps * key_warps * (values + 8)
 
         constants = {"HEAD_SIZE": cache.head_size, "WINDOW": op.window or 0}
         constants |= {"QUERY_HEADS": op.heads, "KV_HEADS": cache.kv_heads, "DEPTH": depth}
         constants |= {"ROW_WARPS": row_warps, "KEY_WARPS": key_warps, "TILE": tile}
         constants |= {"BYTES": bits == 8, "SPLIT": splits > 1, "CAPPED": bool(op.cap)}
-        constants["EARLY"] = key.distinct_sequences and bits == 16
+        constants["EARLY"] = key.distinct_sequences and bits == 16 and values == self._stored
+        if values < self._stored:
+            constants["VALUES"] = values
+        if sinks:
+            constants["SINKS"] = True
         parts = out
         if splits > 1:
             parts = scratch(4 * tokens * op.heads * splits * (cache.head_size + 2))
         attend = cuda_task(
             "attention",
             constants,
-            (cache.kv_heads, tiles, max(splits, 1)),
+            (heads, tiles, max(splits, 1)),
             32 * row_warps * key_warps,
             max(depth * page_bytes, merging_bytes),
             queries=frame[op.inputs[0]],
@@ -64,6 +67,7 @@ class KVBuffers:
             out=Out(parts),
             scale=LOG2_E * op.scale,
             cap=LOG2_E * (op.cap or 0),
+            **({"sinks": sinks} if sinks else {}),
         )
         if parts is out:
             return [attend]

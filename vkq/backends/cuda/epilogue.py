@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from vkq.backends.cuda.arguments import Epilogue, Out
-from vkq.backends.cuda.cache import KVBuffers
+from vkq.backends.cuda.cache import WIDE_HEAD, KVBuffers
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import epilogue_constants
@@ -35,9 +35,10 @@ class CudaRope:
     def needs_whole_heads(self) -> bool:
         """Whether the epilogue must be a kernel of its own.
 
-        A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale.
+        A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale. No
+        tile spans the widest heads.
         """
-        return bool(self.gains or self.buffers.scales)
+        return bool(self.gains or self.buffers.scales or self.epilogue.cache.head_size > WIDE_HEAD)
 
     def arguments(self, frame: CudaFrame, rows: int, out: Value, bias: Range | None) -> Epilogue:
         queries = self.epilogue.has_queries
@@ -66,7 +67,8 @@ class CudaRope:
         norms, heads = self.epilogue.norms, arguments.rows // self.epilogue.cache.head_size
         return cuda_task(
             "rope_store",
-            all_constants(self.epilogue, frame),
+            all_constants(self.epilogue, frame)
+            | ({"NORM_VALUES": True} if self.epilogue.norms_values else {}),
             (ceil_div(heads, 4), frame.tokens, 1),
             128,
             sums=sums,

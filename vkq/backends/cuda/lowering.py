@@ -42,6 +42,7 @@ from vkq.graph.ops import (
     Norm,
     Rope,
     ShortConv,
+    Slice,
     StoreKV,
     Unary,
     Value,
@@ -174,11 +175,11 @@ class CudaLowering(Lowering[CudaFrame]):
         ]
 
     def _attention(self, op: Attention) -> Lowered[CudaFrame]:
-        return partial(self._caches[op.cache].attention_tasks, op, self.pages)
+        return partial(self._caches[op.cache].attention_tasks, op, self.pages, self.sink_table(op))
 
     def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[CudaFrame]:
         table = self._weights.get(op.table.matrix) or CudaWeights(
-            [op.table], self._heap, repacker=self.repacker
+            [op.table], self._heap.on_host() if op.on_host else self._heap, repacker=self.repacker
         )
         constants = format_constants(table.format) | {
             "OUTPUTS": op.out.width,
@@ -221,6 +222,7 @@ class CudaLowering(Lowering[CudaFrame]):
             Norm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
             Unary: lambda self, op: partial(plain.unary_tasks, op),
             Binary: lambda self, op: partial(plain.binary_tasks, op),
+            Slice: lambda self, op: partial(plain.slice_tasks, op),
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,

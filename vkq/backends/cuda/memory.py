@@ -54,7 +54,40 @@ class Heap:
         self.allocated += data.size
         return range_at(self.keep(self.device.upload(data)), data.size)
 
+    def on_host(self) -> "Heap":
+        return _HostHeap(self)
+
     def close(self) -> None:
         self.device.settle()
         while self._kept:
             self.device.release(self._kept.pop())
+
+
+class _HostHeap(Heap):
+    """Pinned host memory, which has the same addresses on the device. Its owner frees it."""
+
+    def __init__(self, owner: Heap) -> None:
+        super().__init__(owner.device)
+        self._kept = owner._kept
+        self._mapped: dict[Buffer, np.ndarray] = {}
+
+    def allocate(self, size: int) -> Range:
+        pointer, mapped = self.device.allocate_on_host(size)
+        at = range_at(self.keep(pointer), size)
+        self._mapped[at.buffer] = mapped
+        return at
+
+    def zeros(self, size: int) -> Range:
+        self._mapped[(at := self.allocate(size)).buffer].fill(0)
+        return at
+
+    def write(self, writes: Writes, copies: Copies = ()) -> None:
+        for at, array in writes:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            self._mapped[at.buffer][at.offset : at.offset + data.size] = data
+        super().write((), copies)
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> Range:
+        data = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+        self.write([(at := self.allocate(data.size), data)])
+        return at

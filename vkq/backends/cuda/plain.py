@@ -5,8 +5,8 @@ from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
-from vkq.graph.fused import Merge
-from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Unary, Value
+from vkq.graph.fused import Merge, factor_of
+from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
 from vkq.weights.packed import ceil_div, round_up
 
 _THREADS = 256
@@ -20,6 +20,11 @@ def binary_tasks(op: Binary, frame: CudaFrame) -> list[Task]:
     return _elementwise(op.function, op.out, frame, frame[op.inputs[0]], op.inputs[1])
 
 
+def slice_tasks(op: Slice, frame: CudaFrame) -> list[Task]:
+    (source,) = op.inputs
+    return _elementwise("slice", op.out, frame, frame[source], source, op.start)
+
+
 def position_tasks(op: EmbedPosition, table: Range, frame: CudaFrame) -> list[Task]:
     return _elementwise("look_up", op.out, frame, table)
 
@@ -28,6 +33,8 @@ def norm_tasks(op: Norm, table: Range, frame: CudaFrame, gated: bool = False) ->
     """The tasks of a norm. A second input is a residual; or, if `gated`, goes through SiLU."""
     source, *residual = (frame[value] for value in op.inputs)
     constants = {"LENGTH": op.size, "LAYER_NORM": op.bias is not None, "GATE": gated}
+    if factor_of(op) != 1:
+        constants["SCALED"] = True
     task = cuda_task(
         "normalize",
         constants | function_constants("silu") | {"ADD": bool(residual) and not gated},

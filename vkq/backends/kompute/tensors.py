@@ -79,6 +79,10 @@ class Tensors:
         self._fetch(at.buffer)
         return _host(at).copy()
 
+    def on_host(self) -> "Tensors":
+        """Gives the device's memory: Kompute's kernels get no other."""
+        return self
+
     def _fetch(self, buffer: Buffer) -> None:
         self.flush()
         with reported("copy from the device"):

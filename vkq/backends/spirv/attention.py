@@ -22,7 +22,12 @@ _FUSED_THREADS = 512
 
 
 def attention_tasks(
-    op: Attention, query: Range, frame: SpirvFrame, cache: KVBuffers, pages: Range
+    op: Attention,
+    query: Range,
+    frame: SpirvFrame,
+    cache: KVBuffers,
+    pages: Range,
+    sinks: Range | None = None,
 ) -> list[Task]:
     """The tasks of one attention.
 
@@ -44,6 +49,8 @@ def attention_tasks(
         groups = splits, op.heads // shards // tiles["HEADS"], frame.tokens
     shares = scratch(4 * frame.tokens * op.heads * splits * (op.cache.head_size + 2))
     bindings = {"query": query, "step": frame.step, "pages": pages}
+    if sinks:
+        constants["SINKS"], bindings["sinks"] = True, sinks
     push = {"pages_per_sequence": cache.pages_per_sequence, "scale": LOG2_E * op.scale}
     cost = Cost(
         frame.tokens, 2 * op.out.width // shards, cache.shard_heads * cache.head_bytes, True
@@ -90,6 +97,7 @@ def _fused(matmul: Task, attention: Task, device: Capabilities) -> Task | None:
     own, pairs = matmul.constants, 3 * size // 2
     if (
         not device.is_gpu  # where a barrier costs little, and repeated work much
+        or "sinks" in attention.arguments  # the fused kernel has no binding to spare
         or matmul.cost.rows > 1
         or matmul.arguments["rows"] != (heads + 2 * kv_heads) * size
         or matmul.arguments.get("cache") != attention.arguments["cache"]

@@ -64,6 +64,8 @@ class SpirvRope:
         push["values_at"] = own.values_at
         if norms and self.gains:
             bindings["weights"], push["eps"] = self.gains, norms[0].eps
+            if self.epilogue.norms_values:
+                constants["NORM_VALUES"] = True
         else:
             constants["NORM"] = False
         bindings["step"] = own.step

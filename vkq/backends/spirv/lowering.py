@@ -58,11 +58,12 @@ from vkq.graph.ops import (
     Rope,
     Rotary,
     ShortConv,
+    Slice,
     StoreKV,
     Unary,
     Value,
 )
-from vkq.graph.state import CacheShape
+from vkq.graph.state import CacheShape, KVCache
 from vkq.graph.table import OpTable
 from vkq.weights.packed import ceil_div, round_up
 from vkq.weights.projection import Matrix
@@ -96,6 +97,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
         self.matmuls: list[SpirvMatmul] = []
         self._weights: dict[Matrix, Weights] = {}  # which a tied embedding shares
         self._paired_queries: set[Value] = set()  # in the order that attention reads
+        self._first_readers: dict[KVCache, Attention] = {}
 
     def held_to(self, caps: Capabilities) -> "SpirvLowering":
         """The same weights and caches, with kernels chosen for these capabilities."""
@@ -239,18 +241,23 @@ class SpirvLowering(Lowering[SpirvFrame]):
             query = Value(query.width)
             epilogue = RopeAndStore("q", op.cache, op.heads)
             before = self._rope_and_store(FusedRope(op.inputs[:1], query, epilogue))
-        buffers, pages = self._caches[op.cache], self.pages
+        buffers, pages, sinks = self._caches[op.cache], self.pages, self.sink_table(op)
+        is_first_reader = self._first_readers.setdefault(op.cache, op) is op
 
         def tasks(frame: SpirvFrame) -> list[Task]:
-            stores = buffers.store_tasks(frame.staging.get(op.cache), frame.step, frame.tokens)
-            attend = attention_tasks(op, frame[query], frame, buffers, pages)
+            staged = frame.staging.get(op.cache) if is_first_reader else None
+            stores = buffers.store_tasks(staged, frame.step, frame.tokens)
+            attend = attention_tasks(op, frame[query], frame, buffers, pages, sinks)
             return [*(before(frame) if before else ()), *stores, *attend]
 
         return tasks
 
     def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[SpirvFrame]:
         table = self._weights.get(op.table.matrix) or upload_for(
-            [op.table], self.memory, self.caps, repacker=self.repacker
+            [op.table],
+            self.memory.on_host() if op.on_host else self.memory,
+            self.caps,
+            repacker=self.repacker,
         )
         constants = table.format.constants()
         constants |= {"THREADS": 64, "OUTPUTS": op.out.width, "ROTATE": op.table.transform.rotate}
@@ -291,6 +298,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             Norm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
             Unary: lambda self, op: partial(plain.unary_tasks, op),
             Binary: lambda self, op: partial(plain.binary_tasks, op),
+            Slice: lambda self, op: partial(plain.slice_tasks, op),
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,

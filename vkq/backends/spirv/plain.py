@@ -4,8 +4,8 @@ from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.tasks import Constants, spirv_task
 from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
-from vkq.graph.fused import Merge
-from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Unary, Value
+from vkq.graph.fused import Merge, factor_of
+from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
 from vkq.weights.packed import ceil_div
 
 _THREADS = 64
@@ -21,6 +21,12 @@ def binary_tasks(op: Binary, frame: SpirvFrame) -> list[Task]:
     bindings = {"source": frame[source], "operand": frame[operand]}
     push: Constants = {"operand_stride": frame.stride(operand), "operand_width": operand.width}
     return _elementwise(op.function, op.out, frame, bindings, push)
+
+
+def slice_tasks(op: Slice, frame: SpirvFrame) -> list[Task]:
+    (source,) = op.inputs
+    push: Constants = {"operand_stride": frame.stride(source), "constant": float(op.start)}
+    return _elementwise("slice", op.out, frame, {"source": frame[source]}, push)
 
 
 def position_tasks(op: EmbedPosition, table: Range, frame: SpirvFrame) -> list[Task]:
@@ -40,6 +46,8 @@ def norm_tasks(op: Norm, table: Range, frame: SpirvFrame, gated: bool = False) -
     }
     if gated:
         constants["GATE"] = True
+    if factor_of(op) != 1:
+        constants["SCALED"] = True
     push: Constants = {"stride": frame.stride(op.out), "eps": float(op.eps)}
     grid = op.out.width // op.size, frame.tokens, 1
     return [spirv_task("norm", constants, bindings, grid, push)]

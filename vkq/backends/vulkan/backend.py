@@ -19,7 +19,7 @@ from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.backends.vulkan.repack import VulkanRepacker
 from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
-from vkq.dispatch.footprint import require_room
+from vkq.dispatch.footprint import host_bytes, require_room
 from vkq.dispatch.runner import DeviceRunner
 from vkq.errors import DeviceError
 from vkq.graph.graph import Graph
@@ -64,7 +64,8 @@ class VulkanBackend:
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> VulkanRunner:
-        require_room(graph, cache, free_bytes(self.physical), self.device)
+        shared = 0 if self.physical.is_discrete else host_bytes(graph)
+        require_room(graph, cache, max(free_bytes(self.physical) - shared, 0), self.device)
         with self._device.lock:
             space = self.workspace()
             try:

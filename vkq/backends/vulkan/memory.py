@@ -193,8 +193,9 @@ def record_copy(commands: Any, source: Range, target: Range) -> None:
 class Heap:
     """Memory that is freed all at once. Small ranges share allocations: drivers allow few."""
 
-    def __init__(self, device: LogicalDevice, transfers: Transfers) -> None:
-        self._device, self._transfers = device, transfers
+    def __init__(self, device: LogicalDevice, transfers: Transfers, use: Use = "device") -> None:
+        self._device, self._transfers, self._use = device, transfers, use
+        self._on_host: Heap | None = None
         self._slabs: list[Slab] = []
         self._arenas: list[Range] = []
 
@@ -208,7 +209,7 @@ class Heap:
         if slab is None:
             roomy = min(max(self.allocated // 4, _MIN_SLAB), _MAX_SLAB)
             # A large range would leave a large gap, so it gets an allocation of its own.
-            slab = Slab(self._device, roomy if 4 * padded <= roomy else padded)
+            slab = Slab(self._device, roomy if 4 * padded <= roomy else padded, self._use)
             self._slabs.append(slab)
         slab.used += padded
         return Buffer(size, Place(slab, slab.used - padded)).whole()
@@ -235,6 +236,12 @@ class Heap:
     def read(self, at: Range) -> np.ndarray:
         return self._transfers.read(at)
 
+    def on_host(self) -> "Heap":
+        if not self._device.physical.is_discrete:
+            return self
+        self._on_host = self._on_host or Heap(self._device, self._transfers, "polled")
+        return self._on_host
+
     def mapped(self, size: int) -> tuple[Range, np.ndarray]:
         slab = Slab(self._device, size, "polled")
         slab.used = size
@@ -248,5 +255,7 @@ class Heap:
         return self._arenas[-1]
 
     def close(self) -> None:
+        if self._on_host:
+            self._on_host.close()
         while self._slabs:
             self._device.when_idle(self._slabs.pop().close)

@@ -40,6 +40,9 @@ class Keys:
         return changed
 
     def layer_counts(self, key: str) -> list[int]:
+        """A number for each layer. A file may give one for all."""
+        if not isinstance(self.get(key), list):
+            return [self.count(key)] * self.count("block_count")
         counts = self.metadata.integers(f"{self._prefix}.{key}")
         if len(counts) != self.count("block_count"):
             raise self.refusal(key, "it has a number for each layer")

@@ -64,7 +64,8 @@ def _fuse_block(block: Block, supports: Supports) -> Block:
                 result |= dict.fromkeys(covered) | {max(covered, key=place.__getitem__): fused}
     ops = block.edited(result).ops
     # A norm goes once every matmul that read it has taken it in.
-    needed = {block.output, *(value for op in ops for value in op.inputs)}
+    needed = {value for value, readers in block.readers.items() if not readers}  # by later blocks
+    needed |= {value for op in ops for value in op.inputs}
     return Block(tuple(op for op in ops if op.out in needed or not isinstance(op, Norm)))
 
 
@@ -75,6 +76,8 @@ class _Patterns:
     def ending_at(self, op: Op) -> Iterator[Match]:
         """The ways to fuse the op with those before it, best first."""
         match op:
+            case Attention() if op.inputs[1] not in self._block.writers:
+                yield from self._queries(op)
             case Attention():
                 yield from self._attention_inputs(op)
             case Binary(inputs=(a, b), function=function) if a.width == b.width:
@@ -88,6 +91,10 @@ class _Patterns:
             case Unary() if activation := _activation(op):
                 if matmul := self._writer(op.inputs[0], Matmul):
                     yield self._matmul(matmul, op.out, Activate(activation)), (matmul, op)
+            case Unary(function="scale") if add := self._writer(op.inputs[0], Binary):
+                for fused, covered in self.ending_at(add):
+                    if isinstance(fused, FusedNorm) and fused.bias is None:
+                        yield replace(fused, out=op.out, factor=op.constant), (*covered, op)
             case Matmul():
                 yield self._matmul(op, op.out, Store()), (op,)
             case Hadamard() if norm := self._shared_norm(op.inputs[0]):
@@ -156,6 +163,18 @@ class _Patterns:
             fused = GatedConv((*before.inputs, second), multiply.out, op.state, op.taps)
             yield fused, (before, op, multiply)
 
+    def _queries(self, op: Attention) -> Iterator[Match]:
+        """The input of an attention to an earlier layer's cache."""
+        rope, size = self._writer(op.inputs[0], Rope), op.cache.head_size
+        if not (rope and rope.head_size == 2 * rope.pairs == size):
+            return
+        epilogue, chain = RopeAndStore("q", op.cache, op.heads, rope.rotary), list[Op]([rope])
+        if (norm := self._writer(rope.inputs[0], Norm)) and _are_head_norms(norm, norm, size):
+            epilogue, chain = replace(epilogue, norms=(norm, norm)), [norm, rope]
+        if matmul := self._writer(chain[0].inputs[0], Matmul):
+            yield self._matmul(matmul, rope.out, epilogue), (matmul, *chain)
+        yield FusedRope(chain[0].inputs, rope.out, epilogue), chain
+
     def _attention_inputs(self, op: Attention) -> Iterator[Match]:
         stores = [self._writer(value, StoreKV) for value in op.inputs[1:]]
         if not (stores[0] and stores[1]) or len(self._block.readers[op.inputs[0]]) > 1:
@@ -178,6 +197,10 @@ class _Patterns:
         if q_norm and k_norm and _are_head_norms(q_norm, k_norm, size):
             shared = replace(shared, norms=(q_norm, k_norm))
             take(q_norm, k_norm)
+            if (v_norm := self._writer(sources[2], Norm)) and _are_head_norms(q_norm, v_norm, size):
+                shared = replace(shared, norms=(q_norm, k_norm, v_norm))
+                chains[2].append(v_norm)
+                sources[2] = v_norm.inputs[0]
 
         separate: list[tuple[FusedMatmul, list[Op]]] = []
         standalone: list[Match] = []

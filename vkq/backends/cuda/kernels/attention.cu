@@ -2,15 +2,27 @@
 // head, and as its lines the query heads that share it, for each of TILE rows of the step. Prefill
 // has many rows and ROW_WARPS across the lines. Decode has one, and KEY_WARPS across each page.
 // With SPLIT, the grid's third axis deals out the pages, and `combine` merges the parts.
+// For a wide head, several blocks each find all the scores, and the sums of VALUES columns.
 #include "common.cuh"
 
 constexpr int SHARING = QUERY_HEADS / KV_HEADS;
 constexpr int STORED = CEIL_DIV(HEAD_SIZE, 16) * 16;
-constexpr int LINE = 2 * STORED + 16;  // bytes, padded so that eight lines fall in different banks
-constexpr int PAGE_BYTES = 2 * PAGE * LINE;
-constexpr int PIECES = STORED / 8;  // of 16 bytes, in a line
+#ifndef VALUES
+#define VALUES STORED
+#endif
+#ifndef SINKS
+#define SINKS 0
+#endif
+constexpr int COLUMN_PARTS = CEIL_DIV(STORED, VALUES);
+#define KV_HEAD (blockIdx.x / COLUMN_PARTS)
+#define FIRST_COLUMN (int)(blockIdx.x % COLUMN_PARTS * VALUES)
+// In bytes, padded so that eight lines fall in different banks.
+constexpr int LINE = 2 * STORED + 16, VALUE_LINE = 2 * VALUES + 16;
+constexpr int PAGE_BYTES = PAGE * (LINE + VALUE_LINE);
+constexpr int PIECES = STORED / 8, VALUE_PIECES = VALUES / 8;  // of 16 bytes, in a line
+constexpr int PAGE_PIECES = PAGE * (PIECES + VALUE_PIECES);
 constexpr int KEYS = PAGE / KEY_WARPS;
-constexpr int PART = STORED + 8;  // floats: a line's sums, its largest score and its mass
+constexpr int PART = VALUES + 8;  // floats: a line's sums, its largest score and its mass
 constexpr float LOWEST = -1e30f;
 
 struct Cache {
@@ -21,20 +33,26 @@ struct Cache {
 };
 
 struct Softmax {
-    float sums[STORED / 8][4] = {};
+    float sums[VALUES / 8][4] = {};
     float largest[2] = {LOWEST, LOWEST}, mass[2] = {};
 };
 
 // Keys and then values, but for one position. Those out of sight become zeros, as what is stored
 // there may be NaN.
 INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newest, int left_out) {
-    UNROLLED(turn, CEIL_DIV(2 * PAGE * PIECES, THREADS)) {
+    UNROLLED(turn, CEIL_DIV(PAGE_PIECES, THREADS)) {
         u32 i = turn * THREADS + THREAD, line = i / PIECES, piece = i % PIECES;
-        if (2 * PAGE * PIECES % THREADS && line >= 2 * PAGE) break;
+        bool is_part = COLUMN_PARTS > 1 && line >= PAGE;
+        if (is_part) line = PAGE + (i - PAGE * PIECES) / VALUE_PIECES, piece = (i - PAGE * PIECES) % VALUE_PIECES;
+        if (PAGE_PIECES % THREADS && line >= 2 * PAGE) break;
         int position = line % PAGE;
         bool seen = oldest <= position && position <= newest;
-        u64 from = cache_line(page * PAGE, line / PAGE * KV_HEADS + blockIdx.x, KV_HEADS) + position;
+        u64 from = cache_line(page * PAGE, line / PAGE * KV_HEADS + KV_HEAD, KV_HEADS) + position;
         u8* at = to + line * LINE + 16 * piece;
+        if (is_part) {
+            at = to + PAGE * LINE + position * VALUE_LINE + 16 * piece;
+            piece = min(FIRST_COLUMN / 8 + (int)piece, PIECES - 1);
+        }
         if (!BYTES) {
             if (!EARLY || position != left_out)
                 copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
@@ -51,15 +69,15 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
 
 INLINE void load_position(u8* to, const Cache& cache, int slot) {
     int plane = THREAD / PIECES, piece = THREAD % PIECES;
-    u64 from = cache_line(slot, plane * KV_HEADS + blockIdx.x, KV_HEADS);
+    u64 from = cache_line(slot, plane * KV_HEADS + KV_HEAD, KV_HEADS);
     if (plane < 2)
         copy_async(to + (plane * PAGE + slot % PAGE) * LINE + 16 * piece,
                    cache.data + (from * PIECES + piece) * 16);
 }
 
 // `ages` are those of this warp's first key, as each of the thread's two lines sees it.
-INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const int (&ages)[2],
-                   float cap) {
+INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const u8* values,
+                   const int (&ages)[2], float cap) {
     float scores[KEYS / 8][4] = {};
     UNROLLED(k, STORED / 16)
         UNROLLED(n, KEYS / 16) {
@@ -88,23 +106,23 @@ INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8*
         }
         state.largest[half] = largest;
         state.mass[half] = state.mass[half] * shrink + mass;
-        UNROLLED(n, STORED / 8)
+        UNROLLED(n, VALUES / 8)
             UNROLLED(i, 2) state.sums[n][2 * half + i] *= shrink;
     }
     UNROLLED(k, KEYS / 16)
-        UNROLLED(n, STORED / 16) {
+        UNROLLED(n, VALUES / 16) {
             u32 b[4];
-            load_matrices_transposed(b, keys + (PAGE + 16 * k + LANE % 16) * LINE + 32 * n + LANE / 16 * 16);
+            load_matrices_transposed(b, values + (16 * k + LANE % 16) * VALUE_LINE + 32 * n + LANE / 16 * 16);
             UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
         }
 }
 
 INLINE u64 head_of(int first_row, int line) {
-    return (u64)(first_row + line / SHARING) * QUERY_HEADS + blockIdx.x * SHARING + line % SHARING;
+    return (u64)(first_row + line / SHARING) * QUERY_HEADS + KV_HEAD * SHARING + line % SHARING;
 }
 
 // Merges what the warps across a page have found.
-INLINE void store_lines(const Softmax& state, float* out, int first_row, int lines) {
+INLINE void store_lines(const Softmax& state, float* out, int first_row, int lines, const float* sinks) {
     auto part = [](int line, int key_warp) {
         return (float*)dynamic_shared() + (key_warp * ROW_WARPS * 16 + line) * PART;
     };
@@ -112,26 +130,28 @@ INLINE void store_lines(const Softmax& state, float* out, int first_row, int lin
         int line = WARP % ROW_WARPS * 16 + 8 * half + LANE / 4;
         float *own = part(line, WARP / ROW_WARPS), mass = across_lanes<4>(state.mass[half], Sum());
         if (line >= lines) continue;
-        UNROLLED(n, STORED / 8)
+        UNROLLED(n, VALUES / 8)
             ((float2*)own)[4 * n + LANE % 4] = {state.sums[n][2 * half], state.sums[n][2 * half + 1]};
-        if (LANE % 4 == 0) own[STORED] = state.largest[half], own[STORED + 1] = mass;
+        if (LANE % 4 == 0) own[VALUES] = state.largest[half], own[VALUES + 1] = mass;
     }
     __syncthreads();
     for (int line = WARP; line < lines; line += THREADS / 32) {
         float largest = LOWEST, mass = 0, shares[KEY_WARPS];
-        UNROLLED(w, KEY_WARPS) largest = fmaxf(largest, part(line, w)[STORED]);
-        UNROLLED(w, KEY_WARPS) {
-            shares[w] = fast_exp2(part(line, w)[STORED] - largest);
-            mass += shares[w] * part(line, w)[STORED + 1];
-        }
         u64 head = head_of(first_row, line);
+        if (SINKS && blockIdx.z == 0) largest = sinks[head % QUERY_HEADS];
+        UNROLLED(w, KEY_WARPS) largest = fmaxf(largest, part(line, w)[VALUES]);
+        UNROLLED(w, KEY_WARPS) {
+            shares[w] = fast_exp2(part(line, w)[VALUES] - largest);
+            mass += shares[w] * part(line, w)[VALUES + 1];
+        }
+        if (SINKS && blockIdx.z == 0) mass += fast_exp2(sinks[head % QUERY_HEADS] - largest);
         float* to = out + (SPLIT ? (head * gridDim.z + blockIdx.z) * (HEAD_SIZE + 2) : head * HEAD_SIZE);
-        if (SPLIT && LANE == 0) to[HEAD_SIZE] = largest, to[HEAD_SIZE + 1] = mass;
-        UNROLLED(i, CEIL_DIV(HEAD_SIZE, 32))
-            if (int element = 32 * i + LANE; element < HEAD_SIZE) {
+        if (SPLIT && LANE == 0 && FIRST_COLUMN == 0) to[HEAD_SIZE] = largest, to[HEAD_SIZE + 1] = mass;
+        UNROLLED(i, CEIL_DIV(VALUES, 32))
+            if (int element = 32 * i + LANE; FIRST_COLUMN + element < HEAD_SIZE) {
                 float sum = 0;
                 UNROLLED(w, KEY_WARPS) sum += shares[w] * part(line, w)[element];
-                to[element] = SPLIT ? sum : __fdividef(sum, mass);
+                to[FIRST_COLUMN + element] = SPLIT ? sum : __fdividef(sum, mass);
             }
     }
 }
@@ -148,8 +168,14 @@ INLINE int run_length(const Step* step, int first, int most) {
     }
 }
 
-// `scale` and `cap` include log2(e), since the softmax is in base 2.
-KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, float* out, float scale, float cap) {
+// `scale`, `cap` and `sinks` include log2(e), since the softmax is in base 2.
+KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, float* out, float scale, float cap
+#if SINKS
+                          , const float* sinks) {
+#else
+) {
+    const float* sinks = nullptr;
+#endif
     int row = (gridDim.y - 1 - blockIdx.y) * TILE;  // the latest rows have most to do, and go first
     int stop = min(row + TILE, step->count);
     let_next_start();
@@ -198,11 +224,12 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
             __syncthreads();
             int key = WARP / ROW_WARPS * KEYS,
                 ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
-            attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES + key * LINE, ages, cap);
+            const u8* own = dynamic_shared() + turn % DEPTH * PAGE_BYTES;
+            attend(state, query, own + key * LINE, own + PAGE * LINE + key * VALUE_LINE, ages, cap);
             __syncthreads();
             request(turn + DEPTH);
         }
-        store_lines(state, out, row, rows * SHARING);
+        store_lines(state, out, row, rows * SHARING, sinks);
         if (TILE > 1) __syncthreads();
     }
 }

@@ -1,20 +1,22 @@
-// The plain kernel of unary and binary ops, and of a look-up by position. A thread does one element.
+// The plain kernel of unary and binary ops, of a look-up by position, and of a slice. A thread does
+// one element.
 #include "functions.cuh"
 
-constexpr int ACTIVATE = 0, SCALE = 1, SOFT_CAP = 2, LOOK_UP = 3, ADD = 4, SUBTRACT = 5;
+constexpr int ACTIVATE = 0, SCALE = 1, SOFT_CAP = 2, LOOK_UP = 3, ADD = 4, SUBTRACT = 5, SLICE = 7;
 
-// `operand_width` is `width`, or 1.
+// `operand_width` is `width`, or 1. A slice's source has that width, and it starts at `constant`.
 KERNEL(THREADS) elementwise(const float* source, const float* operand, const Step* step, float* out, int width,
                             int operand_width, float constant) {
     let_next_start();
     wait_for_inputs();
     int token = blockIdx.y, column = blockIdx.x * THREADS + THREAD;
     if (token >= step->count || column >= width) return;
-    float x = source[(u64)(FUNCTION == LOOK_UP ? step->rows[token].position : token) * width + column];
+    float x = FUNCTION == SLICE ? source[(u64)token * operand_width + (int)constant + column]
+                                : source[(u64)(FUNCTION == LOOK_UP ? step->rows[token].position : token) * width + column];
     if (FUNCTION == ACTIVATE) x = activate(x);
     if (FUNCTION == SCALE) x *= constant;
     if (FUNCTION == SOFT_CAP) x = soft_cap(x, constant);
-    if (FUNCTION >= ADD) {
+    if (FUNCTION >= ADD && FUNCTION != SLICE) {
         float y = operand[(u64)token * operand_width + min(column, operand_width - 1)];
         x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : x * y;
     }

@@ -3,6 +3,10 @@
 // activation multiplies the result.
 #include "functions.cuh"
 
+#ifndef SCALED
+#define SCALED false  // whether a factor of the result follows the gains
+#endif
+
 constexpr int OWN = CEIL_DIV(LENGTH, THREADS);
 
 // A LayerNorm's bias follows its gains.
@@ -13,6 +17,7 @@ KERNEL(THREADS) normalize(const float* source, const float* gains, const float* 
     auto element = [](int i) { return min(i * THREADS + THREAD, LENGTH - 1); };
     auto exists = [](int i) { return i * THREADS + THREAD < LENGTH; };
     UNROLLED(i, OWN) gain[i] = gains[element(i)], added[i] = LAYER_NORM ? gains[LENGTH + element(i)] : 0.0f;
+    float last_factor = SCALED ? gains[LENGTH] : 1.0f;
     let_next_start();
     wait_for_inputs();
     if (!live) return;
@@ -20,6 +25,7 @@ KERNEL(THREADS) normalize(const float* source, const float* gains, const float* 
     UNROLLED(i, OWN) {
         x[i] = source[first + element(i)];
         if (ADD) added[i] += residual[first + element(i)];
+        if (SCALED) gain[i] *= last_factor, added[i] *= last_factor;
         if (GATE) gain[i] *= activate(residual[first + element(i)]);
     }
     if (LAYER_NORM) {

@@ -2,6 +2,10 @@
 // 8-bit cache need. A warp does one head of one token.
 #include "epilogue.cuh"
 
+#ifndef NORM_VALUES
+#define NORM_VALUES false
+#endif
+
 constexpr int OWN = CEIL_DIV(PAIR_GAP, 32);
 
 KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, float* cache_scales, Epilogue epi) {
@@ -24,8 +28,9 @@ KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, flo
     bool to_bytes = cache_scales && head >= QUERY_HEADS;
     UNROLLED(i, OWN)
         if (int element = i * 32 + LANE; element < PAIR_GAP) {
-            if (gains && head < QUERY_HEADS + KV_HEADS) {
+            if (gains && (NORM_VALUES || head < QUERY_HEADS + KV_HEADS)) {
                 const float* gain = gains + (head < QUERY_HEADS ? 0 : 2 * PAIR_GAP) + element;
+                if (NORM_VALUES && head >= QUERY_HEADS + KV_HEADS) gain += 2 * PAIR_GAP;
                 y[i] = {y[i].x * factor * gain[0], y[i].y * factor * gain[PAIR_GAP]};
             }
             y[i] = apply_rope(y[i], head, load_epilogue_inputs(epi, token, element));
