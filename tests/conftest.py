@@ -4,6 +4,7 @@ CUDA kernels run on an emulator. With VKQ_TEST_GPU=1 both run on the system's be
 """
 
 import ctypes
+import gc
 import os
 import shutil
 import signal
@@ -33,8 +34,20 @@ VALIDATION = {
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# PyTorch and transformers bring very many objects, which every full collection walks.
+gc.set_threshold(20_000)
+
 settings.register_profile("vkq", derandomize=True, deadline=None, database=None)
 settings.load_profile("vkq")
+
+
+def compile_quickly():
+    """Most kernels run once, so lavapipe's LLVM is told to leave out its slowest optimizations."""
+    options = b"llvm -optimize-regalloc=false -enable-misched=false -disable-machine-sink".split()
+    llvm = ctypes.CDLL(str(next((TOOLS / "lib").glob("libLLVM.so*"))))
+    llvm.LLVMParseCommandLineOptions(len(options), (ctypes.c_char_p * len(options))(*options), None)
+    # Such code is slower, so it stays out of the cache that a benchmark would read.
+    os.environ.setdefault("MESA_SHADER_CACHE_DIR", str(TOOLS / "shader-cache"))
 
 
 def pytest_configure(config):
@@ -52,6 +65,7 @@ def pytest_configure(config):
     os.environ["VK_DRIVER_FILES"] = os.environ["VK_ICD_FILENAMES"] = driver
     for library in "libvulkan.so.1", "libVkLayer_khronos_validation.so":
         ctypes.CDLL(str(TOOLS / "lib" / library))  # later look-ups by name then find these
+    compile_quickly()
     # Only this process gets the layer: a child would overwrite the log.
     with pytest.MonkeyPatch.context() as patch:
         for name, value in VALIDATION.items():

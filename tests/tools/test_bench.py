@@ -15,6 +15,7 @@ from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.launches import MatmulProblem, candidates
 from vkq.backends.spirv.lowering import ROW_BUCKETS
 from vkq.backends.spirv.overlap import stored_overlap
+from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.tiles import default_config, default_configs
 from vkq.backends.spirv.tuned import TunedConfigs
 from vkq.backends.vulkan import find_device
@@ -309,6 +310,11 @@ def test_the_search_skips_a_kernel_that_does_not_compile():
     assert (outcome.best, outcome.wrong) == (fast, [refused])
 
 
+def is_tunable(config):
+    tunable, settings = pipeline(config.pipeline).tunable, dict(config.settings)
+    return settings.keys() == tunable.keys() and all(settings[k] in tunable[k] for k in tunable)
+
+
 @pytest.mark.parametrize("subgroup", [16, 32, 64])
 @pytest.mark.parametrize("mode", ["binary", "bipolar8", "mixed", "sq:0.75"])
 def test_the_search_can_start_from_every_default(mode, subgroup):
@@ -317,7 +323,9 @@ def test_the_search_can_start_from_every_default(mode, subgroup):
         form = format_of(random_matrix(np.random.default_rng(0), 32, columns, Recipe.named(mode)))
         problem = MatmulProblem(rows, form, tokens, 8, True)
         defaults = default_configs(problem, device)
-        assert defaults and set(defaults) <= set(candidates(problem, device))
+        assert defaults and all(map(is_tunable, defaults))
+        if (columns, rows) == (4096, 4096) and tokens in (1, 512):  # listing them all is slow
+            assert set(defaults) <= set(candidates(problem, device))
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -1,5 +1,6 @@
 """Matrix products on every tier, against plain NumPy."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +16,21 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import INT8, InputTransform
 
 DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [1, 137])
+# The numbers of tokens that reach each of a tier's kernels.
+TOKENS = {"portable": (1, 137), "dot": (1, 137, 3), "matrix": (5, 137)}
 
 
-def for_tier(backend, tokens):
-    """The matrix tier has the dot tier's kernels for one token, and its own for a few."""
-    return 5 if tokens == 1 and "matrix" in backend.capabilities.tiers else tokens
+def on_every_kernel(cases):
+    return [(tier, tokens, case) for tier in TOKENS for tokens in TOKENS[tier] for case in cases]
+
+
+def on_every_tier(cases, tiers=tuple(TOKENS)):
+    """A tier's kernels share the code that reads a format, so they take the cases in turn."""
+    return [
+        (tier, tokens, case)
+        for tier in tiers
+        for case, tokens in zip(cases, itertools.cycle(TOKENS[tier][:2]))
+    ]
 
 
 def assert_exact(backend, x, grid, values, mode):
@@ -28,18 +39,27 @@ def assert_exact(backend, x, grid, values, mode):
     np.testing.assert_array_equal(got, x.astype(np.int64) @ values.T)
 
 
-@DECODE_AND_PREFILL
-@pytest.mark.parametrize("mode", [*VALUES, "auto"])
-def test_every_mode_is_exact(vulkan, mode, tokens):
-    rng, tokens = np.random.default_rng(1), for_tier(vulkan, tokens)
+@pytest.mark.parametrize(
+    "tier, tokens, mode",
+    [
+        *on_every_kernel(["binary", "ternary", "bipolar4", "bipolar8", "auto"]),
+        *on_every_tier(["quaternary", *(f"bipolar{n}" for n in (1, 2, 3, 5, 6, 7))]),
+    ],
+)
+def test_every_mode_is_exact(open_vulkan, tier, tokens, mode):
+    """Every kernel meets each width of field that codes are unpacked to."""
+    rng = np.random.default_rng(1)
     values = random_values(rng, mode, (70, 379))
-    assert_exact(vulkan, rng.integers(-128, 128, (tokens, 379)), INT8, values, mode)
-    if tokens == 1 and "dot" in vulkan.capabilities.tiers:
-        assert_exact(vulkan, rng.integers(-128, 128, (3, 379)), INT8, values, mode)
+    assert_exact(open_vulkan(tier), rng.integers(-128, 128, (tokens, 379)), INT8, values, mode)
 
 
-@DECODE_AND_PREFILL
-@pytest.mark.parametrize("grid", ["ternary", "quaternary", *(f"bipolar{n}" for n in range(1, 8))])
+@pytest.mark.parametrize(
+    "grid, tokens",
+    [
+        *itertools.product(["ternary", "quaternary", *(f"bipolar{n}" for n in range(1, 8))], [1]),
+        *itertools.product(["ternary", "bipolar1", "bipolar7"], [137]),
+    ],
+)
 def test_every_activation_width_meets_every_mode(open_vulkan, grid, tokens):
     """Only the popcount kernels are specialized by the activations' grid."""
     rng = np.random.default_rng(2)
@@ -117,11 +137,19 @@ SCALED = [
 ]
 
 
-@DECODE_AND_PREFILL
-@pytest.mark.parametrize("mode, group, dtype, offsets, center", SCALED)
-def test_scales_and_offsets(vulkan, mode, group, dtype, offsets, center, tokens):
-    rng, tokens = np.random.default_rng(7), for_tier(vulkan, tokens)
-    matrix, weights = scaled_matrix(rng, mode, (70, 330), group, dtype, offsets, center)
+@pytest.mark.parametrize(
+    "tier, tokens, case",
+    [
+        *on_every_tier(SCALED, ["portable"]),
+        *on_every_tier(SCALED[1:] + SCALED[:1], ["dot"]),
+        # These two scale their sums in ways of their own.
+        *itertools.product(["matrix"], TOKENS["matrix"], SCALED),
+    ],
+    ids=str,
+)
+def test_scales_and_offsets(open_vulkan, tier, tokens, case):
+    vulkan, rng, (mode, group, *table) = open_vulkan(tier), np.random.default_rng(7), case
+    matrix, weights = scaled_matrix(rng, mode, (70, 330), group, *table)
     x = rng.integers(-127, 128, (tokens, 330))
     x[:, ::32] = 127  # every group then has the scale 1, and quantizing loses nothing
     got = vulkan.project(x.astype(np.float32), Projection("w", matrix, InputTransform()))
@@ -129,7 +157,7 @@ def test_scales_and_offsets(vulkan, mode, group, dtype, offsets, center, tokens)
     assert relative_error(got, x @ weights.T) < (1e-3 if in_halves else 1e-5)
 
 
-@DECODE_AND_PREFILL
+@pytest.mark.parametrize("tokens", TOKENS["matrix"])
 @pytest.mark.parametrize("center", [0.0, 1.0])
 def test_bipolar_blocks_of_every_width_in_one_matrix(open_vulkan, center, tokens):
     """As calibration makes them. The matrix tier shifts each block's codes by its own width."""
@@ -138,7 +166,7 @@ def test_bipolar_blocks_of_every_width_in_one_matrix(open_vulkan, center, tokens
     scales = rng.uniform(-1, 1, (len(values), 2)).astype(np.float16)
     matrix = replace(vkq.pack(values, "auto", scales=scales), center=center)
     assert len(matrix.modes_used) == 6 and format_of(matrix).all_bipolar
-    x = rng.integers(-127, 128, (for_tier(backend, tokens), 256))
+    x = rng.integers(-127, 128, (tokens, 256))
     x[:, ::64] = 127
     got = backend.project(x.astype(np.float32), Projection("w", matrix, InputTransform()))
     wanted = x @ (scales.repeat(128, 1).astype(np.float64) * (values - center)).T
@@ -146,13 +174,12 @@ def test_bipolar_blocks_of_every_width_in_one_matrix(open_vulkan, center, tokens
     assert relative_error(got, wanted) < 1e-5
 
 
-@DECODE_AND_PREFILL
-@pytest.mark.parametrize("mode, group, dtype, offsets, center", SCALED)
-def test_float_activations(open_vulkan, mode, group, dtype, offsets, center, tokens):
-    rng = np.random.default_rng(8)
-    matrix, weights = scaled_matrix(rng, mode, (70, 330), group, dtype, offsets, center)
+@pytest.mark.parametrize("tier, tokens, case", on_every_tier(SCALED, ["portable"]), ids=str)
+def test_float_activations(open_vulkan, tier, tokens, case):
+    rng, (mode, *table) = np.random.default_rng(8), case
+    matrix, weights = scaled_matrix(rng, mode, (70, 330), *table)
     x = rng.normal(size=(tokens, 330)).astype(np.float32)
-    got = open_vulkan("portable").project(x, Projection("w", matrix, InputTransform(16)))
+    got = open_vulkan(tier).project(x, Projection("w", matrix, InputTransform(16)))
     assert relative_error(got, x @ weights.T) < 1e-5
 
 

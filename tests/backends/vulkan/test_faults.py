@@ -14,6 +14,7 @@ from faulty_driver import (
     PROMPT,
     TIMEOUT,
     TINY,
+    FaultyDriver,
     finish_closing,
     tiny_tokens,
 )
@@ -27,8 +28,16 @@ from vkq.weights.projection import Projection
 
 
 @pytest.fixture(scope="module")
-def right_tokens():
-    return tiny_tokens()
+def sound_run():
+    """The tokens, and the number of calls that they took."""
+    with pytest.MonkeyPatch.context() as patch:
+        driver = FaultyDriver(patch)
+        return tiny_tokens(), driver.calls
+
+
+@pytest.fixture(scope="module")
+def right_tokens(sound_run):
+    return sound_run[0]
 
 
 @pytest.mark.parametrize("call", ["vkQueueSubmit", "vkWaitForFences"])
@@ -79,9 +88,8 @@ def test_a_hung_device_times_out_and_is_freed_only_once_it_stops(driver, right_t
         "vkAllocateDescriptorSets",
     ],
 )
-def test_a_failure_halfway_leaks_nothing(driver, right_tokens, call):
-    tiny_tokens()
-    driver.fail(call, HOST_MEMORY, at=(driver.calls[call] + 1) // 2)
+def test_a_failure_halfway_leaks_nothing(driver, sound_run, call):
+    driver.fail(call, HOST_MEMORY, at=(sound_run[1][call] + 1) // 2)
     with pytest.raises(DeviceMemoryError, match="out of memory"):
         tiny_tokens()
     finish_closing()

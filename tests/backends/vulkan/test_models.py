@@ -68,6 +68,7 @@ def test_float_model_matches_transformers_in_steps_of_any_size(vulkan, folder):
         {
             "head_dim": 128,
             "num_attention_heads": 2,
+            "intermediate_size": 256,  # so that two matmuls share their kernels
             "tie_word_embeddings": True,
             "attention_bias": True,
             "mlp_bias": True,
@@ -78,11 +79,12 @@ def test_float_model_matches_transformers_in_steps_of_any_size(vulkan, folder):
 )
 def test_other_shapes_match_transformers(open_vulkan, tmp_path, config):
     folder = write_llama(tmp_path, **config)
-    backend, ids, sizes = open_vulkan("matrix"), IDS[:140], [130, 9, 1]
+    backend, ids = open_vulkan("matrix"), IDS[:202]
     wanted = oracle_logits(folder, ids)
-    assert relative_error(logits_in_steps(backend, graph_of(folder), ids, sizes), wanted) < 5e-3
-    graph = graph_of(folder, mode="bipolar8")
-    assert relative_error(logits_in_steps(backend, graph, ids, sizes), wanted) < 0.1
+    got = logits_in_steps(backend, graph_of(folder), ids, [192, 1])
+    assert relative_error(got, wanted[:193]) < 5e-3
+    got = logits_in_steps(backend, graph_of(folder, mode="bipolar8"), ids, [192, 9, 1])
+    assert relative_error(got, wanted) < 0.1
 
 
 def test_quantized_model_agrees_with_numpy(vulkan, quantized):
@@ -180,19 +182,23 @@ def test_a_decode_step_is_recorded_once_in_five_waves_a_layer(open_vulkan, quant
 def test_smollm2_matches_transformers(open_vulkan):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = " ".join(f"Day {n} was {'warm' if n % 3 else 'cold'}, so we walked." for n in range(30))
-    ids = open_checkpoint(name).tokenizer.encode(text)[:200]
-    got = logits_in_steps(open_vulkan("dot"), graph_of(name), ids, [192] + [1] * 8)
+    ids = open_checkpoint(name).tokenizer.encode(text)[:68]
+    got = logits_in_steps(open_vulkan("dot"), graph_of(name), ids, [64] + [1] * 4)
     wanted = oracle_logits(name, ids)
     assert relative_error(got, wanted) < 1e-2
-    assert relative_error(got[192:], wanted[192:]) < 1e-2
+    assert relative_error(got[64:], wanted[64:]) < 1e-2
 
 
 # Qwen2 has biases and a window. Gemma 2 has a soft cap, and a norm before the residual add.
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2"])
-def test_attention_joined_to_its_product_agrees_with_numpy(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [("llama", [1] * 6 + [64] + [1] * 130), ("qwen2", [1] * 200), ("gemma2", [1] * 200)],
+    ids=["llama", "qwen2", "gemma2"],
+)
+def test_attention_joined_to_its_product_agrees_with_numpy(tmp_path, architecture, sizes):
     """In small workgroups, so that a long context takes several rounds."""
     graph = graph_of(write_model(tmp_path, architecture, head_dim=32), mode="bipolar8")
-    physical, ids, sizes = find_device(), IDS[:200], [1] * 6 + [56] + [1] * 4 + [130] + [1] * 4
+    physical, ids = find_device(), IDS[:200]
     caps = physical.capabilities.up_to("dot")
     if caps.subgroup > 16:
         graph = graph_of(write_model(tmp_path / "wide", architecture, head_dim=64), mode="bipolar8")

@@ -87,21 +87,21 @@ def shared_bytes(task, folder):
     )
 
 
-@needs_tools
-@pytest.mark.parametrize("is_gpu", [True, False])
-def test_a_large_model_keeps_to_the_floor_in_the_portable_tier(open_vulkan, tmp_path, is_gpu):
-    """The other tests run the portable tier under these limits. This one plans Llama 8B's steps."""
-    backend = open_vulkan("portable")
+@pytest.fixture(scope="module")
+def large_runner(open_vulkan):
     shape = replace(SHAPES["llama-8b"], layers=1, vocabulary=70_000)
     graph = random_model(shape, Recipe.named("mixed", 32), head_recipe(4), 4096)
-    with closing(Engine(backend, graph, 4096)) as engine:
-        caps = engine.runner.device.lowering.caps = Capabilities(is_gpu=is_gpu)
-        steps = [
-            ("decode", 1),
-            ("decode", 8, 4096),
-            ("body", 1024, 1024, True),
-        ]
-        tasks = [task for step in steps for wave in engine.runner.waves(*step) for task in wave]
+    with closing(Engine(open_vulkan("portable"), graph, 4096)) as engine:
+        yield engine.runner
+
+
+@needs_tools
+@pytest.mark.parametrize("is_gpu", [True, False])
+def test_a_large_model_keeps_to_the_floor_in_the_portable_tier(large_runner, tmp_path, is_gpu):
+    """The other tests run the portable tier under these limits. This one plans Llama 8B's steps."""
+    caps = large_runner.device.lowering.caps = Capabilities(is_gpu=is_gpu)
+    steps = [("decode", 1), ("decode", 8, 4096), ("body", 1024, 1024, True)]
+    tasks = [task for step in steps for wave in large_runner.waves(*step) for task in wave]
     assert any(task.arguments.get("first_row") for task in tasks)  # the head needed two bindings
     for task in tasks:
         assert pipeline(task.kernel).tier == "portable"

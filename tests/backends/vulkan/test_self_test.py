@@ -14,7 +14,8 @@ from environment import ON_GPU
 from faulty_driver import DEVICE_LOST, UNKNOWN, tiny_tokens
 from vkq.backends import list_devices, vulkan
 from vkq.backends.spirv.pipelines import pipeline
-from vkq.backends.vulkan import open_backend, self_test
+from vkq.backends.vulkan import open_backend, probes, self_test
+from vkq.backends.vulkan.fallback import DISPATCH_BASE
 from vkq.backends.vulkan.loader import ffi
 from vkq.cli import main
 from vkq.errors import KernelError
@@ -28,6 +29,21 @@ DOT = {"integer_dot", "subgroups"}
 def first_use(monkeypatch, tmp_path):
     monkeypatch.delenv("VKQ_SELF_TEST")
     monkeypatch.setenv("VKQ_CACHE", str(tmp_path))
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Keeps to the named probes. The tests that do without this run all, on each kind of kernel."""
+    every = probes.probes
+
+    def keep(*names):
+        def kept(backend):
+            with closing(every(backend)) as each:
+                yield from (probe for probe in each if probe[0] in names)
+
+        monkeypatch.setattr(probes, "probes", kept)
+
+    return keep
 
 
 def trusted(profile=None):
@@ -94,7 +110,8 @@ def test_a_wrong_kernel_gives_way_and_is_in_the_report(first_use, driver):
     assert trusted().tiers == ("portable",)
 
 
-def test_a_false_subgroup_size_is_found_out(first_use, driver, monkeypatch, caplog):
+def test_a_false_subgroup_size_is_found_out(first_use, driver, monkeypatch, caplog, only):
+    only("embedding and prefill")
     real_device = vulkan.find_device()
     claimed = replace(real_device.capabilities, subgroup=4)
     liar = replace(real_device, capabilities=claimed)
@@ -109,16 +126,18 @@ def test_a_false_subgroup_size_is_found_out(first_use, driver, monkeypatch, capl
     assert "attention_subgroup gives wrong results" in caplog.text
 
 
-def test_a_driver_that_ignores_the_base_of_a_dispatch_gets_whole_ones(first_use, driver):
+def test_a_driver_that_ignores_the_base_of_a_dispatch_gets_whole_ones(first_use, driver, only):
     def from_zero(real, commands, *box):
         return real(commands, 0, 0, 0, *box[3:])
 
+    only("exact matmul, M = 130", DISPATCH_BASE)
     driver.replaced["vkCmdDispatchBase"] = from_zero
     caps = trusted()
     assert caps.features == DOT and not caps.dispatch_base
 
 
-def test_a_kernel_that_loses_the_device_gives_way(first_use, driver, caplog):
+def test_a_kernel_that_loses_the_device_gives_way(first_use, driver, caplog, only):
+    only("scaled matmul, M = 1")
     driver.fail("vkQueueSubmit", DEVICE_LOST, at=2)  # the first clears a buffer
     assert trusted().features == {"integer_dot"}
     assert "decode_fused loses the device" in caplog.text
@@ -128,7 +147,8 @@ def test_a_kernel_that_loses_the_device_gives_way(first_use, driver, caplog):
     ("kernel", "constant", "probe"),
     [("embed", "ROTATE", "embedding"), ("attention_combine", "SPLITS", "far")],
 )
-def test_the_probes_see_other_families_of_kernel(driver, kernel, constant, probe):
+def test_the_probes_see_other_families_of_kernel(driver, only, kernel, constant, probe):
+    only("embedding and prefill", "decode", "decode far into the context")
     physical = vulkan.as_used(vulkan.find_device(), None)
     driver.on_compiling(kernel, miscompile(kernel, constant, constant == "SPLITS"))
     last = self_test.run_probes(physical, physical.capabilities)[-1]
@@ -142,9 +162,13 @@ def test_with_no_kernel_left_the_error_names_driver_and_kernel(first_use, driver
     assert not driver.leaked and not list(tmp_path.glob("checked/*"))
 
 
+@pytest.fixture(scope="module")
+def wanted():
+    return tiny_tokens()
+
+
 @pytest.mark.parametrize("result", [UNKNOWN, 0, 5])  # some report success, or VK_INCOMPLETE
-def test_a_specialization_that_fails_later_gives_way_with_one_line(driver, caplog, result):
-    wanted = tiny_tokens()
+def test_a_specialization_that_fails_later_gives_way_with_one_line(wanted, driver, caplog, result):
     driver.on_compiling("decode_fused", lambda *_: result)
     assert tiny_tokens() == wanted
     (line,) = caplog.messages

@@ -57,6 +57,7 @@ def _build(folder, name, source, options):
     built = folder.parent / f"{name}-{hashlib.sha256(repr(options).encode()).hexdigest()[:16]}.so"
     if not built.exists():
         command = [*COMPILE, *options, f"-I{folder}", "-xc++", "-", "-o", folder / built.name]
+        command += ["-nodefaultlibs", "-lgcc"]  # Python has loaded the rest, which is slow to link
         done = subprocess.run(command, input=source, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr
         (folder / built.name).replace(built)

@@ -38,6 +38,10 @@ def launch(config: KernelConfig, problem: MatmulProblem, device: Capabilities) -
     """The constants of a config, or None if it cannot run this matmul on this device."""
     if config.pipeline not in pipelines_for(problem, device):
         return None
+    return _launch(config, problem, device)
+
+
+def _launch(config: KernelConfig, problem: MatmulProblem, device: Capabilities) -> Launch | None:
     settings = dict(config.settings)
     if config.pipeline == "prefill_matrix":
         found = _matrix_launch(settings, problem, device)
@@ -60,7 +64,7 @@ def candidates(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelC
         tunable = pipeline(name).tunable
         for values in itertools.product(*tunable.values()):
             config = KernelConfig.of(name, **dict(zip(tunable, values, strict=True)))
-            if launch(config, problem, device):
+            if _launch(config, problem, device):
                 yield config
 
 

@@ -11,7 +11,7 @@ from vkq.weights.packed import ceil_div
 
 
 def default_config(problem: MatmulProblem, device: Capabilities) -> KernelConfig:
-    return default_configs(problem, device)[0]
+    return next(c for c in _defaults(problem, device) if launch(c, problem, device))
 
 
 def default_configs(problem: MatmulProblem, device: Capabilities) -> list[KernelConfig]:
