@@ -172,3 +172,10 @@ def test_a_template_that_knows_no_tools_is_told_of_them(refused):
     assert prompt.startswith("user:" if refused == "system" else "system:")
     assert json.dumps(TOOLS[0]) in prompt and "assistant:<tool_call>" in prompt
     assert "user:<tool_response>\nacall_weather\n</tool_response>\n<tool_response>" in prompt
+
+
+def test_harmony_continues_an_answer_in_its_final_channel():
+    tokenizer = cached_tokenizer("harmony", "special")
+    turn = Turn(tokenizer, [{"role": "user", "content": "q"}], ChatOptions(prefill="So"))
+    assert tokenizer.spell(turn.ids).endswith("<|channel|>final<|message|>So")
+    assert turn.reader([])[1].push(" yes") == [Reply(" yes")]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR = 1 << 19  # characters. llguidance has limits of its own for what they expand to.
 
 _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
+_reading = threading.Lock()  # or each of the first requests would read the vocabulary
 
 
 class Constraint:
@@ -87,13 +89,12 @@ def _answer(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] 
 
 
 def _harmony(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] | None) -> str:
-    def header(channel: str) -> str:
-        return lark.literal(f"{harmony.CHANNEL}{channel}{harmony.MESSAGE}")
-
     answers = [_calls(lark, syntax, tools)] if tools.listed else []
     if not tools.required:
-        answers.append(f"{header('final')} {lark.text() if schema is None else lark.json(schema)}")
-    thoughts = f"{header('analysis')} {lark.until(harmony.END)} {lark.literal(harmony.START)}"
+        answer = lark.text() if schema is None else lark.json(schema)
+        answers.append(f"{lark.literal(harmony.FINAL)} {answer}")
+    header = lark.literal(f"{harmony.CHANNEL}analysis{harmony.MESSAGE}")
+    thoughts = f"{header} {lark.until(harmony.END)} {lark.literal(harmony.START)}"
     return f"({thoughts} {quoted('assistant')})? {lark.one_of(answers)}"
 
 
@@ -119,7 +120,9 @@ def _compiled(tokenizer: Tokenizer, source: str) -> Constraint:
         failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)
         if failed:
             raise _unenforceable(messages[0])
-    matcher = LLMatcher(_vocabulary(tokenizer), source, log_level=0, limits=limits)
+    with _reading:
+        vocabulary = _vocabulary(tokenizer)
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
     constraint = Constraint(matcher)
     constraint.allowed([])  # raises for a schema that is not supported, or that nothing fits
     return constraint

@@ -6,6 +6,7 @@ from typing import Any
 
 from vkq.errors import InputError
 from vkq.text.conversation import for_template
+from vkq.text.dialects import harmony
 from vkq.text.grammar import Constraint, turn_constraint
 from vkq.text.parsing import Parser
 from vkq.text.streaming import Answer
@@ -61,7 +62,9 @@ class Turn:
             if self._thinking and not self._may_think:  # this template has no switch
                 self.ids += tokenizer.encode_piece(f"{marks.closing}\n\n")
                 self._thinking = False
+        self._header = harmony.FINAL if syntax.is_harmony and options.prefill else ""
         if options.prefill:
+            self.ids += tokenizer.encode_piece(self._header)
             self.ids += tokenizer.encode_piece(tokenizer.as_text(options.prefill), limit)
 
     def constraint(self) -> Constraint | None:
@@ -77,6 +80,7 @@ class Turn:
         parser = Parser(tokenizer.syntax, options.tools, self._thinking, options.schema is not None)
         stops, markers = stops or tokenizer.defaults.stops, parser.markers
         stops = list({*stops, *map(markers.encode, stops)})
+        parser.push(markers.encode(self._header))
         continued = self.ids if options.prefill else ()
         return Answer(tokenizer, stops, continued, markers.code_of_token), parser
 

@@ -56,6 +56,7 @@ def model_kernels():
         runner = backend.load(graph, CacheShape(1, CONTEXT, 6, bits))
         runner.forward(Step(positions, positions * 0, positions, table))
         list(runner.generate([299], [Sampling()], 2))
+    list(runner.generate([299], [Sampling()], 1, lambda: [None], lambda scores: None))
     for name in (
         "soft_caps",
         "norms_of_rows",

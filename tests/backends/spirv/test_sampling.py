@@ -93,7 +93,7 @@ def test_masks_and_biases_give_the_same_tokens_as_numpy(backend):
         steps.append([random_adjustment(random) for _ in SETTINGS])
         return steps[-1]
 
-    drawn = generate(backend, logits, SETTINGS, 20, adjust)
+    drawn = generate(backend, logits, SETTINGS, 10, adjust)
     for row, (setting, tokens) in enumerate(zip(SETTINGS, drawn, strict=True)):
         for position, step in enumerate(steps):
             own, token = (

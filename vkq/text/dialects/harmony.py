@@ -10,6 +10,7 @@ from vkq.text.tools import NAME, Call
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"
+FINAL = f"{CHANNEL}final{MESSAGE}"  # the header of the answer itself
 RECIPIENT = re.compile(rf"to=functions\.({NAME})")
 
 
