@@ -121,6 +121,29 @@ def test_markdown_loses_no_word_and_does_not_depend_on_the_pieces(seed, capsys):
     assert re.findall(r"w\d+x", "".join(whole)) == re.findall(r"w\d+x", text)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "42.",
+        "-",
+        "2*3*4 = 24, (a)*(b)*(c) and x**2 + y**2",
+        "Call __init__, then rm *.py src/*.c",
+        r"\(x\) in C:\dir\_x &amp; \\host",
+        "See [1].\n[1]: https://example.com/a",
+        "[Answer]: yes",
+        "3. c\n7. g",
+        "| a | b |\n|---|---|\n| x | y | extra |",
+        f"| a | b |\n|---|---|\n| {'1' * 60} |\n| c | {'2' * 60} |",
+    ],
+)
+def test_markdown_does_not_change_what_an_answer_says(text, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with markdown_writer() as write:
+        for piece in f"**Note:** (*a*) ***b***\n\n{text}\n":
+            write(piece)
+    assert capsys.readouterr().out.strip() == f"Note: (a) b\n\n{text}"
+
+
 def test_a_loaded_conversation_goes_on_as_the_saved_one_would(model, tmp_path):
     piped(model, "/system be brief", "sky", "/save a b.json", "air", "/save whole.json")
     piped(model, "/system other", "sea", "/load 'a b.json'", "air", "/save again.json")

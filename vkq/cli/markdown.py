@@ -1,11 +1,14 @@
 """Draws Markdown on a terminal while it is being written."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 
 from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions, RenderResult
+from markdown_it.token import Token
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
 from rich.markdown import CodeBlock, Markdown
 from rich.syntax import Syntax
@@ -15,7 +18,11 @@ from vkq.cli.screen import printable, unguarded_output
 
 # Rich's own parser takes HTML, and then drops it: `List<int>` would lose its type.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
-_BLOCK_PARSER = MarkdownIt("commonmark", {"html": False}).enable("table").disable("inline")
+_PARSER.disable(["reference", "text_join"])  # the latter would hide which text was escaped
+_BLOCK_PARSER = MarkdownIt("commonmark", {"html": False}).enable("table")
+_BLOCK_PARSER.disable(["reference", "inline"])
+# What stands before and after a star that multiplies, or that matches file names.
+_ENDS_OPERAND, _STARTS_PATH = re.compile(r"[\w)\]}/.^]\Z", re.ASCII), re.compile(r"[./](?!\.)")
 _FRAMES_PER_SECOND = 12
 
 
@@ -86,15 +93,44 @@ class _Stream:
         document = _Document("", code_theme="ansi_dark", hyperlinks=False)
         document.parsed = _PARSER.parse(source)
         for token in document.parsed:
-            for child in token.children or ():
-                if child.type == "softbreak":  # a poem keeps its lines
-                    child.type = "hardbreak"
+            _keep_as_written(token.children or [])
+        lines = self._drawn(document)
+        # Rich draws nothing for "42.", renumbers lists, and cuts or drops a table's cells.
+        languages = "".join(token.info for token in document.parsed if token.type == "fence")
+        shown = "".join(line.plain for line in lines)
+        if not shown or Counter(filter(str.isalnum, source)) - Counter(shown + languages):
+            lines = self._drawn(Text(source))
+        return [Text(), *lines] if lines and self._has_printed else lines
+
+    def _drawn(self, renderable: RenderableType) -> list[Text]:
         lines = []
-        for segments in self._console.render_lines(document, pad=False):
+        for segments in self._console.render_lines(renderable, pad=False):
             # The parser decodes %1b in a link, so its output is made printable again.
             line = Text.assemble(*((printable(s.text), s.style or "") for s in segments))
             line.rstrip()
             lines.append(line)
         for _ in range(2):  # drops the blank lines at both ends
             lines = list(dropwhile(lambda line: not line.plain, lines))[::-1]
-        return [Text(), *lines] if lines and self._has_printed else lines
+        return lines
+
+
+def _keep_as_written(inline: list[Token]) -> None:
+    """Undoes the markup that a model seldom means: 2*3*4 is not 234, nor is __init__ bold."""
+    opened = []
+    for at, token in enumerate(inline):
+        if token.type == "softbreak":  # a poem keeps its lines
+            token.type = "hardbreak"
+        elif token.type == "text_special":  # an entity, or a backslash as in LaTeX and paths
+            _make_text(token)
+        elif token.type in ("em_open", "strong_open"):
+            opened.append(at)
+        elif token.type in ("em_close", "strong_close"):
+            start = opened.pop()
+            before, after = inline[start - 1].content if start else "", inline[start + 1].content
+            if "_" in token.markup or _ENDS_OPERAND.search(before) or _STARTS_PATH.match(after):
+                _make_text(inline[start])
+                _make_text(token)
+
+
+def _make_text(token: Token) -> None:
+    token.type, token.tag, token.nesting, token.content = "text", "", 0, token.markup
