@@ -1,5 +1,6 @@
 """Locks, atomic writes, and what a killed run leaves."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 from tiny_models import write_llama
 from vkq.dispatch.tuning import KernelConfig, TuningCache
-from vkq.files import atomic_write, is_locked, locked, sweep
+from vkq.files import atomic_write, is_locked, locked, sweep, write_result
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import quantize_graph
 
@@ -45,6 +46,17 @@ def test_a_lock_keeps_others_out_and_leaves_no_file(tmp_path):
             pass
         assert is_locked(path)
     assert not is_locked(path) and not any(tmp_path.iterdir())
+
+
+def test_a_result_goes_through_a_link_or_a_pipe_and_replaces_neither(tmp_path):
+    (link := tmp_path / "link").symlink_to("target")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        for path in link, pipe:
+            with write_result(path) as file:
+                file.write(b"result")
+        assert reader.read() == (tmp_path / "target").read_bytes() == b"result"
+    assert link.is_symlink() and pipe.is_fifo()
 
 
 def test_two_tuners_keep_each_others_results(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -67,6 +67,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_result(path: Path) -> AbstractContextManager[BinaryIO]:
+    """Opens a file that the user named. A link, a pipe or a device is written to, not replaced."""
+    if path.exists() and not path.is_file():
+        return path.open("wb")
+    return atomic_write(Path(os.path.realpath(path)))
 
 
 def sweep(folder: Path) -> None:

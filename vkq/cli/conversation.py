@@ -7,7 +7,7 @@ from pathlib import Path
 from vkq.cli.answers import opening
 from vkq.cli.terminal import decode_text
 from vkq.errors import InputError
-from vkq.files import atomic_write
+from vkq.files import write_result
 
 Message = dict[str, str]
 
@@ -24,7 +24,7 @@ class Conversation:
         try:
             if path.exists() and not (path.is_file() and _is_replaceable(path)):
                 raise InputError(f"{path} is not a saved conversation, so it stays: name another")
-            with atomic_write(path.resolve()) as file:
+            with write_result(path) as file:
                 file.write(text.encode(errors="backslashreplace"))  # which is JSON's escape too
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None

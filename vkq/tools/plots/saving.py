@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vkq.errors import InputError
 from vkq.extras import install_command
-from vkq.files import atomic_write
+from vkq.files import write_result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +29,7 @@ def save_figure(figure: "Figure", path: Path, dpi: int = 100) -> None:
 
     try:
         # Publishers refuse the Type 3 fonts that a PDF would get by default.
-        with rc_context({"pdf.fonttype": 42}), atomic_write(path) as file:
+        with rc_context({"pdf.fonttype": 42}), write_result(path) as file:
             figure.savefig(file, format=path.suffix[1:].lower(), dpi=dpi)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from vkq.dispatch.waves import Wave
 from vkq.errors import InputError
-from vkq.files import atomic_write
+from vkq.files import write_result
 
 _CAVEAT = "Times are those of whole waves. A dispatch is drawn across its wave, and may be shorter."
 
@@ -27,7 +27,7 @@ def write_trace(path: Path, device: str, runs: Mapping[str, Iterable[tuple[Wave,
     ]
     trace = {"traceEvents": events, "otherData": {"device": device, "caveat": _CAVEAT}}
     try:
-        with atomic_write(path) as file:
+        with write_result(path) as file:
             file.write(json.dumps(trace).encode())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
