@@ -292,6 +292,16 @@ def test_an_earlier_output_survives_a_failure_and_keeps_the_users_files(
     assert set(files_of(out)) == {*files_of(saved), "README.md"}
 
 
+def test_weights_that_the_user_put_in_are_kept_but_damaged_ones_are_replaced(llama, saved, out):
+    weights = shutil.copytree(saved, out) / "model.safetensors"
+    safetensors.numpy.save_file({"mine": np.ones(4)}, weights)
+    assert "model.safetensors is not as vkq wrote it" in refusal(llama, out, "--bits", 4)
+    assert "mine" in safetensors.numpy.load_file(weights)
+    weights.write_bytes((saved / weights.name).read_bytes()[:-100])
+    quantize(llama, out, "--bits", 4)
+    assert files_of(out) == files_of(saved)
+
+
 def test_only_files_that_vkq_wrote_are_replaced_or_deleted(llama, saved, out, tmp_path, caplog):
     shutil.copytree(saved, out)
     mine = {"chat_template.jinja": b"{{ messages[0].content }}", "special_tokens_map.json": b"{}"}

@@ -72,12 +72,20 @@ def own_files(folder: Path) -> set[str]:
     config = read_config(folder / CONFIG)
     checksums = config.section(_SECTION).section("checksums")
     present = {name for name in listed_files(config) if (folder / name).exists()}
-    # Nobody edits bit-planes, so weights with a wrong checksum are only damaged.
     return {
         name
         for name in present
-        if name == SINGLE_FILE or _checksum(folder, name, config) == checksums.text(name)
+        if (name == SINGLE_FILE and not _is_of_another_tool(folder / name))
+        or _checksum(folder, name, config) == checksums.text(name)
     }
+
+
+def _is_of_another_tool(weights: Path) -> bool:
+    """Nobody edits bit-planes, so vkq's weights with a wrong checksum are only damaged."""
+    try:
+        return "matrices" not in map_tensors(weights)[1]
+    except ModelError:
+        return False
 
 
 def open_saved(folder: Path, config: Config, fetch: Fetch | None) -> Checkpoint:
