@@ -176,6 +176,14 @@ def test_forgotten_turns_are_still_saved(model, tmp_path):
     assert contents(tmp_path / "all.json", "user") == list("abcdef")
 
 
+def test_a_very_long_conversation_is_loaded_and_its_newest_turns_are_kept(model, tmp_path):
+    turn = [{"role": "user", "content": "#" * 20}, {"role": "assistant", "content": "#" * 20}]
+    (tmp_path / "long.json").write_text(json.dumps(turn * 2000))
+    said = piped(model, "/load long.json", "a", options=["-c", "256"]).stderr
+    (length,) = map(int, re.findall(r"Prompt: (\d+)", said))
+    assert 256 - 3 - 100 < length <= 256 - 3
+
+
 def test_a_bad_file_loses_nothing(model, tmp_path):
     files = {"notes.txt": "mine", "list.json": '[{"role": "user"}]'}
     for name, text in files.items():
@@ -185,6 +193,7 @@ def test_a_bad_file_loses_nothing(model, tmp_path):
         "/save list.json": "not a saved conversation",
         "/save .": "not a saved conversation",
         "/save notes.txt/inside": "cannot write",
+        "/save a\0b": "null character",
         "/save": "name a file",
         "/load absent": "No such file",
         "/load notes.txt": "not JSON",

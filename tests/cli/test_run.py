@@ -82,6 +82,20 @@ def test_the_default_context_makes_room_for_the_prompt(model, parrot, monkeypatc
     assert "at most 40960" in refusal and "--context" not in refusal
 
 
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(model):
+    text = "a b " * 1_000_000
+    assert "over 81920 tokens" in run(model, "--file", "-", stdin=text, status=1).stderr
+    with vkq.load(model, backend="numpy", context=64) as loaded:
+        messages = [{"role": "user", "content": text}]
+        for call, prompt in (
+            (loaded.generate, text),
+            (loaded.generate, messages),
+            (loaded.chat, messages),
+        ):
+            with pytest.raises(vkq.Error, match="over 128 tokens"):
+                call(prompt)
+
+
 def test_thoughts_stay_out_of_the_result(model, parrot, tmp_path):
     thinker, said = copy_model(tmp_path / "thinker", THINKING), "<think>hm</think>four"
     result = run(thinker, said)

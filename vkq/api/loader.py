@@ -55,10 +55,13 @@ class Loader:
             raise ModelError("this model has no tokenizer.json, so it takes token ids, not text")
         return self._tokenizer
 
-    def encode(self, prompt: str | Messages, think: bool | str | None = None) -> list[int]:
+    def encode(
+        self, prompt: str | Messages, think: bool | str | None = None, limit: int | None = None
+    ) -> list[int]:
+        """A prompt that is far over `limit` tokens is refused before it is all tokenized."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        return Turn(self.tokenizer, prompt, ChatOptions(think)).ids
+            return self.tokenizer.encode(prompt, limit)
+        return Turn(self.tokenizer, prompt, ChatOptions(think), limit).ids
 
     def make_room(self, prompt_tokens: int) -> None:
         """Keeps a default context long enough for a prompt and its answer, if the model allows."""

@@ -142,12 +142,12 @@ class Model:
             return _contents(self._answer(prompt, options, stops, settings))
         if _is_conversation(prompt):
             # An answer is a text of its own, with no space to keep between it and the prompt.
-            ids = Turn(tokenizer, prompt, options).ids
+            ids = Turn(tokenizer, prompt, options, self.context).ids
             return self._start(ids, Answer(tokenizer, stops), None, settings)
         if think is not None or chat_template_kwargs:
             raise InputError("think and chat_template_kwargs need messages, not raw text")
         if isinstance(prompt, str):
-            ids = tokenizer.encode(prompt) if prompt else []
+            ids = tokenizer.encode(prompt, self.context) if prompt else []
         else:
             ids = checks.token_ids(prompt, self._engine.vocabulary)
         constraint = None if schema is None else json_constraint(tokenizer, schema)
@@ -201,7 +201,7 @@ class Model:
     def _answer(
         self, messages: Messages, options: ChatOptions, stops: list[str], settings: dict[str, Any]
     ) -> Generator[Reply, None, None]:
-        turn = Turn(self._loader.tokenizer, messages, options)
+        turn = Turn(self._loader.tokenizer, messages, options, self.context)
         answer, parser = turn.reader(stops)
         return _parsed(self._start(turn.ids, answer, turn.constraint(), settings), answer, parser)
 

@@ -27,6 +27,11 @@ def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def prompt_length(loader: "Loader", prompt: Prompt, think: bool | str | None) -> int:
+    """Refuses at once a prompt that is far too long for any context of this model."""
+    return len(loader.encode(prompt, think, loader.max_context))
+
+
 def check_length(length: int, loader: "Loader") -> None:
     """Refuses a prompt that the context cannot hold, and says which context would."""
     if length > loader.context:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -161,16 +162,30 @@ class _Chat:
 
     def _fitted(self, conversation: Conversation) -> Conversation:
         """The conversation, with as few of its oldest turns forgotten as leave room to answer."""
+        from vkq.text.tokenizer import PromptLengthError
+
         context, turns = self._model.context, conversation.turns
         room = min(self._generation["max_tokens"] or _ANSWER_ROOM, context // 4)
-        later = range(conversation.forgotten + 1, len(turns))
-        for first in [conversation.forgotten, *(i for i in later if turns[i]["role"] == "user")]:
-            conversation = replace(conversation, forgotten=first)
-            length = len(self._loader.encode(self._prompt(conversation), self._generation["think"]))
-            if length + room <= context:
-                break
-        answers.check_length(length, self._loader)
-        return conversation
+
+        def length(first: int) -> int:
+            prompt = self._prompt(replace(conversation, forgotten=first))
+            return answers.prompt_length(self._loader, prompt, self._generation["think"])
+
+        def fits(first: int) -> bool:
+            try:
+                return length(first) + room <= context
+            except PromptLengthError:
+                return False
+
+        if fits(conversation.forgotten):
+            return conversation
+        # A loaded conversation may have thousands of turns to forget. The last is always kept.
+        starts = [
+            i for i in range(conversation.forgotten, len(turns)) if turns[i]["role"] == "user"
+        ]
+        first = starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
+        answers.check_length(length(first), self._loader)
+        return replace(conversation, forgotten=first)
 
     def _prompt(self, conversation: Conversation) -> answers.Prompt:
         messages = (
@@ -190,4 +205,6 @@ class _Chat:
 
 def _path(name: str) -> Path:
     """The file that a user typed, or dropped on the terminal, which then adds quotes."""
+    if "\0" in name:
+        raise InputError("a file's name cannot hold a null character")
     return Path(os.path.expanduser(name.strip("'\"")))  # noqa: PTH111 (`Path` raises for ~unknown)

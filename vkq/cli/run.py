@@ -19,6 +19,7 @@ from vkq.cli.answers import (
     note_idle_think,
     note_statistics,
     opening,
+    prompt_length,
     stream,
 )
 from vkq.cli.loading import open_loader, start
@@ -85,7 +86,7 @@ def run(
             note("This model has no chat template, so it continues the prompt as raw text")
             request = text if system is None else f"{system}\n\n{text}"
         note_idle_think(loader, generation["think"])
-        length = len(loader.encode(request, generation["think"]))
+        length = prompt_length(loader, request, generation["think"])
         loader.make_room(length)
         check_length(length, loader)
         if schema:  # one that cannot be enforced is refused before the slow load

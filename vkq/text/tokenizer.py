@@ -30,7 +30,9 @@ class PromptLengthError(InputError):
     """A prompt that is far too long to be worth tokenizing."""
 
     def __init__(self, least: int) -> None:
-        super().__init__(f"the text has over {least} tokens: shorten it")
+        super().__init__(
+            f"the prompt has over {least} tokens, which the context cannot hold: shorten it"
+        )
         self.least = least
 
 
