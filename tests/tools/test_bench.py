@@ -151,6 +151,14 @@ def test_a_result_that_noise_swamps_is_marked(own, serial, noisy):
     assert result.speed_up_quartiles[0] <= result.speed_up <= result.speed_up_quartiles[1]
 
 
+@pytest.mark.parametrize("rounds", [2, 3, 4, 15])
+def test_a_plotted_point_lies_on_its_bar(rounds):
+    for own, serial in np.random.default_rng(rounds).lognormal(size=(50, 2, rounds)):
+        result = summarize("depth 2", 1, own, serial)
+        low, high = result.speed_up_quartiles
+        assert serial.min() / own.max() < low <= result.speed_up <= high < serial.max() / own.min()
+
+
 @pytest.mark.parametrize(("jitter", "warned"), [(0, False), (9, True)])
 def test_overlap_warns_of_noise(monkeypatch, jitter, warned):
     def measure(comparison, rounds):

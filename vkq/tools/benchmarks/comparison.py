@@ -36,8 +36,9 @@ class Result:
 def summarize(name: str, waves: int, own: np.ndarray, serial: np.ndarray) -> Result:
     """The result of a schedule, from its seconds and the serial order's in each round."""
     share = float(np.median(own) / np.median(serial))
-    low, high = np.percentile(own / serial, [25, 75]).tolist()
-    spread = high - low
+    spread = float(np.ptp(np.percentile(own / serial, [25, 75])))
+    # Only the quartiles of every time against every other are sure to hold the medians' ratio.
+    low, high = np.percentile(np.divide.outer(own, serial), [25, 75]).tolist()
     hides_gain = spread > max(abs(1 - share), _SMALL_SPREAD)
     noisy = len(own) < MIN_ROUNDS or hides_gain or spread > _LARGE_SPREAD * share
     return Result(
