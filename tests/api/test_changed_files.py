@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import vkq
 from environment import DATA
@@ -14,7 +15,9 @@ from matrices import relative_error
 from tiny_formats import write_case
 from tiny_models import write_llama
 from vkq.backends.numpy import runner
+from vkq.cli import main
 from vkq.models import open_checkpoint
+from vkq.quantize import comparison
 
 IDS = [5, 6, 7]
 SMALL = {"num_hidden_layers": 1, "tokenizer": False}
@@ -88,6 +91,21 @@ def test_a_file_that_is_cut_as_it_loads_is_named(folder, kind):
     file = path if path.is_file() else path / "model.safetensors"
     with pytest.raises(vkq.Error, match=f"{file.name} changed while"):
         vkq.load(path, backend="numpy", bits=4.5, progress=lambda *_: os.truncate(file, 0))
+
+
+@pytest.mark.parametrize("stage", ["differences", "divergence"])
+def test_a_file_that_changes_during_a_comparison_is_named(tmp_path, monkeypatch, stage):
+    first, second = (shutil.copytree(DATA / "saved-v1", tmp_path / name) for name in "ab")
+    work = getattr(comparison, stage)
+
+    def edit_and_work(*arguments):
+        edit_in_secret(second / "model.safetensors")
+        return work(*arguments)
+
+    monkeypatch.setattr(comparison, stage, edit_and_work)
+    line = ["compare", str(first), str(second), "--text", "-", "-c", "16", "--backend", "numpy"]
+    result = CliRunner().invoke(main, line, "#" * 20)
+    assert f"{second / 'model.safetensors'} changed while" in result.stderr and not result.stdout
 
 
 def test_a_file_that_is_replaced_as_it_loads_gives_the_old_answers(folder):

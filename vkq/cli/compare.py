@@ -55,9 +55,12 @@ def compare(
             raise InputError(f"a context of {context} is more than {limit}: use {limit} or less")
         size = min(512, limit) if context is None else context
         pieces = _split(text, size, chunks, [s.tokenizer for s in sources if s.tokenizer])
-    differences, scores = comparison.differences(*graphs), None
+    with sources[0].watched(), sources[1].watched():
+        differences, scores = comparison.differences(*graphs), None
     if pieces:
         with (
+            sources[0].watched(),
+            sources[1].watched(),
             closing(
                 open_backend(placement["backend"], placement["device"], placement["profile"])
             ) as backend,
@@ -67,7 +70,8 @@ def compare(
         ):
             note(f"Backend: {backend.name} on {backend.device}")
             ours, theirs = (comparison.scored_logits(engine, pieces) for engine in (first, second))
-            scores = comparison.divergence(ours, theirs, pieces, report)
+            checked = sources[0].watching(sources[1].watching(report))
+            scores = comparison.divergence(ours, theirs, pieces, checked)
     if as_json:
         print_json(
             {"tensors": list(map(asdict, differences)), **(asdict(scores) if scores else {})}
