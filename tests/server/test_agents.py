@@ -244,6 +244,9 @@ def test_messages_continue_an_answer_and_name_their_stop(claude, script):
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"enum": [str(n) for n in range(70_000)]}, "too large"),
+        ({"properties": {str(n): {} for n in range(1001)}}, "1000 keys"),
+        ({"prefixItems": [{}] * 10_001}, "10000 objects"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -132,6 +132,17 @@ def test_thoughts_cannot_end_the_answer_and_strings_may_spell_markers():
     assert wander(tokenizer, options, 0, "hm</think>\n") == Reply(f'"</think>{END}"', "hm")
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    def link(number):
+        inner = {"$ref": f"#/$defs/{number + 1}"} if number < 499 else {"type": "null"}
+        for _ in range(4):
+            inner = {"type": "object", "additionalProperties": inner}
+        return inner
+
+    schema = {"$ref": "#/$defs/0", "$defs": {str(number): link(number) for number in range(500)}}
+    assert wander(tokenizer_of("llama"), ChatOptions(schema=schema), 0, "{}") == Reply("{}")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("llama"), num_hidden_layers=1)

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +13,7 @@ import numpy as np
 from vkq.errors import InputError, ModelError
 from vkq.text.dialects import harmony
 from vkq.text.dialects.arguments import split_arguments
-from vkq.text.lark import Lark, quoted
+from vkq.text.lark import MAX_PARTS, Lark, quoted
 from vkq.text.reply import Json
 from vkq.text.syntax import Syntax
 from vkq.text.tokenizer import Tokenizer
@@ -21,10 +22,11 @@ from vkq.text.tools import Tools
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_GRAMMAR = 1 << 19  # characters. llguidance has limits of its own for what they expand to.
+# llguidance recurses through `$ref`s, at about 10 KB a level, and overflow ends the process.
+_STACK_BYTES = 20_000 * MAX_PARTS
 
 _vocabularies: "WeakKeyDictionary[Tokenizer, LLTokenizer]" = WeakKeyDictionary()
-_reading = threading.Lock()  # or each of the first requests would read the vocabulary
+_compiling = threading.Lock()
 
 
 class Constraint:
@@ -110,19 +112,25 @@ def _arguments(schema: Json) -> Json:
 
 
 def _compiled(tokenizer: Tokenizer, source: str) -> Constraint:
+    with _compiling, ThreadPoolExecutor(1) as thread:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            compiling = thread.submit(_compile, tokenizer, source)
+        finally:
+            threading.stack_size(usual)
+        return compiling.result()
+
+
+def _compile(tokenizer: Tokenizer, source: str) -> Constraint:
     from llguidance import LLMatcher, LLParserLimits
 
-    if len(source) > MAX_GRAMMAR:
-        raise InputError(f"the schema is too large: it is over {MAX_GRAMMAR} characters")
     limits = LLParserLimits(verbose_errors=False)
     # Reading the vocabulary takes a second or more, which a refusal should not wait for.
     if tokenizer not in _vocabularies:
         failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=limits)
         if failed:
             raise _unenforceable(messages[0])
-    with _reading:
-        vocabulary = _vocabulary(tokenizer)
-    matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+    matcher = LLMatcher(_vocabulary(tokenizer), source, log_level=0, limits=limits)
     constraint = Constraint(matcher)
     constraint.allowed([])  # raises for a schema that is not supported, or that nothing fits
     return constraint
@@ -130,7 +138,11 @@ def _compiled(tokenizer: Tokenizer, source: str) -> Constraint:
 
 def _unenforceable(report: str) -> InputError:
     """llguidance's report also quotes our grammar, and gives a place in it."""
-    cause = re.sub(r"^at \d+\(\d+\): ", "", report.strip().partition("\n")[0])
+    if "grammar.symbols.len()" in report:  # how llguidance says so
+        return InputError("the schema is too large: it expands to too many rules")
+    lines = report.strip().splitlines()
+    cause = re.sub(r"^at \d+\(\d+\): ", "", lines[0])
+    cause += next((line[6:] for line in lines if line.startswith("error:")), "")  # of a pattern
     return InputError(f"the schema cannot be enforced: {cause}")
 
 

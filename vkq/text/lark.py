@@ -13,6 +13,9 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separat
 # Otherwise llguidance tokenizes fixed text itself, and makes a special token of what spells one.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
+MAX_CHARACTERS = 1 << 19
+MAX_PARTS = 10_000  # objects and required names, in all of a grammar's schemas
+MAX_KEYS = 1000  # of one object: the time to compile its properties is quadratic
 
 
 class Lark:
@@ -22,6 +25,7 @@ class Lark:
         self._markers = markers
         self._tokens = {code: f"<[{token}]>" for token, code in markers.code_of_token.items()}
         self._rules: list[str] = []
+        self._characters = self._parts = 0
 
     def source(self, start: str) -> str:
         return "\n".join([_OPTIONS, f"start: {start}", *self._rules])
@@ -29,6 +33,9 @@ class Lark:
     def rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {expression}")
+        self._characters += len(expression)
+        if self._characters > MAX_CHARACTERS:
+            raise _too_large(f"{MAX_CHARACTERS} characters")
         return name
 
     def literal(self, text: str) -> str:
@@ -43,7 +50,9 @@ class Lark:
             written = json.dumps({**schema, "x-guidance": _ONE_LINE}, allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"the schema is not valid JSON: {error}") from None
-        return self.rule(f"%json {written}")
+        name = self.rule(f"%json {written}")
+        json.loads(written, object_hook=self._count)
+        return name
 
     def text(self) -> str:
         """Any text, with no marker's token."""
@@ -60,6 +69,8 @@ class Lark:
 
     def sequence(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
         """The items in order, with separators between. Each comes with whether it is required."""
+        if len(items) > MAX_KEYS:
+            raise _too_large(f"{MAX_KEYS} keys in one object")
         first = rest = '""'  # what is left of the list, before and after an item has been written
         for item, required in reversed(items):
             taken = self.rule(f"{item} {rest}")
@@ -68,7 +79,20 @@ class Lark:
             rest = self.rule(later) if required else self.one_of([later, rest])
         return first
 
+    def _count(self, part: dict[str, Any]) -> None:
+        required = part.get("required")
+        names = len(required) if isinstance(required, list) else 0
+        self._parts += 1 + names
+        if max(len(part), names) > MAX_KEYS:
+            raise _too_large(f"{MAX_KEYS} keys in one object")
+        if self._parts > MAX_PARTS:
+            raise _too_large(f"{MAX_PARTS} objects and required names")
+
+
+def _too_large(limit: str) -> InputError:
+    return InputError(f"the schema is too large: it has over {limit}")
+
 
 def quoted(text: str) -> str:
     """Exactly this text, in ordinary tokens."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -26,13 +26,20 @@ def split_arguments(schema: Json) -> list[Argument] | None:
         or not isinstance(required, list)
         or schema.get("additionalProperties", False) is not False
         or schema.keys() - _PLAIN_OBJECT - _ANNOTATIONS
-        or any(name not in list(properties) for name in required)
+        or not all(isinstance(name, str) and name in properties for name in required)
         or not all(re.fullmatch(NAME, k) and isinstance(v, dict) for k, v in properties.items())
-        or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema, default=str))
+        or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', _written(schema))
     ):
         return None
     shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    return [Argument(name, own | shared, name in required) for name, own in properties.items()]
+    return [
+        Argument(name, own | shared if '"$ref"' in _written(own) else own, name in required)
+        for name, own in properties.items()
+    ]
+
+
+def _written(schema: Json) -> str:
+    return json.dumps(schema, default=str)
 
 
 def is_any_string(schema: Any) -> bool:
