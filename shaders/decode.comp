@@ -4,10 +4,14 @@
 
 void main() {
     uint pair = gl_WorkGroupID.x * PAIRS + THREAD % PAIRS, slice = THREAD / PAIRS;
+    if (EXPERT_ROWS > 0) {
+        if (FIRST_TOKEN >= step.count || !choose_expert(FIRST_TOKEN)) return;
+        choose_input(step.row[FIRST_TOKEN].token);
+    }
     request_operands(pair);
     take_input();
     EpilogueInputs operands;
-    if (slice < TOKENS) operands = load_epilogue_inputs(slice, pair);
+    if (slice < TOKENS) operands = load_epilogue_inputs(FIRST_TOKEN + slice, pair);
     multiply_pair(pair);
     for (uint token = slice; token < TOKENS; token += SLICES) {
         if (TOKENS > SLICES) operands = load_epilogue_inputs(token, pair);

@@ -29,7 +29,7 @@ uvec2 act_scale(uint token, uint block, uint group) { return tile_act_scales[in_
 
 void main() {
     uint first = gl_WorkGroupID.y * TILE_TOKENS, count = step.count;
-    if (first >= count) return;
+    if (first >= count || !choose_expert(first)) return;
     uint pair = gl_WorkGroupID.x * PAIRS + THREAD % ACROSS;
 
     UNROLLED(token, TOKENS) UNROLLED(side, SIDES) sums[token][side] = 0;

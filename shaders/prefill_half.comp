@@ -114,7 +114,7 @@ void main() {
     first_token = gl_WorkGroupID.x * TOKENS;
     first_pair = gl_WorkGroupID.y * PAIRS;
     token_count = step.count;
-    if (first_token >= token_count) return;
+    if (first_token >= token_count || !choose_expert(first_token)) return;
 
     UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) sums[m][n] = Floats(0.0);
     load_weights(0);

@@ -151,7 +151,7 @@ void main() {
     first_token = gl_WorkGroupID.y * TOKENS;
     first_pair = gl_WorkGroupID.x * PAIRS;
     token_count = step.count;
-    if (first_token >= token_count) return;
+    if (first_token >= token_count || !choose_expert(first_token)) return;
 
     UNROLLED(m, TOKEN_UNITS) UNROLLED(n, ROW_UNITS) {
         float_sums[m][n] = Floats(0.0);

@@ -74,6 +74,7 @@ void store_halves(uint token, float largest, float factor) {
 void main() {
     uint token = gl_WorkGroupID.y;
     if (token >= step.count) return;
+    if (CHOICES_PER_INPUT > 0) choose_input(step.row[token].token);
     vec4 x[4];
 
     // What depends on the whole token, every workgroup works out for itself.

@@ -51,5 +51,8 @@ struct Row {
     uint slot;  // page * PAGE + position % PAGE
 };
 
+// In a table of experts' rows, `token` counts all tokens' choices, and `sequence` is the expert.
+const uint NO_CHOICE = 0xffffffffu;  // such a row fills up a tile
+
 // A step is recorded for a fixed number of rows, of which the first `count` are live.
 #define STEP_BLOCK Step { uint count; uint unused[3]; Row row[]; } step

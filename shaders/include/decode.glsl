@@ -20,6 +20,9 @@ layout(constant_id = 4) const uint AHEAD = 1;  // blocks that a thread has in fl
 const uint SLICES = THREADS / PAIRS;
 const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES);
 
+// For experts, TOKENS is 1, and each row of the table has its own workgroups.
+#define FIRST_TOKEN (EXPERT_ROWS > 0 ? gl_WorkGroupID.y : 0)
+
 shared ivec2 partial[TOKENS * THREADS];
 
 #ifdef SUBGROUPS
@@ -28,14 +31,15 @@ shared ivec2 partial[TOKENS * THREADS];
 #include "prepared.glsl"
 
 uvec4 activation(uint token, uint block, uint index) {
-    return prepared.data[(token * BLOCKS + block) * VECTORS + index];
+    return prepared.data[((FIRST_TOKEN + token) * BLOCKS + block) * VECTORS + index];
 }
 uint activation_word(uint token, uint block, uint index) {
-    return prepared.data[(token * BLOCKS + block) * VECTORS + index / 4][index % 4];
+    return prepared.data[((FIRST_TOKEN + token) * BLOCKS + block) * VECTORS + index / 4][index % 4];
 }
 uvec2 act_scale(uint token, uint block, uint group) {
-    return act_scales.data[(token * BLOCKS + block) * GROUPS + group];
+    return act_scales.data[((FIRST_TOKEN + token) * BLOCKS + block) * GROUPS + group];
 }
+void choose_input(uint choice) {}
 void request_input(uint token, uint pass) {}
 void take_input() {
     if (SHARED_GRID > 0) barrier();

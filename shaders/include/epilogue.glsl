@@ -10,6 +10,8 @@ layout(constant_id = 33) const bool BIAS = false;
 layout(constant_id = 34) const bool EXACT = false;  // sums are int32, carried in a float's bits
 layout(constant_id = 35) const uint QUERY_HEADS = 1;
 layout(constant_id = 36) const uint KV_HEADS = 1;
+// If not 0, the matrix stacks experts of so many rows, and `step` is a table of their choices.
+layout(constant_id = 76) const uint EXPERT_ROWS = 0;
 
 layout(binding = 3) writeonly buffer Result { uint data[]; } result;
 layout(binding = 4) readonly buffer Operand { float data[]; } operand;  // residual, gate or angles
@@ -23,15 +25,27 @@ int add_sums(int a, int b) {
 
 uint pair_row(uint pair, uint side) { return (pair / PAIR_GAP * 2 + side) * PAIR_GAP + pair % PAIR_GAP; }
 
+#define OWN_ROWS (EXPERT_ROWS > 0 ? EXPERT_ROWS : push.rows)
+#define FIRST_OUTPUT (EXPERT_ROWS > 0 ? 0 : push.first_row)
+
+uint expert_row = 0;  // the first of this workgroup's expert, in this shard
+
+// Takes the expert of this row of the table. Returns false if that lies in another shard.
+bool choose_expert(uint token) {
+    if (EXPERT_ROWS == 0) return true;
+    expert_row = step.row[token].sequence * EXPERT_ROWS - push.first_row;
+    return expert_row < push.rows;
+}
+
 // Threads past the end of the matrix compute its last row, and store nothing.
-uint row_to_load(uint pair, uint side) { return min(pair_row(pair, side), push.rows - 1); }
+uint row_to_load(uint pair, uint side) { return (EXPERT_ROWS > 0 ? expert_row : 0) + min(pair_row(pair, side), OWN_ROWS - 1); }
 
 // What `apply_epilogue` reads. Decode kernels fetch it before the product, to hide its latency.
 struct EpilogueInputs {
     bool live;
     vec2 operand;
     vec2 bias;
-    uint slot;
+    uint slot;  // in the cache; or for an expert, the choice
 };
 
 EpilogueInputs load_epilogue_inputs(uint token, uint pair) {
@@ -47,6 +61,7 @@ EpilogueInputs load_epilogue_inputs(uint token, uint pair) {
         }
     }
     if (EPILOGUE == ROPE_STORE) operands.slot = step.row[token].slot;
+    if (EXPERT_ROWS > 0) operands.slot = step.row[token].token;
     return operands;
 }
 
@@ -72,19 +87,20 @@ void rope_and_store(uint token, uint pair, vec2 y, EpilogueInputs operands) {
 }
 
 void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInputs operands) {
-    if (!operands.live || pair_row(pair, 0) >= push.rows) return;
+    if (!operands.live || pair_row(pair, 0) >= OWN_ROWS) return;
+    if (EXPERT_ROWS > 0 && operands.slot == NO_CHOICE) return;
     vec2 y = intBitsToFloat(sums) * factor + operands.bias;
-    uint at = token * push.out_stride;
+    uint at = (EXPERT_ROWS > 0 ? operands.slot : token) * push.out_stride;
     if (EPILOGUE == ROPE_STORE) {
         rope_and_store(token, pair, y, operands);
     } else if (EPILOGUE == GATE_PAIRS) {
-        result.data[at + push.first_row / 2 + pair] = floatBitsToUint(activate(y.x) * y.y);
+        result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(activate(y.x) * y.y);
     } else {
-        UNROLLED(side, 2) if (pair_row(pair, side) < push.rows) {
+        UNROLLED(side, 2) if (pair_row(pair, side) < OWN_ROWS) {
             if (EPILOGUE == ADD) y[side] += operands.operand[side];
             if (EPILOGUE == ACTIVATE) y[side] = activate(y[side]);
             if (EPILOGUE == GATE) y[side] *= activate(operands.operand[side]);
-            result.data[at + push.first_row + pair_row(pair, side)] =
+            result.data[at + FIRST_OUTPUT + pair_row(pair, side)] =
                 EXACT ? uint(sums[side]) : floatBitsToUint(y[side]);
         }
     }

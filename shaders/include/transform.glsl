@@ -14,6 +14,12 @@ layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all b
 // If not 0, the input is merged as it is read, from three parts this many vec4s apart: see merge.comp.
 layout(constant_id = 49) const uint UNMERGED = 0;
 
+// If not 0, a workgroup has one row of a table of experts, and so many choices share an input.
+layout(constant_id = 77) const uint CHOICES_PER_INPUT = 0;
+uint chosen_input;
+
+void choose_input(uint choice) { chosen_input = choice == NO_CHOICE ? 0 : choice / max(CHOICES_PER_INPUT, 1); }
+
 layout(binding = 1) readonly buffer Source { vec4 data[]; } source;
 // The gains, the permutation and a LayerNorm's bias, each padded to whole blocks.
 layout(binding = 2) readonly buffer Transform { uvec4 data[]; } transform;
@@ -30,7 +36,7 @@ vec4 source_at(uint at) {
 }
 
 vec4 load_quad(uint token, uint quad) {
-    uint first = token * CEIL_DIV(INPUTS, 4);
+    uint first = (CHOICES_PER_INPUT > 0 ? chosen_input : token) * CEIL_DIV(INPUTS, 4);
     vec4 x;
     if (PERMUTE) {
         uvec4 from = transform.data[BLOCKS * WIDTH / 4 + quad];

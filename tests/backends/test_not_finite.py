@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from every_format import linear, norm, projection, rotary
-from op_cases import convolve, gated_delta, hadamard
+from op_cases import convolve, gated_delta, hadamard, mixture
 from vkq.backends import open_backend
 from vkq.backends.base import CacheShape, Step
 from vkq.graph import functions, ops, reference
@@ -67,6 +67,7 @@ CASES = {
     "sigmoid": (lambda rng, x, f: plant(x, f).activate("sigmoid"), []),
     "hadamard": (lambda rng, x, f: hadamard(rng, norm(rng, plant(x, f)), 16), PAST_SQUARES),
     "convolution": (lambda rng, x, f: convolve(rng, plant(x, f), 3), []),
+    "router": (lambda rng, x, f: mixture(rng, x, plant(x, f), 2, "float16", 32), []),
     "delta keys": (partial(delta_rule, planted=0), PAST_SQUARES),
     "delta b": (partial(delta_rule, planted=1), []),
     "delta a": (partial(delta_rule, planted=2), []),

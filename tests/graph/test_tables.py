@@ -25,7 +25,7 @@ def op_types(module):
     return {c for c in classes if issubclass(c, ops.Op) and c.__module__ == module.__name__}
 
 
-PRIMITIVE, FUSED = op_types(ops) - {ops.Op, ops.Recurrent}, op_types(fused)
+PRIMITIVE, FUSED = op_types(ops) - {ops.Op, ops.Recurrent, ops.Linear}, op_types(fused)
 GRAPHS = [graph_of(name) for name in CASES]
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -34,11 +35,16 @@ _FAMILIES = {
     "gemma4_text": "gemma4",
     "olmo3": "olmo2",
     "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_moe": "qwen3moe",
+    "lfm2_moe": "lfm2moe",
+    "mixtral": "llama",
 }
-_PAIRED_ROPE = "llama", "mistral3", "granite", "smollm3"
+_PAIRED_ROPE = "llama", "mistral3", "granite", "granitemoe", "smollm3"
 _NAMES = {"gpt2": "GPT2", "gemma2": "GEMMA2", "gemma3_text": "GEMMA3", "phi3": "PHI3"}
 _NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2", "qwen3_5_text": "QWEN35", "lfm2": "LFM2"}
 _NAMES |= {"gemma4_text": "GEMMA4"}
+_NAMES |= {"qwen3_5_moe_text": "QWEN35MOE", "lfm2_moe": "LFM2MOE"}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _name_map = cache(gguf.get_tensor_name_map)
 
@@ -102,6 +108,9 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     tensors = _gemma4_tensors(oracle) if family == "gemma4" else _longrope_tensors(config)
     for name, parameter in oracle.named_parameters():
         weights = parameter.detach().numpy()
+        if re.search(r"\.(experts|gate|router|shared_expert_gate)\.", name):
+            tensors |= _expert_tensors(name, weights, kind)
+            continue
         if ".linear_attn." in name:
             tensors |= _delta_net_tensor(name, weights, config, kind)
             continue
@@ -127,7 +136,24 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
             own = own[name.split(".")[2]] if isinstance(own, dict) else own
             tensors[name] = encode(weights[order], own)
         weights[order] = tensors[name].weights
+    for name, buffer in oracle.named_buffers():
+        if name.endswith("expert_bias"):
+            tensors[f"blk.{name.split('.')[2]}.exp_probs_b.bias"] = encode(buffer.numpy(), "F32")
     return Converted(metadata, tensors, oracle)
+
+
+def _expert_tensors(name, weights, kind):
+    start = f"blk.{name.split('.')[2]}.ffn"
+    if "shared_expert_gate" in name:
+        return {f"{start}_gate_inp_shexp.weight": encode(weights[0], "F32")}
+    if ".experts." not in name:
+        return {f"{start}_gate_inp.weight": encode(weights, "F32")}
+    parts, tensors = name.split(".")[-1].removesuffix("_proj").split("_"), {}
+    for part, own in zip(parts, np.split(weights, len(parts), 1), strict=True):
+        stored = encode(own.reshape(-1, own.shape[2]), kind)
+        own[:] = stored.weights.reshape(own.shape)
+        tensors[f"{start}_{part}_exps.weight"] = stored._replace(weights=own)
+    return tensors
 
 
 def tiled_heads(config, size):
@@ -185,6 +211,7 @@ def _settings(config):
         "attention.sliding_window": getattr(config, "sliding_window", None),
         **_rope_settings(config.rope_parameters),
         **_own_settings(config),
+        **_expert_settings(config),
     }
 
 
@@ -215,6 +242,23 @@ def _gemma4_tensors(oracle):
     for index, layer in enumerate(oracle.model.layers):
         tensors[f"blk.{index}.layer_output_scale.weight"] = layer.layer_scalar.numpy()
     return {name: encode(tensor, "F32") for name, tensor in tensors.items()}
+
+
+def _expert_settings(config):
+    if not hasattr(config, "num_experts_per_tok"):
+        return {}
+    settings = {
+        "expert_count": getattr(config, "num_local_experts", None) or config.num_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
+        "expert_shared_feed_forward_length": getattr(
+            config, "shared_expert_intermediate_size", None
+        ),
+    }
+    if config.model_type == "lfm2_moe":
+        settings |= {"leading_dense_block_count": config.num_dense_layers, "expert_gating_func": 2}
+        settings["feed_forward_length"] = config.intermediate_size
+    return settings
 
 
 def _rope_settings(parameters):
@@ -250,7 +294,7 @@ def _own_settings(config):
                 "rope.scaling.yarn_log_multiplier": rope["mscale_all_dim"],
                 "attention.temperature_scale": rope["llama_4_scaling_beta"],
             }
-        case "granite":
+        case "granite" | "granitemoe":
             return {
                 "attention.scale": config.attention_multiplier,
                 "embedding_scale": config.embedding_multiplier,
@@ -259,7 +303,7 @@ def _own_settings(config):
             }
         case "smollm3":
             return {"attention.rope_pattern": [bool(flag) for flag in config.no_rope_layers]}
-        case "qwen3_5_text":
+        case "qwen3_5_text" | "qwen3_5_moe_text":
             return {
                 "ssm.conv_kernel": config.linear_conv_kernel_dim,
                 "ssm.state_size": config.linear_key_head_dim,
@@ -270,7 +314,7 @@ def _own_settings(config):
                 "rope.dimension_count": int(rope["partial_rotary_factor"] * config.head_dim),
                 "rope.dimension_sections": [11, 11, 10, 0],
             }
-        case "lfm2":
+        case "lfm2" | "lfm2_moe":
             heads = [config.num_key_value_heads * (kind != "conv") for kind in config.layer_types]
             return {
                 "attention.head_count_kv": heads,

@@ -170,3 +170,33 @@ def short_convolutions(rng, x):
 @case(width=192, tolerance=1e-4)
 def delta_rule(rng, x):
     return delta_layer(rng, x, DeltaHeads(2, 6, 16, 32))
+
+
+def mixture(rng, x, scores, used, mode, inner=96, bias=False, route=None, **settings):
+    routing = scores.route(used, **route or {})
+
+    def by_expert(h, rows, inputs):
+        layer = projection(rng, scores.width * rows, inputs, mode, bias=bias, **settings)
+        return routing.matmul(h, layer, shared_input=inputs == h.width)
+
+    gate, up = (by_expert(x, inner, x.width) for _ in range(2))
+    return routing.combine(by_expert(gate.activate("silu") * up, x.width, inner))
+
+
+@case(width=64, tolerance=3e-3)
+def experts(rng, x):
+    """Every token chooses the first expert, and none the last."""
+    scores = rng.normal(size=(CONTEXT, 5)).astype(np.float32) + np.float32([9, 0, 0, 0, -9])
+    scores = x.builder.embed_position(scores) * 0.2
+    return x + mixture(rng, norm(rng, x), scores, 3, "float16", 32, True, {"normalize": False})
+
+
+def low_bit_experts(inner=64, **settings):
+    """Every token chooses the first expert, more than a tile of them, and none the last."""
+    rng, g = np.random.default_rng(0), Builder()
+    x = g.embed(projection(rng, TOKENS, 128, "float16"), 128)
+    for _ in g.layers(1):
+        scores = g.embed_position(rng.normal(size=(64, 7)).astype(np.float32))
+        route = {"sigmoid_bias": np.float32([2, 0, 0, 0, 0, 0, -2]), "scale": rng.uniform(1, 2, 7)}
+        x = mixture(rng, norm(rng, x), scores, 3, inner=inner, route=route, **settings)
+    return g.graph(x * -1.0, 64)

@@ -81,6 +81,17 @@ ARCHITECTURES = {
         }
     },
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64}
+MIXTURES = {
+    "mixtral": _LOCAL_EXPERTS,
+    "granitemoe": ARCHITECTURES["granite"] | _LOCAL_EXPERTS,
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_5_moe_text": ARCHITECTURES["qwen3_5_text"]
+    | _EXPERTS
+    | {"shared_expert_intermediate_size": 96},
+    "lfm2_moe": _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+}
 
 
 def write_llama(folder, **settings) -> Path:
@@ -104,7 +115,9 @@ def write_model(
     }
     if model_type != "gpt2":
         settings |= {"num_key_value_heads": 2, "intermediate_size": 192}
-    settings |= deepcopy(ARCHITECTURES[model_type] | config_overrides)  # transformers edits them
+    settings |= deepcopy(
+        (ARCHITECTURES | MIXTURES)[model_type] | config_overrides
+    )  # they get edited
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     # With the default initialization attention is nearly uniform, and a wrong RoPE goes unseen.
     random = torch.Generator().manual_seed(seed)
@@ -124,8 +137,10 @@ def write_model(
             elif weight.ndim == 1:
                 weight.normal_(0, 0.3, generator=random)
             else:
-                weight.normal_(0, 1.3 * weight[0].numel() ** -0.5, generator=random)
+                weight.normal_(0, 1.3 * weight.shape[-1] ** -0.5, generator=random)
         for name, buffer in model.named_buffers():
+            if name.endswith("expert_bias"):
+                buffer.normal_(0, 0.2, generator=random)
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.3, 0.9, generator=random)
     model.to(getattr(torch, dtype)).save_pretrained(

@@ -34,7 +34,7 @@ def require_finite_weights(projections: Iterable[Projection]) -> None:
                 continue
             matrix = matrix.first_row()  # this runs its scan, which checks the other rows
         floats = (
-            [matrix.data] if isinstance(matrix, DenseMatrix) else [matrix.scales, matrix.offsets]
+            matrix.arrays if isinstance(matrix, DenseMatrix) else [matrix.scales, matrix.offsets]
         )
         for array in floats:
             if array is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vkq.dispatch.steps import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.errors import DeviceMemoryError
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Binary, Embed, Rope
+from vkq.graph.ops import Binary, Embed, Linear, Rope
 from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection, stored_bytes
@@ -35,7 +35,7 @@ class Footprint:
 def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     layers, slots = list(graph.block_projections()), shape.pages * PAGE
     hidden = graph.hidden.width
-    widest = max((projection.rows for projection, _ in layers), default=0)
+    widest = max((op.out.width for op in graph.body.find(Linear)), default=0)
     rope_tables = {op.rotary: 4 * op.head_size * shape.context for op in graph.body.find(Rope)}
     per_slot = sum(cache.kv_heads * cache.head_bytes(shape.bits) for cache in graph.caches)
     # The widest activation, as floats and as bytes, and a few as wide as the residual. The gaps

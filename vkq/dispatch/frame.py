@@ -19,6 +19,8 @@ class Frame:
     ) -> None:
         self.tokens, self.attention = tokens, attention
         self._places = dict(places)
+        # For a `Route`'s output and a size of tile, the table of choices: see dispatch/experts.py.
+        self.choice_tables: dict[tuple[Value, int], Range] = {}
 
     @classmethod
     def stride(cls, value: Value) -> int:

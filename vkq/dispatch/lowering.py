@@ -19,7 +19,7 @@ from vkq.dispatch.tasks import Memory, Range, Task
 from vkq.dispatch.waves import Wave
 from vkq.graph.fused import FusedHadamard, RopeAndStore, factor_of
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Attention, Hadamard, Norm, Op, Rotary, Value
+from vkq.graph.ops import Attention, Hadamard, Norm, Op, Rotary, Route, Value
 from vkq.graph.state import PAGE, CacheShape
 from vkq.graph.table import OpTable
 
@@ -137,6 +137,9 @@ class Lowering(ABC, Generic[F]):
         norm = op.norm if isinstance(op, FusedHadamard) else None
         factors = op.signs * (norm.gain if norm else 1) * op.block**-0.5
         return self._once(op, lambda: [a for a in (factors, op.order) if a is not None])
+
+    def route_table(self, op: Route) -> Range:
+        return self._once(op, lambda: [op.bias, op.scales])
 
     def position_table(self, table: np.ndarray) -> Range:
         return self._once(id(table), lambda: [table[: self.shape.context]])

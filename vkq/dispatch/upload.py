@@ -121,7 +121,7 @@ def _row_ranges(
 
 def upload_transform(op: FusedMatmul, form: Format, memory: Memory) -> Range | None:
     """Uploads the norm's gain and the smoothing as one vector, in the order of the columns."""
-    norm, transform, inputs = op.norm, op.projections[0].transform, op.source.width
+    norm, transform, inputs = op.norm, op.projections[0].transform, op.input_width
     if norm is None and transform.smoothing is None and transform.permutation is None:
         return None
     order = np.arange(inputs) if transform.permutation is None else transform.permutation

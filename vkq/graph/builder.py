@@ -1,7 +1,7 @@
 """The calls that a model makes to describe its forward pass. Each adds an op to the graph."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +12,19 @@ from vkq.graph.ops import (
     Attention,
     Binary,
     BinaryFunction,
+    Combine,
     DeltaHeads,
     Embed,
     EmbedPosition,
+    ExpertMatmul,
+    Experts,
     GatedDelta,
     Matmul,
     Norm,
     Op,
     Rope,
     Rotary,
+    Route,
     ShortConv,
     Slice,
     StoreKV,
@@ -162,6 +166,22 @@ class Tensor:
         op = Attention(inputs, Value(self.width), cache, scale, cache.window, cap, sinks)
         return self.builder.add(op)
 
+    def route(
+        self,
+        used: int,
+        *,
+        normalize: bool = True,
+        scale: float | np.ndarray = 1.0,
+        sigmoid_bias: np.ndarray | None = None,
+    ) -> "Routing":
+        """Chooses experts by these scores: by their softmax, or by their sigmoid plus a bias."""
+        experts, zeros = Experts(self.width, used), np.zeros(self.width, np.float32)
+        scales = (zeros + scale).astype(np.float32)
+        op = Route((self.value,), Value(2 * used), experts, "softmax", normalize, scales, zeros)
+        if sigmoid_bias is not None:
+            op = replace(op, gating="sigmoid", bias=sigmoid_bias)
+        return Routing(self.builder.add(op), experts)
+
     def convolve(self, taps: np.ndarray) -> "Tensor":
         return self._then(ShortConv, RecurrentState(taps.size), taps)
 
@@ -186,3 +206,20 @@ class Tensor:
     def _require_heads(self, size: int) -> None:
         if self.width % size:
             raise ValueError(f"a width of {self.width} is not a multiple of {size}")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's choice of experts."""
+
+    choices: Tensor
+    experts: Experts
+
+    def matmul(self, x: Tensor, projection: Projection, *, shared_input: bool) -> Tensor:
+        out = Value(projection.rows // self.experts.count * self.experts.used)
+        inputs = x.value, self.choices.value
+        return x.builder.add(ExpertMatmul(inputs, out, projection, self.experts, shared_input))
+
+    def combine(self, x: Tensor) -> Tensor:
+        out = Value(x.width // self.experts.used)
+        return x.builder.add(Combine((x.value, self.choices.value), out))

@@ -7,7 +7,10 @@ import numpy as np
 
 from vkq.graph.ops import (
     Activation,
+    Combine,
     Embed,
+    ExpertMatmul,
+    Experts,
     GatedDelta,
     Hadamard,
     Matmul,
@@ -108,6 +111,49 @@ class FusedMatmul(Op):
     @property
     def rows(self) -> int:
         return sum(projection.rows for projection in self.projections)
+
+    @property
+    def input_width(self) -> int:
+        return self.source.width
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedExperts(FusedMatmul):
+    """As an `ExpertMatmul`, with a norm, and a `Store` or a `GatePair`. It has no operand."""
+
+    experts: Experts
+    shared_input: bool
+
+    @staticmethod
+    def plain(op: ExpertMatmul) -> "FusedExperts":
+        fields = op.inputs, op.out, (op.projection,)
+        return FusedExperts(*fields, experts=op.experts, shared_input=op.shared_input)
+
+    @property
+    def operand(self) -> None:
+        return None
+
+    @property
+    def choices(self) -> Value:
+        return self.inputs[1]
+
+    @property
+    def expert_rows(self) -> int:
+        return sum(projection.rows for projection in self.projections) // self.experts.count
+
+    @property
+    def rows(self) -> int:
+        """Counts those that one token multiplies."""
+        return self.expert_rows * self.experts.used
+
+    @property
+    def input_width(self) -> int:
+        return self.source.width // (1 if self.shared_input else self.experts.used)
+
+
+@dataclass(frozen=True, eq=False)
+class FusedCombine(Combine):
+    """out = the third input + the weighted sum."""
 
 
 @dataclass(frozen=True, eq=False)

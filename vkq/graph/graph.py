@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import TypeVar
 
 from vkq.errors import ModelError
-from vkq.graph.ops import Attention, Embed, Matmul, Op, Recurrent, Value
+from vkq.graph.ops import Attention, Embed, Linear, Matmul, Op, Recurrent, Value
 from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
-InputGroup = tuple[Matmul, ...]  # matmuls that read one value
+InputGroup = tuple[Linear, ...]  # matmuls that read one value
 T = TypeVar("T", bound=Op)
 
 
@@ -65,8 +65,9 @@ class Block:
 
     @property
     def input_groups(self) -> list[InputGroup]:
-        groups: dict[Value, list[Matmul]] = {}
-        for op in self.find(Matmul):
+        """The matmuls that may be quantized."""
+        groups: dict[Value, list[Linear]] = {}
+        for op in (op for op in self.find(Linear) if not op.projection.keeps_floats):
             groups.setdefault(op.inputs[0], []).append(op)
         return [tuple(group) for group in groups.values()]
 
@@ -110,7 +111,7 @@ class Graph:
 
     def block_projections(self) -> Iterator[tuple[Projection, int]]:
         """The layers' projections, each with the width of its input."""
-        return ((op.projection, op.inputs[0].width) for op in self.body.find(Matmul))
+        return ((op.projection, op.input_width) for op in self.body.find(Linear))
 
     def vocabulary_projections(self) -> list[Projection]:
         """The embedding's and the head's projections: one entry if they are tied."""
@@ -129,6 +130,6 @@ class Graph:
         def visit(op: Op) -> Op:
             if isinstance(op, Embed):
                 return replace(op, table=changed[op.table])
-            return replace(op, projection=changed[op.projection]) if isinstance(op, Matmul) else op
+            return replace(op, projection=changed[op.projection]) if isinstance(op, Linear) else op
 
         return self.map_blocks(lambda block: Block(tuple(map(visit, block.ops))))

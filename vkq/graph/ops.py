@@ -12,6 +12,7 @@ Activation = Literal["silu", "relu2", "gelu_tanh", "sigmoid"]
 UnaryFunction = Literal[Activation, "scale", "soft_cap"]
 BinaryFunction = Literal["add", "subtract", "multiply"]
 
+MAX_EXPERTS, MAX_USED_EXPERTS = 1024, 64
 HADAMARD_BLOCKS = tuple(2**n for n in range(4, 11))
 
 
@@ -45,10 +46,59 @@ class EmbedPosition(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Matmul(Op):
-    """Multiplies by one matrix, with its input transform and its bias."""
+class Linear(Op):
+    """An op that multiplies by a projection."""
 
     projection: Projection
+
+    @property
+    def input_width(self) -> int:
+        return self.inputs[0].width
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Linear):
+    """Multiplies by one matrix, with its input transform and its bias."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    used: int  # by each token
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Op):
+    """Chooses each token's experts by their scores. The output is their ids, then their weights.
+
+    The weights are a softmax or a sigmoid of the scores. Of equal scores, the lower id wins.
+    """
+
+    experts: Experts
+    gating: Literal["softmax", "sigmoid"]
+    normalize: bool  # whether the chosen weights are made to sum to 1
+    scales: np.ndarray  # float32 [experts], which then multiply them
+    bias: np.ndarray  # float32 [experts]. Added to a sigmoid, it sways the choice but no weight.
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertMatmul(Linear):
+    """Multiplies by the matrix of each expert that the second input, a `Route`, chose.
+
+    The projection stacks all experts' rows. The output has a part for each choice, side by side.
+    """
+
+    experts: Experts
+    shared_input: bool  # or else the input has a part for each choice too
+
+    @property
+    def input_width(self) -> int:
+        return self.inputs[0].width // (1 if self.shared_input else self.experts.used)
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Op):
+    """Sums the parts of the first input, by the weights of the second, a `Route`."""
 
 
 @dataclass(frozen=True, eq=False)

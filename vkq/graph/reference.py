@@ -5,17 +5,20 @@ Fused ops have no entry, so a comparison with the reference also checks fusion.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from vkq.graph import functions, gradients, recurrence
+from vkq.errors import UnsupportedOpError
+from vkq.graph import experts, functions, gradients, recurrence
 from vkq.graph.graph import Block
 from vkq.graph.ops import (
     Attention,
     Binary,
+    Combine,
     Embed,
     EmbedPosition,
+    ExpertMatmul,
     GatedDelta,
     Hadamard,
     Matmul,
@@ -23,6 +26,7 @@ from vkq.graph.ops import (
     Op,
     Recurrent,
     Rope,
+    Route,
     ShortConv,
     Slice,
     StoreKV,
@@ -78,9 +82,13 @@ class Backward(NamedTuple):
     transposed: Transposed
 
 
+def _no_gradient(op: Op, *rest: object) -> NoReturn:
+    raise UnsupportedOpError(f"the reference has no gradient for {type(op).__name__}")
+
+
 class Meaning(NamedTuple):
     forward: Callable[..., np.ndarray]  # (op, context, *inputs) to the output
-    backward: Callable[..., Any]  # (op, backward, *inputs) to a gradient for each input
+    backward: Callable[..., Any] = _no_gradient  # (op, backward, *inputs) to each gradient
 
 
 MEANINGS = OpTable(
@@ -130,6 +138,11 @@ MEANINGS = OpTable(
             lambda op, c, *inputs: c.recur(op, recurrence.gated_delta, *inputs),
             lambda op, b, *inputs: recurrence.through_gated_delta(op, b.gradient, *inputs),
         ),
+        Route: Meaning(lambda op, c, x: experts.route(op, x)),
+        ExpertMatmul: Meaning(
+            lambda op, c, x, choices: experts.multiply(op, c.weights, x, choices)
+        ),
+        Combine: Meaning(lambda op, c, x, choices: experts.combine(x, choices)),
         StoreKV: Meaning(
             lambda op, c, x: c.store(op, x),
             lambda op, b, x: [b.gradient],

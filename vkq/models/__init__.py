@@ -19,10 +19,12 @@ from vkq.models import (
     llama,
     ministral3,
     mistral,
+    mixtral,
     olmo,
     phi3,
     qwen,
     qwen3_5,
+    qwen3_5_moe,
     smollm3,
 )
 from vkq.models.family import Family
@@ -35,9 +37,11 @@ __all__ = ["build_graph", "open_checkpoint"]
 _FAMILIES: tuple[Family, ...] = (
     llama.FAMILY,
     mistral.FAMILY,
+    mixtral.FAMILY,
     ministral3.FAMILY,
     qwen.FAMILY,
     qwen3_5.FAMILY,
+    qwen3_5_moe.FAMILY,
     lfm2.FAMILY,
     gemma2.FAMILY,
     gemma3.FAMILY,

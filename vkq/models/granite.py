@@ -1,12 +1,16 @@
-"""Granite: Llama with multipliers on the embedding, the scores, each sublayer and the logits."""
+"""Granite: Llama with multipliers on the embedding, the scores, each sublayer and the logits.
 
+Granite MoE has a mixture of experts in every layer.
+"""
+
+from dataclasses import replace
 from typing import Any
 
-from vkq.checkpoints import Architecture, Keys
+from vkq.checkpoints import Architecture, Keys, Layout
 from vkq.checkpoints.config import Config
 from vkq.graph.builder import Builder
 from vkq.graph.graph import Graph
-from vkq.models import gguf
+from vkq.models import experts, gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_context, read_rope
@@ -24,7 +28,11 @@ def build(c: Config, w: Weights) -> Graph:
         h = attend(q, k, v, c, rotary, scale=scale)
         x = x + linear(h, layer["self_attn.o_proj"], x.width, bias) * residual
         h = rms_norm(x, layer["post_attention_layernorm"], c)
-        x = x + gated_mlp(h, layer["mlp"], c, mlp_bias) * residual
+        if c.text("model_type") == "granitemoe":
+            routing = experts.route(h, layer["mlp"], c, scale=residual)
+            x = x + experts.mixture(h, layer["mlp"], c, routing)
+        else:
+            x = x + gated_mlp(h, layer["mlp"], c, mlp_bias) * residual
     logits = rms_norm(x, w["model.norm"], c).matmul(head) * (1 / c.number("logits_scaling", 1))
     return g.graph(logits, read_context(c, 2048))
 
@@ -49,4 +57,15 @@ _GGUF = Architecture(
     },
     paired_rope=True,
 )
-FAMILY = Family({"granite": build}, (_GGUF,))
+_MOE_GGUF = replace(
+    _GGUF,
+    name="granitemoe",
+    model_type="granitemoe",
+    tensors=gguf.TENSORS | experts.gguf_tensors(),
+    keys={**_GGUF.keys, **experts.GGUF_KEYS},
+)
+_MOE_NAMES = {".block_sparse_moe.": ".mlp.", ".router.layer.": ".gate.", ".router.": ".gate."}
+_MOE_NAMES |= {".input_linear.": ".experts.gate_up_proj.", ".output_linear.": ".experts.down_proj."}
+FAMILY = Family(
+    {"granite": build, "granitemoe": build}, (_GGUF, _MOE_GGUF), Layout(renames=_MOE_NAMES)
+)

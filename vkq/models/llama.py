@@ -5,9 +5,9 @@ from typing import Any
 
 from vkq.checkpoints import Architecture, Keys
 from vkq.checkpoints.config import Config
-from vkq.graph.builder import Builder
+from vkq.graph.builder import Builder, Tensor
 from vkq.graph.graph import Graph
-from vkq.models import gguf
+from vkq.models import experts, gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, attend, gated_mlp, layers, linear, qkv, rms_norm, vocabulary
 from vkq.models.rope import read_context, read_rope
@@ -16,7 +16,12 @@ from vkq.models.settings import read_heads
 _WINDOW = "attention.sliding_window"
 
 
-def build(c: Config, w: Weights, window: Callable[[int], int | None] = lambda index: None) -> Graph:
+def build(
+    c: Config,
+    w: Weights,
+    window: Callable[[int], int | None] = lambda index: None,
+    mlp: Callable[[Tensor, Weights], Tensor] | None = None,
+) -> Graph:
     bias, mlp_bias = c.flag("attention_bias", False), c.flag("mlp_bias", False)
     rotary, g = read_rope(c, read_heads(c).size), Builder()
     table, head = vocabulary(w["model.embed_tokens"], w["lm_head"], c)
@@ -26,20 +31,25 @@ def build(c: Config, w: Weights, window: Callable[[int], int | None] = lambda in
         h = attend(q, k, v, c, rotary, window=window(index))
         x = x + linear(h, layer["self_attn.o_proj"], x.width, bias)
         h = rms_norm(x, layer["post_attention_layernorm"], c)
-        x = x + gated_mlp(h, layer["mlp"], c, mlp_bias)
+        x = x + (mlp(h, layer["mlp"]) if mlp else gated_mlp(h, layer["mlp"], c, mlp_bias))
     logits = rms_norm(x, w["model.norm"], c).matmul(head)
     return g.graph(logits, read_context(c, 2048))
 
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
-    """The config of a Llama or a Mistral. Mistral is llama in GGUF, with a window."""
+    """Mistral is llama in GGUF, with a window, and Mixtral is llama with experts."""
     settings = gguf.decoder_settings(keys)
     if keys.has(_WINDOW) and keys.count(_WINDOW) < keys.count("context_length"):
-        return settings | {"model_type": "mistral", "sliding_window": keys.count(_WINDOW)}
-    return settings
+        settings |= {"model_type": "mistral", "sliding_window": keys.count(_WINDOW)}
+    return settings | ({"model_type": "mixtral"} if keys.has("expert_count") else {})
 
 
 _GGUF = Architecture(
-    "llama", "llama", gguf.TENSORS, _gguf_settings, {_WINDOW: None}, paired_rope=True
+    "llama",
+    "llama",
+    gguf.TENSORS | experts.gguf_tensors(),
+    _gguf_settings,
+    {_WINDOW: None, **experts.GGUF_KEYS},
+    paired_rope=True,
 )
 FAMILY = Family({"llama": build}, (_GGUF,))

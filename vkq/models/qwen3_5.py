@@ -1,5 +1,6 @@
-"""Qwen3.5 to 3.8, dense: three layers of gated DeltaNet to each of gated attention."""
+"""Qwen3.5 to 3.8: three layers of gated DeltaNet to each of gated attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from vkq.graph.builder import Builder, Tensor
 from vkq.graph.graph import Graph
 from vkq.graph.ops import DeltaHeads, Rotary
 from vkq.graph.state import DELTA_HEAD_SIZES
-from vkq.models import gguf
+from vkq.models import experts, gguf
 from vkq.models.family import Family
 from vkq.models.gemma2 import NORMS_HAVE_ONE, norm
 from vkq.models.layers import (
@@ -37,7 +38,13 @@ MERGED = {"query": "q_proj", "output_gate": "q_proj", "in_proj_qkv": "in_proj_qk
 MERGED |= {"in_proj_z": "in_proj_qkvz", "in_proj_b": "in_proj_ba", "in_proj_a": "in_proj_ba"}
 
 
-def build(c: Config, w: Weights) -> Graph:
+def _dense_mlp(x: Tensor, h: Tensor, w: Weights, c: Config) -> Tensor:
+    return x + gated_mlp(h, w, c)
+
+
+def build(
+    c: Config, w: Weights, add_mlp: Callable[[Tensor, Tensor, Weights, Config], Tensor] = _dense_mlp
+) -> Graph:
     c = c.with_defaults(head_dim=256, partial_rotary_factor=0.25, max_position_embeddings=32768)
     c.choice("hidden_act", ("silu", "swish"))
     usual = all_but_every(c.count("full_attention_interval", 4))
@@ -51,7 +58,7 @@ def build(c: Config, w: Weights) -> Graph:
             x = x + _delta_net(h, layer["linear_attn"], c)
         else:
             x = x + _gated_attention(h, layer["self_attn"], c, rotary)
-        x = x + gated_mlp(norm(x, layer["post_attention_layernorm"], c), layer["mlp"], c)
+        x = add_mlp(x, norm(x, layer["post_attention_layernorm"], c), layer["mlp"], c)
     return g.graph(norm(x, w["model.norm"], c).matmul(head), read_context(c))
 
 
@@ -98,7 +105,7 @@ def _delta_heads(c: Config) -> DeltaHeads:
 
 def _gguf_settings(keys: Keys) -> dict[str, Any]:
     """The last blocks may be for multi-token prediction. They are left out."""
-    settings, blocks = gguf.decoder_settings(keys, partial_rope=True), keys.count("block_count")
+    settings, blocks = experts.gguf_settings(keys, partial_rope=True), keys.count("block_count")
     count = blocks - (keys.count(_DRAFTERS) if keys.has(_DRAFTERS) else 0)
     drafters = tuple(
         f"blk.{index}." for index in range(max(count, 0), min(blocks, len(keys.tensors)))
@@ -122,7 +129,7 @@ _DELTA_TENSORS = {"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_beta
 _DELTA_TENSORS |= {"ssm_alpha": "in_proj_a", "attn_qkv_gate": "in_proj_qkvz", "ssm_a": "A"}
 _DELTA_TENSORS |= {"ssm_beta_alpha": "in_proj_ba", "ssm_conv1d": "conv1d", "ssm_norm": "norm"}
 _DELTA_TENSORS |= {"ssm_dt.bias": "dt_bias", "ssm_out": "out_proj"}
-_GGUF = Architecture(
+GGUF = Architecture(
     "qwen35",
     "qwen3_5_text",
     {
@@ -144,7 +151,7 @@ _GGUF = Architecture(
 )
 FAMILY = Family(
     {"qwen3_5_text": build, "qwen3_5": lambda c, w: build(text_config(c, tied=False), w)},
-    (_GGUF,),
+    (GGUF,),
     replace(
         LANGUAGE_MODEL, skipped_prefixes=("model.visual.", "mtp."), stop_tokens=("<|im_end|>",)
     ),

@@ -27,7 +27,7 @@ from vkq.quantize.summary import describe
 from vkq.weights.layout import raw_of
 from vkq.weights.modes import mode_named
 from vkq.weights.packed import PackedMatrix
-from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode
+from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode, stored_bytes
 from vkq.weights.transform import InputTransform
 
 METHOD_VERSION = 3  # raise it with any change to the results or to the cache's layout
@@ -110,13 +110,17 @@ def _check_settings(bits: float | None, mode: str | None, head_bits: int | None)
 
 
 def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[_Job]:
-    matrices = [projection.matrix for projection, _ in graph.block_projections()]
+    every = [projection for projection, _ in graph.block_projections()]
+    matrices = [projection.matrix for projection in every if not projection.keeps_floats]
     all_packed = all(isinstance(matrix, LowBitMatrix) for matrix in matrices)
     if bits is not None and all_packed and describe(graph)[0] <= bits:
         return
+    if bits is not None and (kept := [p for p in every if p.keeps_floats]):
+        excess = 8 * stored_bytes(kept) - bits * sum(p.rows * p.columns for p in kept)
+        bits -= excess / sum(math.prod(matrix.shape) for matrix in matrices)
     budgeted = None if bits is None else plan_for_budget(bits, [m.shape for m in matrices])
     for layer, group in ((b, group) for b in graph.layers for group in b.input_groups):
-        plan = budgeted or plan_for_mode(mode_named(str(mode)), group[0].inputs[0].width)
+        plan = budgeted or plan_for_mode(mode_named(str(mode)), group[0].input_width)
         meets = _fits if budgeted else _has_mode
         if projections := [op.projection for op in group if not meets(op.projection.matrix, plan)]:
             smoothing = partial(smoothing_for, group, layer)
@@ -125,7 +129,7 @@ def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[
                 plan,
                 may_narrow=budgeted is not None,
                 smoothing=smoothing,
-                inputs=group[0].inputs[0].width,
+                inputs=group[0].input_width,
             )
 
 

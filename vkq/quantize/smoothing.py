@@ -15,7 +15,7 @@ _LIMIT = 16  # the sizes are estimates, and a dead column has size zero
 
 def smoothing_for(group: InputGroup, block: Block) -> np.ndarray:
     """One smoothing vector for the matmuls of this block that read the same input."""
-    inputs = _value_sizes(group[0].inputs[0], block)
+    inputs = _value_sizes(group[0].inputs[0], block).reshape(-1, group[0].input_width).mean(0)
     ratios = _floored(_column_sizes(group)) / _floored(inputs)
     return np.sqrt(ratios / np.median(ratios)).clip(1 / _LIMIT, _LIMIT).astype(np.float32)
 
@@ -26,7 +26,7 @@ def _floored(sizes: np.ndarray) -> np.ndarray:
 
 def _column_sizes(group: InputGroup) -> np.ndarray:
     """The relative size of each column. A matrix counts by its rows, not by its overall size."""
-    total = np.zeros(group[0].inputs[0].width)
+    total = np.zeros(group[0].input_width)
     for projection in (op.projection for op in group):
         energy = np.sum([np.square(w, dtype=np.float64).sum(0) for w in slices(projection)], 0)
         total += projection.rows * energy / (energy.sum() or 1)

@@ -1,7 +1,7 @@
 """Float weights, kept in the type that they were stored in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -26,6 +26,10 @@ class DenseMatrix:
         """The matrix's layout. Matrices can be stacked when theirs are equal."""
         return self.shape[1], self.data.dtype
 
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return (self.data,)
+
     def to_float(self) -> np.ndarray:
         return to_float32(self.row_slice(0, self.shape[0]).data)
 
@@ -35,10 +39,38 @@ class DenseMatrix:
         return DenseMatrix(self.data[rows if self.order is None else self.order[rows]])
 
     def take_rows(self, rows: np.ndarray) -> "DenseMatrix":
-        return DenseMatrix(self.data, rows if self.order is None else self.order[rows])
+        return replace(self, order=rows if self.order is None else self.order[rows])
 
     def column_slice(self, start: int, stop: int) -> "DenseMatrix":
         return DenseMatrix(self.data[:, start:stop], self.order)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedDense(DenseMatrix):
+    """The rows of equal matrices, one after another, with no copy. `data` is the first matrix."""
+
+    parts: tuple[np.ndarray, ...]
+    order: np.ndarray
+
+    @staticmethod
+    def of(parts: Sequence[np.ndarray]) -> "JoinedDense":
+        return JoinedDense(
+            parts[0], order=np.arange(len(parts) * len(parts[0])), parts=tuple(parts)
+        )
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.parts
+
+    def row_slice(self, start: int, stop: int) -> DenseMatrix:
+        owners, rows = np.divmod(self.order[start:stop], len(self.data))
+        out = np.empty((len(rows), self.shape[1]), self.data.dtype)
+        for owner in np.unique(owners).tolist():
+            out[owners == owner] = self.parts[owner][rows[owners == owner]]
+        return DenseMatrix(out)
+
+    def column_slice(self, start: int, stop: int) -> DenseMatrix:
+        return self.row_slice(0, self.shape[0]).column_slice(start, stop)
 
 
 def to_float32(data: np.ndarray) -> np.ndarray:

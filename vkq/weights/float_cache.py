@@ -36,16 +36,20 @@ class FloatCache:
         self._room = cap
         self._floats: dict[Matrix, np.ndarray] = {}
 
-    def project(self, x: np.ndarray, projection: Projection) -> np.ndarray:
-        x = projection.prepare(x)
-        floats = self._cached(projection.matrix)
-        if floats is not None:
-            out = _product(x, floats)
+    def project(
+        self, x: np.ndarray, projection: Projection, rows: range | None = None
+    ) -> np.ndarray:
+        """The outputs of these rows, which begin with a tile; or of all."""
+        x, matrix, bias = projection.prepare(x), projection.matrix, projection.bias
+        own = slice(rows.start, rows.stop) if rows else slice(None)
+        if (floats := self._cached(matrix)) is not None:
+            out = _product(x, floats[own])
         else:
-            out = np.empty((len(x), projection.rows), np.float32)
-            for columns, part in row_slices(projection.matrix):
+            matrix = matrix.row_slice(rows.start, rows.stop) if rows else matrix
+            out = np.empty((len(x), matrix.shape[0]), np.float32)
+            for columns, part in row_slices(matrix):
                 out[:, columns] = _product(x, part.to_float())
-        return out if projection.bias is None else out + projection.bias
+        return out if bias is None else out + bias[own]
 
     def holds(self, matrix: Matrix) -> bool:
         """Whether the matrix has a float copy. It gets one now, if there is room."""

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from vkq.weights.deferred import DeferredMatrix
-from vkq.weights.dense import DenseMatrix, stack_dense
+from vkq.weights.dense import DenseMatrix, JoinedDense, stack_dense
 from vkq.weights.modes import Mode
 from vkq.weights.packed import PackedMatrix, stack_packed
 from vkq.weights.sq import SqMatrix
@@ -33,6 +33,7 @@ class Projection:
     transform: InputTransform = InputTransform(FLOAT_ACTIVATIONS)
     bias: np.ndarray | None = None  # float32 [rows]
     precision: DensePrecision = "fp16"  # of a dense matrix's product, where there is a choice
+    keeps_floats: bool = False  # it is small, and rounding it would cost much: a router
 
     @property
     def rows(self) -> int:
@@ -97,6 +98,25 @@ def stack(matrices: Sequence[Matrix]) -> PackedMatrix | DenseMatrix:
     packed = [part for part in parts if isinstance(part, PackedMatrix)]
     dense = [part for part in parts if isinstance(part, DenseMatrix)]
     return stack_packed(packed) if packed else stack_dense(dense)
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix | None:
+    """As `stack`, but with no copy, for whole tiles of one shape. None if their formats differ."""
+    first, rows = matrices[0], matrices[0].shape[0]
+    if any(matrix.layout != first.layout for matrix in matrices):
+        return None
+    if isinstance(first, DenseMatrix):
+        return JoinedDense.of([m.data for m in matrices if isinstance(m, DenseMatrix)])
+    if len({mode for m in matrices if isinstance(m, LowBitMatrix) for mode in m.modes_used}) > 1:
+        return None
+
+    def convert(start: int, stop: int) -> PackedMatrix:
+        tops = range(start // rows * rows, stop, rows)
+        part = stack([matrices[t // rows].row_slice(max(start - t, 0), stop - t) for t in tops])
+        assert isinstance(part, PackedMatrix)
+        return part
+
+    return DeferredMatrix.converted_by((len(matrices) * rows, first.shape[1]), convert)
 
 
 def stored_bytes(projections: Iterable[Projection]) -> int:

@@ -63,12 +63,15 @@ def model_kernels():
         "ropes",
         "attention",
         "hadamard_transforms",
+        "experts",
         "delta_rule",
     ):
         runner = backend.load(op_cases.graph_of(name), CacheShape(1, op_cases.CONTEXT, 2))
         runner.forward(Step(positions[:9], positions[:9] * 0, positions[:9], table[:, :2]))
     runner.forward(Step(positions[:1], positions[:1], positions[:1], table[:, :2]))  # fused
+    runner = backend.load(op_cases.low_bit_experts(mode="ternary"), CacheShape(1, 64, 1))
     for rows in 1, 40:
+        runner.forward(Step(positions[:rows], positions[:rows] * 0, positions[:rows], table[:, :1]))
         backend.project(np.ones((rows, 384), np.float32), FORMATS["SQ"](rng, 32))
     kernels = backend.gpu.kernels
     return {

@@ -283,7 +283,7 @@ def test_smollm2_in_q4_0_generates_the_oracles_text(path):
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' .* not supported"),
         ({"llama.rope.dimension_count": 16}, "rope.dimension_count = 16"),
         ({"llama.logit_scale": 8.0}, "llama.logit_scale .* not supported"),
-        ({"llama.expert_count": 8}, "llama.expert_count .* not supported"),
+        ({"llama.expert_shared_count": 8}, "llama.expert_shared_count .* not supported"),
         ({"llama.attention.causal": False}, "attention.causal .* not supported"),
         ({"llama.block_count": None}, "llama.block_count is missing"),
         ({"llama.block_count": 2**30}, "layers.2.* is missing"),
@@ -305,7 +305,7 @@ def test_keys_that_are_switched_off_do_no_harm(llama, path):
 @pytest.mark.parametrize(
     ("name", "weights", "message"),
     [
-        ("blk.0.ffn_gate_inp.weight", np.ones((2, 128)), "ffn_gate_inp.weight is unused"),
+        ("blk.0.ffn_other.weight", np.ones((2, 128)), "ffn_other.weight is unused"),
         ("blk.0.attn_sub_norm.weight", np.ones(128), "attn_sub_norm.weight is unused"),
         ("model.norm.weight", np.ones(128), "under two names"),
         ("blk.1.ffn_down.weight", None, "layers.1.mlp.down_proj.weight is missing"),

@@ -7,6 +7,7 @@ from vkq.backends.cuda import plain
 from vkq.backends.cuda.arguments import Out, Sampler
 from vkq.backends.cuda.cache import SHORT_CONTEXT, KVBuffers
 from vkq.backends.cuda.epilogue import CudaRope
+from vkq.backends.cuda.experts import CudaExperts, combine_tasks, route_tasks
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.matmul import Chooser, CudaMatmul, CudaWeights
 from vkq.backends.cuda.memory import Heap
@@ -20,8 +21,10 @@ from vkq.dispatch.rows import SAMPLE_CHUNK
 from vkq.dispatch.steps import MAX_ROWS, AttentionKey, Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.graph.fused import (
+    FusedCombine,
     FusedDelta,
     FusedEmbed,
+    FusedExperts,
     FusedHadamard,
     FusedMatmul,
     FusedNorm,
@@ -34,13 +37,17 @@ from vkq.graph.graph import Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
+    Combine,
     Embed,
     EmbedPosition,
+    ExpertMatmul,
     GatedDelta,
     Hadamard,
     Matmul,
     Norm,
+    Op,
     Rope,
+    Route,
     ShortConv,
     Slice,
     StoreKV,
@@ -49,6 +56,7 @@ from vkq.graph.ops import (
 )
 from vkq.graph.state import CacheShape
 from vkq.graph.table import OpTable
+from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import ceil_div
 from vkq.weights.projection import Matrix
 
@@ -62,6 +70,11 @@ class CudaLowering(Lowering[CudaFrame]):
         super().__init__(heap, shape)
         self._heap, self.choose = heap, choose
         self._weights: dict[Matrix, CudaWeights] = {}  # which a tied embedding shares
+
+    def supports(self, op: Op) -> bool:
+        if isinstance(op, FusedExperts) and isinstance(op.projections[0].matrix, DenseMatrix):
+            return len(op.projections) == 1  # float matrices are not stacked tile by tile
+        return super().supports(op)
 
     def begin(self, graph: Graph) -> RowLimits:
         self._caches = {cache: KVBuffers(cache, self.shape, self._heap) for cache in graph.caches}
@@ -165,6 +178,10 @@ class CudaLowering(Lowering[CudaFrame]):
             self._weights[op.projections[0].matrix] = loaded.weights
         return lambda frame: loaded.tasks(frame, self.choose)
 
+    def _experts(self, op: FusedExperts) -> Lowered[CudaFrame]:
+        loaded = CudaExperts(op, self._heap, repacker=self.repacker)
+        return lambda frame: loaded.tasks(frame, self.choose)
+
     def _rope(self, epilogue: RopeAndStore) -> CudaRope:
         return CudaRope(epilogue, self._caches[epilogue.cache], *self.head_tables(epilogue))
 
@@ -229,6 +246,11 @@ class CudaLowering(Lowering[CudaFrame]):
             Hadamard: _hadamard,
             ShortConv: _convolution,
             GatedDelta: lambda self, op: partial(self._state(op).delta_tasks, op),
+            Route: lambda self, op: partial(route_tasks, op, self.route_table(op)),
+            ExpertMatmul: lambda self, op: self._experts(FusedExperts.plain(op)),
+            Combine: lambda self, op: partial(combine_tasks, op),
+            FusedExperts: _experts,
+            FusedCombine: lambda self, op: partial(combine_tasks, op),
             FusedHadamard: _hadamard,
             GatedConv: _convolution,
             FusedDelta: lambda self, op: partial(

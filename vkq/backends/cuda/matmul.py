@@ -146,7 +146,7 @@ class CudaMatmul:
         return 8 if self._integers else self._transform.act_bits
 
     def _input_constants(self, frame: CudaFrame) -> dict[str, int]:
-        norm, transform, inputs = self.op.norm, self._transform, self.op.source.width
+        norm, transform, inputs = self.op.norm, self._transform, self.op.input_width
         form = F32 if self._act_bits == FLOAT_ACTIVATIONS else I8
         if self.weights.dense:
             form = self.weights.dense.type

@@ -10,6 +10,7 @@ from vkq.backends.spirv.attention import SHORT_CONTEXT, attention_tasks, fuse_qk
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import SpirvRope
+from vkq.backends.spirv.experts import SpirvExperts, combine_tasks, route_tasks
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.launches import DECODE_TOKENS
 from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
@@ -34,8 +35,10 @@ from vkq.dispatch.upload import Weights
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
 from vkq.graph.fused import (
+    FusedCombine,
     FusedDelta,
     FusedEmbed,
+    FusedExperts,
     FusedHadamard,
     FusedMatmul,
     FusedNorm,
@@ -48,8 +51,10 @@ from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
+    Combine,
     Embed,
     EmbedPosition,
+    ExpertMatmul,
     GatedDelta,
     Hadamard,
     Matmul,
@@ -57,6 +62,7 @@ from vkq.graph.ops import (
     Op,
     Rope,
     Rotary,
+    Route,
     ShortConv,
     Slice,
     StoreKV,
@@ -225,6 +231,10 @@ class SpirvLowering(Lowering[SpirvFrame]):
             self._weights[op.projections[0].matrix] = loaded.weights
         return lambda frame: loaded.tasks(frame, self.choose)
 
+    def _experts(self, op: FusedExperts) -> Lowered[SpirvFrame]:
+        loaded = SpirvExperts(op, self.memory, self.caps, repacker=self.repacker)
+        return lambda frame: loaded.tasks(frame, self.choose)
+
     def _rope(self, epilogue: RopeAndStore, out: Value) -> SpirvRope:
         if epilogue.has_queries:
             self._paired_queries.add(out)
@@ -305,6 +315,11 @@ class SpirvLowering(Lowering[SpirvFrame]):
             Hadamard: _hadamard,
             ShortConv: _convolution,
             GatedDelta: lambda self, op: partial(self._state(op).delta_tasks, op),
+            Route: lambda self, op: partial(route_tasks, op, self.route_table(op)),
+            ExpertMatmul: lambda self, op: self._experts(FusedExperts.plain(op)),
+            Combine: lambda self, op: partial(combine_tasks, op),
+            FusedExperts: _experts,
+            FusedCombine: lambda self, op: partial(combine_tasks, op),
             FusedHadamard: _hadamard,
             GatedConv: _convolution,
             FusedDelta: lambda self, op: partial(

@@ -1,6 +1,8 @@
 """Turns a fused matmul into tasks: one that prepares its input, and one for each shard."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import EpilogueArguments, SpirvRope
@@ -17,7 +19,7 @@ from vkq.dispatch.constants import epilogue_constants
 from vkq.dispatch.repack import Repacker
 from vkq.dispatch.tasks import Cost, Memory, Range, Task, scratch
 from vkq.dispatch.tuning import KernelConfig
-from vkq.dispatch.upload import Weights, upload_transform, upload_weights
+from vkq.dispatch.upload import Shard, Weights, upload_transform, upload_weights
 from vkq.errors import DeviceError
 from vkq.graph import fused
 from vkq.graph.fused import FusedMatmul, GatePair
@@ -34,7 +36,7 @@ from vkq.weights.transform import (
 
 _BYTES, _PLANES, _PADDED_FLOATS, _HALVES = 0, 1, 2, 4  # as prepare.comp has them
 _LANES = 8
-_MAX_SHARD_BYTES = 512 << 20  # a shard is one allocation
+MAX_SHARD_BYTES = 512 << 20  # a shard is one allocation
 _MIN_ROWS_IN_A_GROUP = 8
 
 Chooser = Callable[[MatmulProblem, Capabilities], KernelConfig]
@@ -59,7 +61,7 @@ def upload_for(
     repacker: Repacker | None = None,
 ) -> Weights:
     """Uploads the projections, in shards that this device can bind and dispatch."""
-    limits = min(caps.binding_bytes, _MAX_SHARD_BYTES), caps.groups * _MIN_ROWS_IN_A_GROUP
+    limits = min(caps.binding_bytes, MAX_SHARD_BYTES), caps.groups * _MIN_ROWS_IN_A_GROUP
     return upload_weights(projections, memory, *limits, pair_gap, interleave, repacker)
 
 
@@ -92,9 +94,7 @@ class SpirvMatmul:
         self._grid = grid
         self._gate_pairs = isinstance(op.epilogue, GatePair)
         self._gap = rope.epilogue.cache.head_size // 2 if rope else BLOCK_ROWS
-        self.weights = upload_for(
-            op.projections, memory, caps, self._gap, self._gate_pairs, repacker
-        )
+        self.weights = self._upload(memory, caps, repacker)
         self._table = upload_transform(op, self.weights.format, memory)
 
     def problem(self, tokens: int) -> MatmulProblem:
@@ -113,24 +113,39 @@ class SpirvMatmul:
         )
 
     def tasks(self, frame: SpirvFrame, choose: Chooser) -> list[Task]:
-        op, rope = self.op, self._rope
+        op, rope, problem = self.op, self._rope, self.problem(frame.tokens)
+        run = partial(self._tasks, frame, choose(problem, frame.caps), problem, tokens=frame.tokens)
         if rope is None:
             bindings = {"result": frame[op.out]}
             bindings |= {"operand": frame[op.operand]} if op.operand else {}
             constants: Constants = {**epilogue_constants(op.epilogue)}
             epilogue = EpilogueArguments(constants, bindings, frame.step, frame.stride(op.out))
-            return self._tasks(frame, choose, epilogue)
+            return run(epilogue)
         epilogue = rope.arguments(frame, op.out)
         if not rope.gains:
-            return self._tasks(frame, choose, epilogue)
+            return run(epilogue)
         # A thread holds two elements of a head: too few for its norm, so another kernel follows.
         sums, constants = scratch(4 * frame.tokens * op.rows), {**epilogue_constants(fused.Store())}
         plain = EpilogueArguments(constants, {"result": sums}, epilogue.step, op.rows)
-        return [*self._tasks(frame, choose, plain), rope.task(frame, sums, op.rows, op.out)]
+        return [*run(plain), rope.task(frame, sums, op.rows, op.out)]
 
-    def _tasks(self, frame: SpirvFrame, choose: Chooser, epilogue: EpilogueArguments) -> list[Task]:
-        op, form, problem = self.op, self.weights.format, self.problem(frame.tokens)
-        config = choose(problem, frame.caps)
+    def _upload(self, memory: Memory, caps: Capabilities, repacker: Repacker | None) -> Weights:
+        return upload_for(self.op.projections, memory, caps, self._gap, self._gate_pairs, repacker)
+
+    def _work(self, shard: Shard, tokens: int) -> tuple[int, Cost]:
+        """The rows that the grid covers, and the cost."""
+        rows = shard.push["rows"]
+        return rows, Cost(tokens, rows * self.weights.format.columns, shard.at.size)
+
+    def _tasks(
+        self,
+        frame: SpirvFrame,
+        config: KernelConfig,
+        problem: MatmulProblem,
+        epilogue: EpilogueArguments,
+        tokens: int,
+    ) -> list[Task]:
+        op, form = self.op, self.weights.format
         plan = launch(config, problem, frame.caps)
         assert plan is not None
         bindings = dict(epilogue.bindings)
@@ -145,15 +160,19 @@ class SpirvMatmul:
         if config.pipeline == "decode_fused":
             bindings |= self._source_bindings(frame)
         else:
-            tasks.append(self._prepare(frame, epilogue.step, config.pipeline, problem))
+            tasks.append(
+                self._prepare(
+                    frame, epilogue.step, config.pipeline, replace(problem, tokens=tokens)
+                )
+            )
             bindings |= {name: tasks[0].arguments[name] for name in ("prepared", "act_scales")}
         for shard in self.weights.shards:
-            rows = shard.push["rows"]
+            rows, cost = self._work(shard, frame.tokens)
             push: Constants = {**shard.push, "eps": op.norm.eps if op.norm else 0.0}
             push["first_row"] += epilogue.first_row
             push |= {"out_stride": epilogue.out_stride, "values_at": epilogue.values_at}
             across = ceil_div(ceil_div(rows, 2 * gap) * gap, pairs)
-            down = ceil_div(frame.tokens, plan.tile_tokens)
+            down = ceil_div(tokens, plan.tile_tokens)
             tasks.append(
                 spirv_task(
                     config.pipeline,
@@ -162,7 +181,7 @@ class SpirvMatmul:
                     (down, across, 1) if config.pipeline == "prefill_half" else (across, down, 1),
                     push,
                     label=f"{config.pipeline} {rows}x{form.columns}",
-                    cost=Cost(frame.tokens, rows * form.columns, shard.at.size),
+                    cost=cost,
                 )
             )
         return tasks
@@ -175,7 +194,7 @@ class SpirvMatmul:
         parts = frame.unmerged.get(self.op.source)
         constants = self.weights.format.constants() | {
             "UNMERGED": parts.size // 3 // 16 if parts else 0,
-            "INPUTS": self.op.source.width,
+            "INPUTS": self.op.input_width,
             "NORM": self.op.norm is not None and not self._layer_norm,
             "LAYER_NORM": self._layer_norm,
             "GAIN": self._table is not None,
@@ -205,7 +224,7 @@ class SpirvMatmul:
             "FORM": kind if self._grid else _PADDED_FLOATS,
             "INTEGERS": self._integers,
         }
-        blocks = frame.tokens * form.blocks
+        blocks = problem.tokens * form.blocks
         bindings = self._source_bindings(frame) | {
             "step": step,
             "prepared": scratch(blocks * activation_bytes(consumer, problem)),
@@ -215,7 +234,7 @@ class SpirvMatmul:
             "prepare",
             constants,
             bindings,
-            (runs, frame.tokens, 1),
+            (runs, problem.tokens, 1),
             {"eps": self.op.norm.eps if self.op.norm else 0.0},
             label=f"prepare {form.columns}",
         )

@@ -22,7 +22,9 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
         fetches, left = [], budget
         if all(task.cost.per_position or task.kernel == "decode_attention" for task in wave):
             following = (t for later in waves[index + 1 :][:_WAVES_AHEAD] for t in later)
-            matmuls = (t for t in following if t.cost.bytes_read and not t.cost.per_position)
+            # Which expert's weights will be read is not known yet.
+            known = (t for t in following if "EXPERT_ROWS" not in t.constants)
+            matmuls = (t for t in known if t.cost.bytes_read and "weights" in t.arguments)
             for weights in (t.arguments["weights"] for t in matmuls):
                 if (size := min(weights.size, left) // 4 * 4) > 0:
                     fetches.append(_fetch(weights.part(0, size), device))

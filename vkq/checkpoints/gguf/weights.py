@@ -1,7 +1,9 @@
 """A GGUF model's tensors, under Hugging Face's names."""
 
 import hashlib
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,6 +47,8 @@ class GgufWeights:
 
     def projection(self, name: str) -> Projection:
         tensor = self._tensors[name]
+        if "exp" in tensor.name and tensor.shape:  # experts have a third axis, and a gate only one
+            tensor = replace(tensor, shape=(math.prod(tensor.shape[:-1]), tensor.shape[-1]))
         matrix = read_matrix(tensor, self._pairing(tensor))
         if isinstance(matrix, DenseMatrix):
             return Projection(name, matrix)

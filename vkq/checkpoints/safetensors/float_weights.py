@@ -33,6 +33,8 @@ class FloatWeights:
 
     def _matrix(self, name: str, types: tuple[str, ...] = FLOATS) -> np.ndarray:
         array = self._array(name, types)
+        if array.ndim == 3 and ".experts." in name:  # one expert's rows follow another's
+            array = array.reshape(-1, array.shape[2])
         if array.ndim != 2 or not array.size:
             raise ModelError(
                 f"tensor {name} has shape {list(array.shape)}, which is not a matrix: "

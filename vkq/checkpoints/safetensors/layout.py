@@ -11,6 +11,7 @@ from vkq.errors import ModelError
 class Layout:
     # Starts of tensors' names, and what replaces each. The first that matches counts.
     prefixes: Mapping[str, str] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)  # of other parts, applied in order
     skipped_prefixes: tuple[str, ...] = ()
     skipped_endings: tuple[str, ...] = ()
     transposed_endings: tuple[str, ...] = ()  # of matrices stored as [inputs, outputs]
@@ -24,6 +25,10 @@ class Layout:
                 continue
             old = next((prefix for prefix in self.prefixes if stored.startswith(prefix)), "")
             name = self.prefixes.get(old, "") + stored.removeprefix(old)
+            for part, new in self.renames.items():
+                name = name.replace(part, new)
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                name += ".weight"
             if name in tensors:
                 raise ModelError(
                     f"tensor {name} is stored under two names: get an undamaged checkpoint"

@@ -11,8 +11,10 @@ from vkq.graph.fused import (
     Activate,
     AddResidual,
     Epilogue,
+    FusedCombine,
     FusedDelta,
     FusedEmbed,
+    FusedExperts,
     FusedHadamard,
     FusedMatmul,
     FusedNorm,
@@ -29,10 +31,13 @@ from vkq.graph.ops import (
     Activation,
     Attention,
     Binary,
+    Combine,
     Embed,
     EmbedPosition,
+    ExpertMatmul,
     GatedDelta,
     Hadamard,
+    Linear,
     Matmul,
     Norm,
     Op,
@@ -88,6 +93,7 @@ class _Patterns:
                         yield from self._delta(first, second, op)
                         yield from self._gated_convolution(first, second, op)
                         yield from self._gate(first, second, op)
+                        yield from self._gated_experts(first, second, op)
             case Unary() if activation := _activation(op):
                 if matmul := self._writer(op.inputs[0], Matmul):
                     yield self._matmul(matmul, op.out, Activate(activation)), (matmul, op)
@@ -97,6 +103,8 @@ class _Patterns:
                         yield replace(fused, out=op.out, factor=op.constant), (*covered, op)
             case Matmul():
                 yield self._matmul(op, op.out, Store()), (op,)
+            case ExpertMatmul():
+                yield self._experts(op, op.out, Store()), (op,)
             case Hadamard() if norm := self._shared_norm(op.inputs[0]):
                 yield FusedHadamard(norm.inputs, op.out, op.signs, op.block, norm=norm), (op,)
 
@@ -105,6 +113,11 @@ class _Patterns:
         if norm := self._shared_norm(source):
             return FusedMatmul((*norm.inputs, *operand), out, (op.projection,), norm, epilogue)
         return FusedMatmul((source, *operand), out, (op.projection,), None, epilogue)
+
+    def _experts(self, op: ExpertMatmul, out: Value, epilogue: Epilogue) -> FusedExperts:
+        (source, choices), norm = op.inputs, self._shared_norm(op.inputs[0])
+        inputs = norm.inputs[0] if norm else source, choices
+        return replace(FusedExperts.plain(op), inputs=inputs, out=out, norm=norm, epilogue=epilogue)
 
     def _shared_norm(self, value: Value) -> Norm | None:
         """The norm that writes the value, if it is of whole rows and all its readers take it in."""
@@ -115,7 +128,7 @@ class _Patterns:
         def takes_in(op: Op) -> bool:
             if isinstance(op, Hadamard):
                 return norm.bias is None and op.order is None and not op.inverse
-            return isinstance(op, Matmul)
+            return isinstance(op, Linear) and op.input_width == norm.size
 
         return norm if all(map(takes_in, self._block.readers[value])) else None
 
@@ -125,6 +138,8 @@ class _Patterns:
         if norm := self._writer(second, Norm):
             fused = FusedNorm((*norm.inputs, first), add.out, norm.gain, norm.eps, norm.bias)
             yield fused, (norm, add)
+        if combine := self._writer(second, Combine):
+            yield FusedCombine((*combine.inputs, first), add.out), (combine, add)
         tokens, positions = self._writer(first, Embed), self._writer(second, EmbedPosition)
         if tokens and positions:
             yield FusedEmbed((), add.out, tokens.table, positions.table), (tokens, positions, add)
@@ -141,6 +156,20 @@ class _Patterns:
             if stacked := _stacked(pair):
                 yield stacked, (gate, unary, up, multiply)
         yield self._matmul(up, multiply.out, Gate(activation), *unary.inputs), (unary, up, multiply)
+
+    def _gated_experts(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
+        unary, up = self._writer(first, Unary), self._writer(second, ExpertMatmul)
+        gate = self._writer(unary.inputs[0], ExpertMatmul) if unary else None
+        if (
+            unary
+            and up
+            and gate
+            and gate.inputs == up.inputs
+            and (activation := _activation(unary))
+        ):
+            pair = [self._experts(op, multiply.out, GatePair(activation)) for op in (gate, up)]
+            if stacked := _stacked(pair):
+                yield stacked, (gate, unary, up, multiply)
 
     def _delta(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
         norm, gate = self._writer(first, Norm), self._writer(second, Unary)

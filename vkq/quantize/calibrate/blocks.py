@@ -5,7 +5,7 @@ import numpy as np
 from vkq.errors import ModelError
 from vkq.graph import reference
 from vkq.graph.graph import Block, Graph, InputGroup
-from vkq.graph.ops import Binary, Matmul, Value
+from vkq.graph.ops import Binary, Linear, Value
 from vkq.graph.reference import Context, Live
 from vkq.weights.float_cache import FloatCache
 from vkq.weights.projection import Projection
@@ -33,7 +33,7 @@ def embed(graph: Graph, chunks: np.ndarray) -> np.ndarray:
     return rows.reshape(*chunks.shape, -1)
 
 
-def residual_of(block: Block, op: Matmul) -> Value | None:
+def residual_of(block: Block, op: Linear) -> Value | None:
     """The earlier value that the matmul's output is added to, if that is its only use."""
     match block.readers[op.out]:
         case [Binary(inputs=(a, b), function="add")] if a.width == b.width:

@@ -18,6 +18,7 @@ from vkq.engine import Engine, checks
 from vkq.errors import DeviceError, InputError, ModelError
 from vkq.files import cache_dir
 from vkq.graph.graph import Graph
+from vkq.graph.ops import Route
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import cache, describe, quantize_graph
 from vkq.quantize.calibrate import text as texts
@@ -171,6 +172,8 @@ def _as_saved(projection: Projection) -> Projection:
 
 
 def _require_storable(graph: Graph) -> None:
+    if graph.body.find(Route):
+        raise ModelError("a mixture of experts cannot be calibrated: use `vkq run --bits`")
     blocks = [projection for projection, _ in graph.block_projections()]
     for projection in blocks:
         if _whole_name(projection) != projection.name and projection.rows % BLOCK_ROWS:

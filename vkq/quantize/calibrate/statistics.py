@@ -11,7 +11,7 @@ import numpy as np
 
 from vkq.graph import reference
 from vkq.graph.graph import Block, Graph, InputGroup
-from vkq.graph.ops import Matmul
+from vkq.graph.ops import Linear
 from vkq.quantize.basis import float_slices, float_weights
 from vkq.quantize.calibrate.blocks import chunk_context, embed, input_of, token_gains
 from vkq.weights.projection import Projection
@@ -72,7 +72,7 @@ def _observe(
     layer: Block, stream: np.ndarray, gradient: np.ndarray, wanted: Collection[InputGroup]
 ) -> Iterator[Observed]:
     """Yields one layer's statistics, and moves `gradient` from its output to its input."""
-    ops, context = layer.find(Matmul), chunk_context(stream.shape[1])
+    ops, context = layer.find(Linear), chunk_context(stream.shape[1])
     floats = {op.projection: float_weights(op.projection, op.inputs[0].width) for op in ops}
     hessians = {g: np.zeros((input_of(g).width,) * 2, np.float32) for g in layer.input_groups}
     squares = {op: np.zeros(op.out.width, np.float32) for op in ops}

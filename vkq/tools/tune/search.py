@@ -12,7 +12,7 @@ from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.tiles import default_configs
 from vkq.dispatch.tuning import KernelConfig
 from vkq.errors import DeviceError, KernelError
-from vkq.graph.fused import FusedMatmul
+from vkq.graph.fused import FusedExperts, FusedMatmul
 from vkq.graph.graph import Graph
 from vkq.graph.passes.fuse import fuse
 from vkq.graph.passes.simplify import simplify
@@ -61,6 +61,8 @@ def distinct_matmuls(graph: Graph) -> Iterator[tuple[FusedMatmul, Projection]]:
     seen = set()
     fused = fuse(simplify(graph, graph.max_context))
     for op in (*fused.body.find(FusedMatmul), *fused.head.find(FusedMatmul)):
+        if isinstance(op, FusedExperts):
+            continue
         first = op.projections[0]
         forms = tuple((p.rows, format_of(p.matrix)) for p in op.projections)
         if (key := (forms, first.transform.act_bits, can_fuse_input(op))) not in seen:

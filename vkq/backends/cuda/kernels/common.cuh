@@ -27,8 +27,12 @@ struct alignas(16) Row {
 // last kernel changes it, so the others may read it before `wait_for_inputs`.
 struct Step {
     int count;
-    Row rows[1024];
+    Row rows[1 << 17];  // of which only the live ones need exist
 };
+
+// In a table of experts' rows, `token` counts all tokens' choices, and `sequence` is the expert.
+// Unlike a step, a table must be waited for.
+constexpr int NO_CHOICE = -1;  // such a row fills up a tile
 
 // Where a key, or from head KV_HEADS on a value, lies among the lines of a layer's cache.
 INLINE u64 cache_line(int slot, int head, int kv_heads) {

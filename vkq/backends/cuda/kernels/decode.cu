@@ -78,14 +78,14 @@ INLINE void multiply(float (&out)[TOKENS], const Matrix& matrix, const Strip& st
     }
 }
 
-INLINE Prepared activations(const Input& input, const Prepared& prepared, int first_token, int live) {
+INLINE Prepared activations(const Input& input, const Prepared& prepared, const Step* step, int first_token, int live) {
     Prepared own = {prepared.values + (u64)first_token * TOKEN_BYTES, prepared.act_scales + first_token,
                     prepared.stride};
     if (READING == IN_PLACE) return own;
     Prepared staged = {dynamic_shared(), (float2*)(dynamic_shared() + TOKENS * TOKEN_BYTES), TOKENS};
     if (READING == FUSED) {
         for (int t = 0; t < (TOKENS == 1 ? 1 : live); ++t)
-            prepare_token(input, first_token + t, 0, staged, t);
+            prepare_token(input, input_row(step, first_token + t), 0, staged, t);
     } else {
         for (int i = 16 * THREAD; i < TOKENS * TOKEN_BYTES; i += 16 * THREADS)
             copy_async(staged.values + i, own.values + i);
@@ -101,7 +101,7 @@ INLINE Prepared activations(const Input& input, const Prepared& prepared, int fi
 KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogue epi) {
     __shared__ float parts[SLICES][TOKENS][2 * PAIRS];
     int own = THREAD % (2 * PAIRS), slice = THREAD / (2 * PAIRS), first_token = blockIdx.y * TOKENS;
-    int row = min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
+    int row = expert_row(epi, first_token) + min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
     int first = slice * SLICE_BLOCKS,
         count = BLOCKS % SLICES ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
 
@@ -119,7 +119,7 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogu
     int token = THREAD / PAIRS, pair = blockIdx.x * PAIRS + THREAD % PAIRS;
     EpilogueInputs operands;
     if (token < live) operands = load_epilogue_inputs(epi, first_token + token, pair);
-    Prepared x = activations(input, prepared, first_token, live);
+    Prepared x = activations(input, prepared, epi.step, first_token, live);
 
     float sums[TOKENS] = {};
 #pragma unroll 1

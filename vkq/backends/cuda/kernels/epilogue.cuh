@@ -5,6 +5,11 @@
 
 constexpr int STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
 
+// If not 0, the matrix stacks experts of so many rows, and `step` is a table of their choices.
+#ifndef EXPERT_ROWS
+#define EXPERT_ROWS 0
+#endif
+
 struct Epilogue {
     void* out;             // [tokens, stride] of OUT_TYPE; if EXACT, int32 in the bits of floats
     const float* operand;  // the residual, the gate, or RoPE's angles
@@ -19,12 +24,19 @@ struct Epilogue {
 
 INLINE int live_tokens(const Epilogue& epi) { return epi.step ? epi.step->count : epi.tokens; }
 
+// The first row of the expert that this row of the table names.
+INLINE int expert_row(const Epilogue& epi, int token) {
+    if (!EXPERT_ROWS) return 0;
+    wait_for_inputs();
+    return token < epi.step->count ? epi.step->rows[token].sequence * EXPERT_ROWS : 0;
+}
+
 INLINE int pair_row(u32 pair, int side) { return (pair / PAIR_GAP * 2 + side) * PAIR_GAP + pair % PAIR_GAP; }
 
 // What `apply_epilogue` reads. Kernels fetch it early, or many at once, to hide the latency.
 struct EpilogueInputs {
     float operand[2], bias[2];
-    int slot;
+    int slot;  // in the cache; or for an expert, the choice
 };
 
 // `token` is a live one.
@@ -32,10 +44,11 @@ INLINE EpilogueInputs load_epilogue_inputs(const Epilogue& epi, int token, int p
     EpilogueInputs operands = {};
     UNROLLED(side, 2) {
         int row = min(pair_row(pair, side), epi.rows - 1);
-        if (BIAS) operands.bias[side] = epi.bias[row];
+        if (BIAS) operands.bias[side] = epi.bias[(EXPERT_ROWS ? epi.step->rows[token].sequence * EXPERT_ROWS : 0) + row];
         if (EPILOGUE == ADD || EPILOGUE == GATE)
             operands.operand[side] = epi.operand[(u64)token * epi.stride + row];
     }
+    if (EXPERT_ROWS) operands.slot = epi.step->rows[token].token;
     if (EPILOGUE == ROPE_STORE) {
         Row own = epi.step->rows[token];
         float2 turn = ((const float2*)epi.operand)[own.position * PAIR_GAP + pair % PAIR_GAP];
@@ -64,10 +77,11 @@ INLINE void store_head(const Epilogue& epi, int token, int head, int element, fl
 template <bool MAY_BE_OUTSIDE = true>
 INLINE void apply_epilogue(const Epilogue& epi, int token, int pair, float2 sums, const EpilogueInputs& operands) {
     if (MAY_BE_OUTSIDE && pair_row(pair, 0) >= epi.rows) return;
+    if (EXPERT_ROWS && operands.slot == NO_CHOICE) return;
     float y[2] = {sums.x, sums.y};
     if (BIAS)
         UNROLLED(side, 2) y[side] += operands.bias[side];
-    u64 first = (u64)token * epi.stride;
+    u64 first = (u64)(EXPERT_ROWS ? operands.slot : token) * epi.stride;
     if (EPILOGUE == ROPE_STORE) {
         int head = epi.first_head + pair / PAIR_GAP;
         store_head(epi, token, head, pair % PAIR_GAP, apply_rope({y[0], y[1]}, head, operands), operands.slot);

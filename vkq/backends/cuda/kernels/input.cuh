@@ -14,6 +14,16 @@ constexpr float TOP = FORM == F16 ? 4096 : ACT_BITS == 8 ? 127 : (1 << ACT_BITS)
 
 #define EACH_PASS _Pragma("unroll (PASSES <= 16 ? PASSES : 1)") for (int pass = 0; pass < PASSES; ++pass)
 
+// If not 0, a step is a table of experts, and so many choices share an input.
+#ifndef CHOICES_PER_INPUT
+#define CHOICES_PER_INPUT 0
+#endif
+
+INLINE int input_row(const Step* step, int token) {
+    constexpr int SHARING = CHOICES_PER_INPUT ? CHOICES_PER_INPUT : 1;
+    return CHOICES_PER_INPUT ? max(step->rows[token].token, 0) / SHARING : token;
+}
+
 struct Input {
     const void* source;  // [tokens, INPUTS] of SOURCE_TYPE
     const float* table;  // the gains, the permutation and a LayerNorm's bias, each PADDED long

@@ -218,7 +218,7 @@ KERNEL(THREADS, 1) prefill(Matrix matrix, Prepared x, Epilogue epi) {
     int slice = SLICES == 1 ? 0 : __shfl_sync(ALL_LANES, THREAD / SLICE_THREADS, 0);  // known to be uniform
     int own = THREAD % SLICE_THREADS, first_token = blockIdx.x * TOKENS;
     int first_pair = 16 * (blockIdx.y * TILES + WARP % TILES);
-    int row = min(pair_row(first_pair + LANE % 16, LANE / 16), matrix.rows - 1);
+    int row = expert_row(epi, first_token) + min(pair_row(first_pair + LANE % 16, LANE / 16), matrix.rows - 1);
     float2* all_act_scales = (float2*)(dynamic_shared() + STAGES * TOKENS * WIDTH);
     u8* weights = (u8*)(all_act_scales + STAGES * GROUPS * TOKENS) + WARP * WEIGHT_BYTES;
     auto block_of = [&](int round) { return round * SLICES + slice; };

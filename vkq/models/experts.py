@@ -1,0 +1,104 @@
+"""A mixture of gated MLPs, in place of one, as several families have it."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vkq.checkpoints import Keys
+from vkq.checkpoints.config import Config
+from vkq.errors import ModelError
+from vkq.graph.builder import Routing, Tensor
+from vkq.graph.ops import MAX_EXPERTS, MAX_USED_EXPERTS
+from vkq.models import gguf
+from vkq.models.layers import Weights
+from vkq.models.settings import read_activation
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.packed import BLOCK_ROWS
+from vkq.weights.projection import Projection, joined
+
+# For families whose experts' matrices are w1, w3 and w2.
+NUMBERED = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+GGUF_KEYS = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+
+
+def gguf_tensors(mlp: str = "mlp") -> dict[str, str]:
+    names = {
+        f"ffn_{part}_exps": f"experts.{part}_proj" for part in ("gate", "up", "gate_up", "down")
+    }
+    names |= {"ffn_gate_inp": "gate", "exp_probs_b.bias": "expert_bias"}
+    return {f"blk.N.{stem}": f"model.layers.N.{mlp}.{name}" for stem, name in names.items()}
+
+
+def gguf_settings(keys: Keys, partial_rope: bool = False) -> dict[str, Any]:
+    """As `decoder_settings`. A file with no dense MLP need not give the width of one."""
+    if not keys.has("feed_forward_length"):
+        keys = keys.with_value("feed_forward_length", keys.count("expert_feed_forward_length"))
+    return gguf.decoder_settings(keys, partial_rope=partial_rope)
+
+
+def read_experts(c: Config) -> tuple[int, int]:
+    """How many experts there are, and how many of them each token uses."""
+    key = "num_experts" if c.values.get("num_local_experts") is None else "num_local_experts"
+    count, used = c.count(key), c.count("num_experts_per_tok")
+    if count > MAX_EXPERTS or used > min(count, MAX_USED_EXPERTS):
+        raise ModelError(
+            f"{used} of {count} experts in {c.source} is not supported: "
+            f"use a model that chooses up to {MAX_USED_EXPERTS} of up to {MAX_EXPERTS}"
+        )
+    return count, used
+
+
+def scores(x: Tensor, w: Weights, rows: int) -> Tensor:
+    """A router's matmul. It stays in floats, as a small error there changes a choice."""
+    matrix = DenseMatrix(w.table(rows, x.width))
+    return x.matmul(Projection(w["weight"].name, matrix, keeps_floats=True))
+
+
+def route(x: Tensor, w: Weights, c: Config, **settings: Any) -> Routing:
+    count, used = read_experts(c)
+    return scores(x, w["gate"], count).route(used, **settings)
+
+
+def mixture(x: Tensor, w: Weights, c: Config, routing: Routing) -> Tensor:
+    inner = c.count("moe_intermediate_size", c.count("intermediate_size", 1))
+    if inner % BLOCK_ROWS or x.width % BLOCK_ROWS:
+        raise ModelError(
+            f"experts of {inner} by {x.width} are not supported: "
+            f"both sizes must be multiples of {BLOCK_ROWS}"
+        )
+    count, w = routing.experts.count, w["experts"]
+    if w["gate_up_proj.weight"].exists:
+        both = w["gate_up_proj"].projection(count * 2 * inner, x.width)
+        rows = np.arange(both.rows).reshape(count, 2, inner)
+        pair = [_part(both, name, rows[:, i].ravel()) for i, name in enumerate(("gate", "up"))]
+    else:
+        pair = [_stacked(w, name, count, inner, x.width) for name in ("gate_proj", "up_proj")]
+    gate, up = (routing.matmul(x, projection, shared_input=True) for projection in pair)
+    h = gate.activate(read_activation(c, "hidden_act", "silu")) * up
+    down = _stacked(w, "down_proj", count, x.width, inner)
+    return routing.combine(routing.matmul(h, down, shared_input=False))
+
+
+def _part(whole: Projection, name: str, rows: np.ndarray) -> Projection:
+    part = whole.take_rows(rows)
+    assert part  # the rows are whole tiles
+    return replace(part, name=f"{whole.name}[{name}]")
+
+
+def _stacked(w: Weights, name: str, count: int, rows: int, columns: int) -> Projection:
+    """All experts' matrices, from one tensor or from one for each."""
+    if w[name]["weight"].exists:
+        return w[name].projection(count * rows, columns)
+    parts = [w[index][name].projection(rows, columns) for index in range(count)]
+    matrix = joined([part.matrix for part in parts])
+    if not matrix or not all(part.transform.agrees_with(parts[0].transform) for part in parts):
+        raise ModelError(
+            f"the experts of {w.name} differ in their format or their order of columns: "
+            "use the model's float checkpoint, or one without act-order"
+        )
+    return replace(parts[0], name=w[name]["weight"].name, matrix=matrix)
