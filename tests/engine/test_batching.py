@@ -20,7 +20,7 @@ from toy_backend import continuation, scramble, toy_engine
 from vkq.backends import open_backend
 from vkq.backends.base import NOT_FINITE, Sampling
 from vkq.backends.numpy.sampler import sample
-from vkq.engine import Engine, pages, scheduler, slots, states
+from vkq.engine import Engine, pages, rings, scheduler, slots, states
 from vkq.errors import DeviceError, ModelError
 from vkq.models import build_graph, open_checkpoint
 
@@ -63,13 +63,11 @@ ACTIONS = st.one_of(
 )
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("kind", [{}, {"recurrent": True}, {"window": 64}], ids=str)
 @settings(max_examples=100)
 @given(st.integers(1, 4), st.sampled_from([2, 64]), st.lists(ACTIONS, min_size=8, max_size=30))
-def test_each_request_gets_its_own_tokens_whatever_else_happens(
-    recurrent, sequences, heads, actions
-):
-    engine = toy_engine(sequences, often_copies, context=300, heads=heads, recurrent=recurrent)
+def test_each_request_gets_its_own_tokens_whatever_else_happens(kind, sequences, heads, actions):
+    engine = toy_engine(sequences, often_copies, context=300, heads=heads, **kind)
     calls = []
 
     def start(prompt, count):
@@ -101,13 +99,13 @@ def test_each_request_gets_its_own_tokens_whatever_else_happens(
     engine.close()
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_ctrl_c_at_any_line_spoils_no_request(recurrent):
-    files = {module.__file__ for module in (scheduler, pages, slots, states)}
+@pytest.mark.parametrize("kind", [{}, {"recurrent": True}, {"window": 32, "max_rows": 32}], ids=str)
+def test_ctrl_c_at_any_line_spoils_no_request(kind):
+    files = {module.__file__ for module in (scheduler, pages, rings, slots, states)}
     prompts = [IDS[:82], IDS[:66] + IDS[:20], IDS[9:12]]
     wanted = [continuation(scramble, prompt, 0, 3) for prompt in prompts]
-    for lines in itertools.count(1):
-        engine, seen = toy_engine(2, recurrent=recurrent), itertools.count(1)
+    for lines in itertools.count(1, 3 if "window" in kind else 1):  # its steps are shorter
+        engine, seen = toy_engine(2, **kind), itertools.count(1)
         requests = [add(engine, prompt, 3) for prompt in prompts]
 
         def trace(frame, event, argument, seen=seen, lines=lines):

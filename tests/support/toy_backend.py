@@ -2,7 +2,8 @@
 
 So any wrong page, position or stale key changes its output. It works one step ahead, as a GPU does,
 and keeps a clock of its own, so that tests of speculation's choices need no real timings. With
-`recurrent`, each slot of state is the list of tokens that made it, and must match the pages.
+`recurrent`, each slot of state is the list of tokens that made it, and must match the pages. With
+`window`, a ring holds each position and its token, and each row's window must match them too.
 """
 
 import zlib
@@ -12,6 +13,7 @@ import numpy as np
 
 from vkq.backends.base import PAGE
 from vkq.engine import Engine
+from vkq.graph.state import KVCache
 
 VOCABULARY = 1000
 
@@ -31,13 +33,15 @@ def continuation(rule, prompt, seed, count):
 class ToyRunner:
     setup_seconds = 0.0
 
-    def __init__(self, shape, rule, cost, max_rows, head_rows, recurrent):
+    def __init__(self, shape, rule, cost, max_rows, head_rows, recurrent, caches):
         self.rule, self.cost, self.max_rows = rule, cost, max_rows
         self.max_sampled = head_rows
         self.now, self.restarts, self.steps = 0.0, 0, []
         self._memory = np.full(shape.pages * PAGE, -1)
         self._context, self._generating = shape.context, False
         self._states = [None] * shape.state_slots if recurrent else None
+        sizes = {cache.window: PAGE * shape.ring_pages(cache) for cache in caches}
+        self._rings = {window: np.full((shape.sequences, n, 2), -1) for window, n in sizes.items()}
 
     def forward(self, step):
         assert not self._generating and len(step.tokens) <= self.max_rows
@@ -66,6 +70,11 @@ class ToyRunner:
         finally:
             self._generating = False
 
+    def copy_rings(self, source, target):
+        assert not self._generating
+        for rings in self._rings.values():
+            rings[target] = rings[source]
+
     def close(self):
         assert not self._generating
 
@@ -73,10 +82,24 @@ class ToyRunner:
         assert step.positions.max() < self._context
         pages = step.page_table[step.sequences, step.positions // PAGE]
         self._memory[pages * PAGE + step.positions % PAGE] = step.tokens
+        for window, rings in self._rings.items():
+            self._turn_rings(step, window, rings)
         if self._states is not None:
             self._advance_states(step)
         self.steps.append(step)
         self.now += self.cost(len(step.tokens))
+
+    def _turn_rings(self, step, window, rings):
+        """All rows write before any reads."""
+        size = rings.shape[1]
+        rings[step.sequences, step.positions % size] = np.c_[step.positions, step.tokens]
+        for sequence in set(step.sequences.tolist()):
+            rows = np.flatnonzero(step.sequences == sequence)
+            seen = np.arange(
+                max(step.positions[rows[0]] - window + 1, 0), step.positions[rows[-1]] + 1
+            )
+            tokens = self._memory[self._places(step, rows[-1])[seen]]
+            assert (rings[sequence, seen % size] == np.c_[seen, tokens]).all()
 
     def _advance_states(self, step):
         """A device runs sequences in any order, so none may write what another reads or writes."""
@@ -108,12 +131,18 @@ def toy_engine(
     max_rows=64,
     heads=64,
     recurrent=False,
+    window=None,
 ):
+    caches = [KVCache(1, 8, window)] if window else []
     backend = SimpleNamespace(
-        load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads, recurrent)
+        load=lambda _, shape, __: ToyRunner(shape, rule, cost, max_rows, heads, recurrent, caches),
+        ring_rows=max_rows,
     )
     graph = SimpleNamespace(  # it has no ops
-        vocabulary=VOCABULARY, states=[None] * recurrent, map_blocks=lambda change: graph
+        vocabulary=VOCABULARY,
+        states=[None] * recurrent,
+        caches=caches,
+        map_blocks=lambda change: graph,
     )
     engine = Engine(backend, graph, context, sequences=sequences)
     engine.scheduler.clock = lambda: engine.runner.now

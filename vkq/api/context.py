@@ -1,5 +1,7 @@
 """How long a context is, when the user does not say."""
 
+from bisect import bisect_right
+
 from vkq.backends.base import CacheShape
 from vkq.dispatch.footprint import footprint, state_bytes
 from vkq.graph.graph import Graph
@@ -15,16 +17,30 @@ def shortest_context(graph: Graph) -> int:
 
 
 def default_context(
-    graph: Graph, free: int, sequences: int, kv_bits: int, *, with_weights: bool = True
+    graph: Graph,
+    free: int,
+    sequences: int,
+    kv_bits: int,
+    *,
+    with_weights: bool = True,
+    ring_rows: int = 0,
 ) -> int:
     """The model's own context, as far as `free` bytes allow.
 
     Without the weights it is an upper bound, for a model that has yet to be quantized.
     """
-    shape = CacheShape.for_engine(sequences, _STRIDE, kv_bits)
+
+    def shape_for(context: int) -> CacheShape:
+        return CacheShape.for_engine(sequences, context, kv_bits, ring_rows)
+
+    shape = shape_for(_STRIDE)
     need, states = footprint(graph, shape), state_bytes(graph, shape)
     left = free - states - (need.total - need.cache if with_weights else 0)
-    fitting = left // _CACHE_SHARE // max(need.cache - states, 1) * _STRIDE
+    fitting = _STRIDE * bisect_right(
+        range(_STRIDE, LONGEST + 1, _STRIDE),
+        left // _CACHE_SHARE,
+        key=lambda context: footprint(graph, shape_for(context)).cache - states,
+    )
     return max(shortest_context(graph), min(fitting, _longest_context(graph)))
 
 

@@ -10,6 +10,7 @@ from vkq.api.options import Options
 from vkq.backends import instead_of, open_backend
 from vkq.checkpoints import Tokenizer
 from vkq.engine.engine import Engine
+from vkq.engine.rings import ring_rows_of
 from vkq.errors import ContextError, DeviceMemoryError, ModelError, UnsupportedOpError
 from vkq.graph.graph import Graph
 from vkq.models import build_graph, open_checkpoint
@@ -95,7 +96,9 @@ class Loader:
         if options.context is None:
             free = getattr(self.backend, "free_bytes", lambda: 0)()  # a backend need not know
             sizes = int(options.parallel), int(options.kv_bits)
-            return default_context(graph, free, *sizes, with_weights=with_weights)
+            return default_context(
+                graph, free, *sizes, with_weights=with_weights, ring_rows=ring_rows_of(self.backend)
+            )
         if options.context > graph.max_context:
             raise ContextError(options.context, graph.max_context)
         return int(options.context)

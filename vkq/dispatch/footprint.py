@@ -37,7 +37,9 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     hidden = graph.hidden.width
     widest = max((op.out.width for op in graph.body.find(Linear)), default=0)
     rope_tables = {op.rotary: 4 * op.head_size * shape.context for op in graph.body.find(Rope)}
-    per_slot = sum(cache.kv_heads * cache.head_bytes(shape.bits) for cache in graph.caches)
+    caches = PAGE * sum(
+        shape.pages_of(c) * c.kv_heads * c.head_bytes(shape.bits) for c in graph.caches
+    )
     # The widest activation, as floats and as bytes, and a few as wide as the residual. The gaps
     # between allocations add about half of that, and layers side by side nearly as much again.
     paired = any(op.function == "subtract" for op in graph.body.find(Binary))
@@ -45,7 +47,7 @@ def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     return Footprint(
         blocks=sum(_device_bytes(projection) for projection, _ in layers),
         vocabulary=sum(map(_device_bytes, _device_tables(graph))),
-        cache=slots * per_slot + sum(rope_tables.values()) + state_bytes(graph, shape),
+        cache=caches + sum(rope_tables.values()) + state_bytes(graph, shape),
         working=int(scratch) + 4 * (MAX_ROWS * hidden + MAX_HEAD_ROWS * graph.vocabulary),
     )
 

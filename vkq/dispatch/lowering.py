@@ -20,7 +20,7 @@ from vkq.dispatch.waves import Wave
 from vkq.graph.fused import FusedHadamard, RopeAndStore, factor_of
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Attention, Hadamard, Norm, Op, Rotary, Route, Value
-from vkq.graph.state import PAGE, CacheShape
+from vkq.graph.state import PAGE, CacheShape, KVCache
 from vkq.graph.table import OpTable
 
 F = TypeVar("F", bound=Frame)
@@ -102,6 +102,10 @@ class Lowering(ABC, Generic[F]):
     ) -> tuple[Task, Task]:
         """The task that goes before any sampling, and the one that goes after it."""
 
+    @abstractmethod
+    def ring_arrays(self) -> list[Range]:
+        """The arrays of the caches that are rings. Each has an equal part for each sequence."""
+
     def fuse_tasks(self, tasks: list[Task], frame: F) -> list[Task]:
         """A last look at a microbatch's tasks, for kernels that suit only some steps."""
         return tasks
@@ -110,6 +114,11 @@ class Lowering(ABC, Generic[F]):
         return list(waves)
 
     # Small tables that both families of kernels read. Each is uploaded once.
+
+    def page_table(self, cache: KVCache) -> Range:
+        if not (ring := self.shape.ring_pages(cache)):
+            return self.pages
+        return self._once(("ring", ring), lambda: [self.shape.ring_table(ring)], np.int32)
 
     def rope_table(self, rotary: Rotary) -> Range:
         # One more than the context, as sampling moves a row past the last position.
@@ -144,9 +153,11 @@ class Lowering(ABC, Generic[F]):
     def position_table(self, table: np.ndarray) -> Range:
         return self._once(id(table), lambda: [table[: self.shape.context]])
 
-    def _once(self, key: Hashable, arrays: Callable[[], list[np.ndarray]]) -> Range:
+    def _once(
+        self, key: Hashable, arrays: Callable[[], list[np.ndarray]], dtype: type = np.float32
+    ) -> Range:
         if key not in self._uploaded:
-            self._uploaded[key] = self.memory.upload([np.asarray(a, np.float32) for a in arrays()])
+            self._uploaded[key] = self.memory.upload([np.asarray(a, dtype) for a in arrays()])
         return self._uploaded[key]
 
 

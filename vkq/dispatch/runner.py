@@ -142,6 +142,14 @@ class DeviceRunner(Generic[D]):
                         program.wait(fence)
                 raise
 
+    def copy_rings(self, source: int, target: int) -> None:
+        """Gives one sequence what another holds in its sliding layers."""
+        sequences = self._lowering.shape.sequences
+        sizes = ((at, at.size // sequences) for at in self._lowering.ring_arrays())
+        copies = [(at.part(source * n, n), at.part(target * n, n)) for at, n in sizes]
+        with self.device.using():
+            self._memory.write([], copies)
+
     @property
     def is_inherited(self) -> bool:
         """Whether this is a forked child. The device stays with the parent."""

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from vkq.engine import checks
 from vkq.engine.fair_lock import FairLock
 from vkq.engine.guide import Guide
 from vkq.engine.request import Request
+from vkq.engine.rings import Rings, ring_rows_of
 from vkq.engine.scheduler import NOT_FINITE_MESSAGE, Scheduler
 from vkq.engine.speculation import Lookup
 from vkq.errors import AFTER_FORK, DeviceError, InputError, ModelError
@@ -37,9 +39,12 @@ class Engine:
         self.context = context
         self.vocabulary = graph.vocabulary
         self._recurrent = bool(graph.states)
-        shape = CacheShape.for_engine(sequences, context, kv_bits)
+        shape = CacheShape.for_engine(sequences, context, kv_bits, ring_rows_of(backend))
         self.runner = backend.load(_with_rope_for(graph, context), shape, order)
-        self.scheduler = Scheduler(self.runner, shape, self._recurrent)
+        rings = None
+        if shape.ring_rows and any(map(shape.ring_pages, graph.caches)):
+            rings = Rings(shape, graph.caches, cast(Any, self.runner).copy_rings)
+        self.scheduler = Scheduler(self.runner, shape, self._recurrent, rings)
         self._lock = FairLock()
         self._closed = False
         self._process = os.getpid()

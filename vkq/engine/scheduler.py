@@ -13,6 +13,7 @@ import numpy as np
 
 from vkq.backends.base import NOT_FINITE, PAGE, CacheShape, Runner, Step
 from vkq.engine.request import Request
+from vkq.engine.rings import Rings
 from vkq.engine.sampling import open_steps, score_rows
 from vkq.engine.slots import Slot, Slots
 from vkq.engine.speculation import DraftPolicy
@@ -36,11 +37,13 @@ class _Stream:
 class Scheduler:
     """Chooses and runs each step. Any thread may `add`; the rest is for one thread at a time."""
 
-    def __init__(self, runner: Runner, shape: CacheShape, recurrent: bool = False) -> None:
+    def __init__(
+        self, runner: Runner, shape: CacheShape, recurrent: bool = False, rings: Rings | None = None
+    ) -> None:
         self.drafted = self.accepted = 0  # counts of tokens so far
         self.running: dict[Request, Slot] = {}
         self._runner = runner
-        self._slots = Slots(shape, recurrent)
+        self._slots = Slots(shape, recurrent, rings)
         self._sampled = min(runner.max_sampled, runner.max_rows)
         self.width = min(shape.sequences, self._sampled)
         self._waiting: list[Request] = []
@@ -248,6 +251,9 @@ class Scheduler:
             self._slots.pages.table,
             states.plan(ends, self.running.values()) if states else None,
         )
+        if rings := self._slots.rings:
+            for slot, end in ends.items():
+                rings.writing(slot.sequence, end)
         self._runner.forward(step)
         if states:
             states.ran()
@@ -262,6 +268,9 @@ class Scheduler:
         assert stream is not None
         if states:
             states.decoding()
+        if rings := self._slots.rings:
+            for request in stream.requests:  # the runner may feed the token that it yields
+                rings.writing(self.running[request].sequence, len(request.tokens) + 1)
         for request, token in zip(stream.requests, next(stream.steps), strict=True):
             self._append(request, token)
         if states:

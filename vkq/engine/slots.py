@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vkq.backends.base import PAGE, CacheShape
 from vkq.engine.pages import Pages
+from vkq.engine.rings import Rings
 from vkq.engine.states import States
 
 # In the next turn, a chat template may rewrite the end of a prompt, such as an empty thought.
@@ -32,14 +33,19 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, shape: CacheShape, recurrent: bool = False) -> None:
+    def __init__(
+        self, shape: CacheShape, recurrent: bool = False, rings: Rings | None = None
+    ) -> None:
         self.pages = Pages(shape)
+        self.rings = rings
         self.states = States(shape.state_slots) if recurrent else None
         self._slots = [Slot(sequence) for sequence in range(shape.sequences)]  # least recent first
 
     def take(self, tokens: list[int], busy: Collection[Slot], reuse: bool = True) -> Slot:
         """A slot that is not busy, holding as much of `tokens` as any slot can give it."""
         shared = {slot: slot.shares(tokens) if reuse else 0 for slot in self._slots}
+        if rings := self.rings:
+            shared = {slot: n * rings.holds(slot.sequence, n) for slot, n in shared.items()}
         source = max(shared, key=shared.__getitem__)
         borrowed = shared[source] // PAGE * PAGE
         idle = [slot for slot in self._slots if slot not in busy]
@@ -61,11 +67,16 @@ class Slots:
         return slot
 
     def resume_at(self, slot: Slot, wanted: int, source: Slot | None = None) -> None:
-        """Sets the slot's length to the most, up to `wanted`, that pages and states both hold."""
+        """Sets the slot's length to the most, up to `wanted`, that pages, states and rings hold."""
         slot.length = 0
         length = self.pages.restart(slot.sequence, (source or slot).sequence, wanted)
         while self.states and (held := self.states.longest(slot.tokens, length)) < length:
             length = self.pages.restart(slot.sequence, slot.sequence, held)
+        if self.rings:
+            lender = (source or slot).sequence
+            if not self.rings.holds(lender, length):
+                length = self.pages.restart(slot.sequence, slot.sequence, 0)
+            self.rings.restart(slot.sequence, lender, length)
         slot.length = length
 
     def recover(self, slot: Slot) -> None:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 PAGE = 64  # positions in a page
 # Heads that backends must take: an attention kernel has up to 64 threads of 8 elements for one.
 HEAD_SIZES = range(8, 513, 8)
@@ -56,15 +58,20 @@ class CacheShape:
     pages: int  # in the pool that all sequences share
     bits: int = 16  # of a stored element: a float, or with 8 an integer under one scale a head
     extra_states: int = 0  # slots of recurrent state, beyond one for each sequence
+    # Unless this is 0, a sliding layer has a ring for each sequence in place of the pool's pages.
+    # It holds the window and this many positions more, which no step may exceed in rows.
+    ring_rows: int = 0
 
     @staticmethod
-    def for_engine(sequences: int, context: int, bits: int = 16) -> "CacheShape":
+    def for_engine(
+        sequences: int, context: int, bits: int = 16, ring_rows: int = 0
+    ) -> "CacheShape":
         """A whole context for each sequence, with a spare state and a snapshot.
 
         One more snapshot holds a prefix that several prompts share.
         """
         pages = sequences * -(-context // PAGE)
-        return CacheShape(sequences, context, pages, bits, extra_states=2 * sequences + 1)
+        return CacheShape(sequences, context, pages, bits, 2 * sequences + 1, ring_rows)
 
     @property
     def state_slots(self) -> int:
@@ -73,3 +80,19 @@ class CacheShape:
     @property
     def pages_per_sequence(self) -> int:
         return -(-self.context // PAGE)
+
+    def ring_pages(self, cache: KVCache) -> int:
+        """The pages of each sequence's ring, or 0 if the cache holds the whole context.
+
+        Position p of sequence s lies in page s * ring_pages + p // PAGE % ring_pages.
+        """
+        pages = -(-(cache.window + self.ring_rows) // PAGE) if cache.window else 0
+        return pages if self.ring_rows and pages < self.pages_per_sequence else 0
+
+    def pages_of(self, cache: KVCache) -> int:
+        return self.sequences * self.ring_pages(cache) or self.pages
+
+    def ring_table(self, ring_pages: int) -> np.ndarray:
+        """The page table of rings of this size, which never changes."""
+        firsts = np.arange(self.sequences)[:, None] * ring_pages
+        return (firsts + np.arange(self.pages_per_sequence) % ring_pages).astype(np.int32)

@@ -20,6 +20,7 @@ from vkq.backends.cuda.tuned import TunedPlans
 from vkq.dispatch.footprint import require_room
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.runner import DeviceRunner
+from vkq.dispatch.steps import MAX_ROWS
 from vkq.errors import DeviceError
 from vkq.graph.graph import Graph
 from vkq.weights.modes import Mode
@@ -30,6 +31,7 @@ from vkq.weights.transform import INT8
 
 class CudaBackend:
     name = "cuda"
+    ring_rows = MAX_ROWS
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.device = gpu, gpu.name

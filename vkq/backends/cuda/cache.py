@@ -23,7 +23,7 @@ class KVBuffers:
     def __init__(self, cache: KVCache, shape: CacheShape, heap: Heap) -> None:
         self._shape, self._gpu = shape, heap.device
         self._stored = round_up(cache.head_size, 16)
-        lines = shape.pages * 2 * cache.kv_heads * PAGE
+        lines = shape.pages_of(cache) * 2 * cache.kv_heads * PAGE
         self.data = heap.zeros(lines * self._stored * shape.bits // 8)
         self.scales = heap.zeros(4 * lines) if shape.bits == 8 else None
 
@@ -50,6 +50,7 @@ class KVBuffers:
         constants["EARLY"] = key.distinct_sequences and bits == 16 and values == self._stored
         if values < self._stored:
             constants["VALUES"] = values
+        constants |= frame.ring_constants(cache)
         if sinks:
             constants["SINKS"] = True
         parts = out

@@ -19,6 +19,7 @@ def all_constants(epilogue: fused.Epilogue, frame: CudaFrame) -> dict[str, int]:
     constants = unused | epilogue_constants(epilogue) | {"OUT_TYPE": frame.out_type}
     if isinstance(epilogue, fused.RopeAndStore):
         constants["PAIR_GAP"] = epilogue.cache.head_size // 2
+        constants |= frame.ring_constants(epilogue.cache)
     return constants
 
 

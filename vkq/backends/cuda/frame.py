@@ -7,6 +7,7 @@ from vkq.dispatch.frame import Frame
 from vkq.dispatch.steps import AttentionKey
 from vkq.dispatch.tasks import Range
 from vkq.graph.ops import Value
+from vkq.graph.state import KVCache
 from vkq.weights.modes import Mode
 from vkq.weights.transform import INT8
 
@@ -26,3 +27,7 @@ class CudaFrame(Frame):
     ) -> None:
         super().__init__(tokens, places, attention)
         self.step, self.source_type, self.out_type, self.grid = step, source_type, out_type, grid
+        self.rings: dict[KVCache, int] = {}  # the pages of each sequence's ring, or 0
+
+    def ring_constants(self, cache: KVCache) -> dict[str, int]:
+        return {"RING_PAGES": ring} if (ring := self.rings.get(cache)) else {}

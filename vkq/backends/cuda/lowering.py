@@ -97,7 +97,13 @@ class CudaLowering(Lowering[CudaFrame]):
     def body_frame(
         self, key: StepKey, first: int, step: Range, places: Mapping[Value, Range]
     ) -> tuple[CudaFrame, list[Task]]:
-        return CudaFrame(key.rows, step, places, key.attention), []
+        frame = CudaFrame(key.rows, step, places, key.attention)
+        frame.rings = {cache: self.shape.ring_pages(cache) for cache in self._caches}
+        return frame, []
+
+    def ring_arrays(self) -> list[Range]:
+        rings = (own for cache, own in self._caches.items() if self.shape.ring_pages(cache))
+        return [array for own in rings for array in (own.data, own.scales) if array]
 
     def adjust_task(
         self, tokens: int, logits: Value, buffers: SamplerBuffers, adjustments: Range
@@ -192,7 +198,12 @@ class CudaLowering(Lowering[CudaFrame]):
         ]
 
     def _attention(self, op: Attention) -> Lowered[CudaFrame]:
-        return partial(self._caches[op.cache].attention_tasks, op, self.pages, self.sink_table(op))
+        return partial(
+            self._caches[op.cache].attention_tasks,
+            op,
+            self.page_table(op.cache),
+            self.sink_table(op),
+        )
 
     def _embed(self, op: Embed, positions: Range | None = None) -> Lowered[CudaFrame]:
         table = self._weights.get(op.table.matrix) or CudaWeights(

@@ -13,6 +13,7 @@ from vkq.backends.spirv.standalone import StandaloneMatmul, in_parts, tokens_at_
 from vkq.backends.spirv.tiles import default_config
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.runner import DeviceRunner
+from vkq.dispatch.steps import MAX_ROWS
 from vkq.dispatch.waves import schedule
 from vkq.errors import DeviceError
 from vkq.graph.graph import Graph
@@ -24,6 +25,7 @@ from vkq.weights.transform import InputTransform
 
 class KomputeBackend:
     name = "kompute"
+    ring_rows = MAX_ROWS
 
     def __init__(self, index: int, capabilities: Capabilities) -> None:
         with reported("open the device"):

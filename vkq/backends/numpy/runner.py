@@ -25,27 +25,32 @@ class _PagedContext(reference.Context):
     """A step whose keys and values go through the paged cache."""
 
     def __init__(
-        self, step: Step, caches: Caches, states: States, bits: int, weights: FloatCache
+        self, step: Step, caches: Caches, states: States, shape: CacheShape, weights: FloatCache
     ) -> None:
         super().__init__(step.tokens, step.positions, weights)
-        self._step, self._caches, self._states, self._bits = step, caches, states, bits
+        self._step, self._caches, self._states, self._shape = step, caches, states, shape
         self.slots = _slots(step, step.sequences, step.positions)
 
     def store(self, op: StoreKV, x: np.ndarray) -> np.ndarray:
         stored = self._caches[op.cache][op.part]
-        heads = as_cached(functions.as_heads(x, op.cache.head_size), self._bits)
-        stored[self.slots] = heads.reshape(x.shape)
+        heads = as_cached(functions.as_heads(x, op.cache.head_size), self._shape.bits)
+        stored[_slots(self._step_for(op.cache), self._step.sequences, self.positions)] = (
+            heads.reshape(x.shape)
+        )
         return stored
 
     def attend(
         self, op: Attention, query: np.ndarray, keys: np.ndarray, values: np.ndarray
     ) -> np.ndarray:
-        out, step = np.empty_like(query), self._step
+        out, step = np.empty_like(query), self._step_for(op.cache)
         for sequence in set(step.sequences.tolist()):
             rows = np.flatnonzero(step.sequences == sequence)
             positions = step.positions[rows]
-            slots = _slots_until(step, rows[positions.argmax()])
-            out[rows] = functions.attend(op, query[rows], positions, keys[slots], values[slots])
+            oldest = max(int(positions.min()) - op.window + 1, 0) if op.window else 0
+            slots = _slots_until(step, rows[positions.argmax()])[oldest:]
+            out[rows] = functions.attend(
+                op, query[rows], positions - oldest, keys[slots], values[slots]
+            )
         return out
 
     def recur(self, op: Recurrent, rule: reference.Rule, *inputs: np.ndarray) -> np.ndarray:
@@ -64,6 +69,10 @@ class _PagedContext(reference.Context):
                 stored[slot] = state
         return out
 
+    def _step_for(self, cache: KVCache) -> Step:
+        ring = self._shape.ring_pages(cache)
+        return replace(self._step, page_table=self._shape.ring_table(ring)) if ring else self._step
+
 
 class NumpyRunner:
     max_rows, max_sampled = 256, 64
@@ -73,7 +82,7 @@ class NumpyRunner:
     _hidden: np.ndarray  # what that step left for the head
 
     def __init__(self, graph: Graph, shape: CacheShape, weights: FloatCache) -> None:
-        self._graph, self._bits, self._weights = graph, shape.bits, weights
+        self._graph, self._shape, self._weights = graph, shape, weights
         # A slot is one position of one page. Keys and values are rounded to float16, as on a
         # device, but held as float32: converting them at every step would cost more than attention.
         slots = shape.pages * PAGE
@@ -81,7 +90,9 @@ class NumpyRunner:
             self._tokens = np.zeros(slots, np.int32)
             self._caches = {
                 cache: {
-                    part: np.zeros((slots, cache.kv_heads * cache.head_size), np.float32)
+                    part: np.zeros(
+                        (PAGE * shape.pages_of(cache), cache.kv_heads * cache.head_size), np.float32
+                    )
                     for part in "kv"
                 }
                 for cache in graph.caches
@@ -118,7 +129,7 @@ class NumpyRunner:
 
     def forward(self, step: Step) -> None:
         self._step = step
-        context = _PagedContext(step, self._caches, self._states, self._bits, self._weights)
+        context = _PagedContext(step, self._caches, self._states, self._shape, self._weights)
         self._tokens[context.slots] = step.tokens
         with np.errstate(all="ignore"):  # overflow reaches the logits, and is reported there
             self._hidden = reference.run(self._graph.body, context)
@@ -144,6 +155,12 @@ class NumpyRunner:
             if remaining:
                 self.forward(step.following(rows, fed))
                 rows = list(range(len(rows)))
+
+    def copy_rings(self, source: int, target: int) -> None:
+        for cache in filter(self._shape.ring_pages, self._caches):
+            for stored in self._caches[cache].values():
+                rings = stored.reshape(self._shape.sequences, -1)
+                rings[target] = rings[source]
 
     def close(self) -> None:
         self._caches.clear()

@@ -5,6 +5,7 @@ cache with a slot for each row, and a kernel moves that on.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.tasks import spirv_task
@@ -25,7 +26,7 @@ class KVBuffers:
         cache: KVCache, shape: CacheShape, memory: Memory, device: Capabilities
     ) -> "KVBuffers":
         head_bytes = cache.head_bytes(shape.bits)
-        slots = shape.pages * PAGE
+        slots = shape.pages_of(cache) * PAGE
         fitting = min(device.binding_bytes // (slots * head_bytes), cache.kv_heads)
         if not fitting:
             most = device.binding_bytes // head_bytes // shape.sequences // PAGE * PAGE
@@ -62,8 +63,19 @@ class KVBuffers:
             "BYTES": self.shape.bits == 8,
         }
 
+    @property
+    def arrays(self) -> list[Range]:
+        """Each shard's keys and values, and then any scales of those."""
+        lines = self.shape.pages_of(self.cache) * PAGE * self.shard_heads
+        sizes = [lines * self.cache.head_size * self.shape.bits // 8] * 2
+        sizes += [4 * lines] * 2 if self.shape.bits == 8 else []
+        spans = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
+        return [shard.part(*span) for shard in self.shards for span in spans]
+
     def push(self, shard: int) -> dict[str, int]:
-        words = self.shape.pages * PAGE * self.shard_heads * self.cache.head_size // 2
+        words = (
+            self.shape.pages_of(self.cache) * PAGE * self.shard_heads * self.cache.head_size // 2
+        )
         return {"first_head": shard * self.shard_heads, "values_at": words}
 
     def staging(self, tokens: int) -> Range:

@@ -45,7 +45,7 @@ class SpirvRope:
         return EpilogueArguments(
             {**epilogue_constants(epilogue)},
             bindings,
-            frame.staging_step if staged else frame.step,
+            frame.staging_step if staged else frame.step_of(epilogue.cache),
             frame.stride(out) if epilogue.has_queries else 0,
             epilogue.first_head * epilogue.cache.head_size,
             half // 4,

@@ -33,6 +33,10 @@ class SpirvFrame(Frame):
         self.unmerged: dict[Value, Range] = {}
         self.staging: dict[KVCache, Range] = {}  # see cache.py
         self.staging_step = step  # the same rows, with slots that count up from 0
+        self.ring_steps: dict[KVCache, Range] = {}  # and with the slots of a cache's rings
+
+    def step_of(self, cache: KVCache) -> Range:
+        return self.ring_steps.get(cache, self.step)
 
     def merge_on_reading(self, op: Merge) -> None:
         """Lays the three inputs side by side, so that a matmul need not wait for their sum."""

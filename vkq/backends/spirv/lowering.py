@@ -149,13 +149,14 @@ class SpirvLowering(Lowering[SpirvFrame]):
     ) -> tuple[SpirvFrame, list[Task]]:
         tokens, tasks = key.microbatch_rows, []
 
-        def own_step(staged: bool) -> Range:
+        def own_step(staged: bool, ring: int = 0) -> Range:
             bindings = {"step": step, "microbatch": scratch(ROW_BYTES * (1 + tokens))}
             push, grid = (
                 {"first": first, "rows": tokens, "staged": staged},
                 (ceil_div(tokens, 64), 1, 1),
             )
-            tasks.append(spirv_task("microbatch", {"THREADS": 64}, bindings, grid, push))
+            constants = {"THREADS": 64} | ({"RING_PAGES": ring} if ring else {})
+            tasks.append(spirv_task("microbatch", constants, bindings, grid, push))
             return bindings["microbatch"]
 
         rows = step if tokens == key.rows else own_step(staged=False)
@@ -165,7 +166,14 @@ class SpirvLowering(Lowering[SpirvFrame]):
         frame.staging = {c: own.staging(tokens) for c, own in self._caches.items() if own.is_staged}
         if frame.staging:
             frame.staging_step = own_step(staged=True)
+        rings = {c: ring for c in self._caches if (ring := self.shape.ring_pages(c))}
+        steps = {ring: own_step(staged=False, ring=ring) for ring in sorted(set(rings.values()))}
+        frame.ring_steps = {cache: steps[ring] for cache, ring in rings.items()}
         return frame, tasks
+
+    def ring_arrays(self) -> list[Range]:
+        rings = filter(self.shape.ring_pages, self._caches)
+        return [array for cache in rings for array in self._caches[cache].arrays]
 
     def fuse_tasks(self, tasks: list[Task], frame: SpirvFrame) -> list[Task]:
         # The fused task states only the matmul's cost, so it suits short contexts alone.
@@ -251,12 +259,16 @@ class SpirvLowering(Lowering[SpirvFrame]):
             query = Value(query.width)
             epilogue = RopeAndStore("q", op.cache, op.heads)
             before = self._rope_and_store(FusedRope(op.inputs[:1], query, epilogue))
-        buffers, pages, sinks = self._caches[op.cache], self.pages, self.sink_table(op)
+        buffers, pages, sinks = (
+            self._caches[op.cache],
+            self.page_table(op.cache),
+            self.sink_table(op),
+        )
         is_first_reader = self._first_readers.setdefault(op.cache, op) is op
 
         def tasks(frame: SpirvFrame) -> list[Task]:
             staged = frame.staging.get(op.cache) if is_first_reader else None
-            stores = buffers.store_tasks(staged, frame.step, frame.tokens)
+            stores = buffers.store_tasks(staged, frame.step_of(op.cache), frame.tokens)
             attend = attention_tasks(op, frame[query], frame, buffers, pages, sinks)
             return [*(before(frame) if before else ()), *stores, *attend]
 

@@ -21,6 +21,7 @@ from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
 from vkq.dispatch.footprint import host_bytes, require_room
 from vkq.dispatch.runner import DeviceRunner
+from vkq.dispatch.steps import MAX_ROWS
 from vkq.errors import DeviceError
 from vkq.graph.graph import Graph
 from vkq.graph.state import CacheShape
@@ -34,6 +35,7 @@ class VulkanBackend:
     """An open Vulkan device. `capabilities` may hold it to less than it can do."""
 
     name = "vulkan"
+    ring_rows = MAX_ROWS
 
     def __init__(self, physical: PhysicalDevice, capabilities: Capabilities | None = None) -> None:
         self.device = physical.name

@@ -201,7 +201,7 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
             wait_for_inputs();
             int behind = newest / PAGE - first_page, turn = behind / stride;
             if (behind == turn * stride && turn < DEPTH)
-                load_position(dynamic_shared() + turn * PAGE_BYTES, cache, start.slot);
+                load_position(dynamic_shared() + turn * PAGE_BYTES, cache, slot_of(start));
             commit_copies();
         }
 

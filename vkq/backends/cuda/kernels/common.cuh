@@ -34,6 +34,15 @@ struct Step {
 // Unlike a step, a table must be waited for.
 constexpr int NO_CHOICE = -1;  // such a row fills up a tile
 
+// The row's slot in a layer's cache. A sliding layer may have a ring of pages for each sequence.
+INLINE int slot_of(const Row& row) {
+#ifdef RING_PAGES
+    return row.sequence * RING_PAGES * PAGE + (u32)row.position % (RING_PAGES * PAGE);
+#else
+    return row.slot;
+#endif
+}
+
 // Where a key, or from head KV_HEADS on a value, lies among the lines of a layer's cache.
 INLINE u64 cache_line(int slot, int head, int kv_heads) {
     return ((u64)(slot / PAGE) * 2 * kv_heads + head) * PAGE + slot % PAGE;

@@ -52,7 +52,7 @@ INLINE EpilogueInputs load_epilogue_inputs(const Epilogue& epi, int token, int p
     if (EPILOGUE == ROPE_STORE) {
         Row own = epi.step->rows[token];
         float2 turn = ((const float2*)epi.operand)[own.position * PAIR_GAP + pair % PAIR_GAP];
-        operands.operand[0] = turn.x, operands.operand[1] = turn.y, operands.slot = own.slot;
+        operands.operand[0] = turn.x, operands.operand[1] = turn.y, operands.slot = slot_of(own);
     }
     return operands;
 }

@@ -24,7 +24,7 @@ KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, flo
             squares += y[i].x * y[i].x + y[i].y * y[i].y;
         }
     float factor = inverse_rms(across_lanes<32>(squares, Sum()) / (2 * PAIR_GAP), eps);
-    int slot = epi.step->rows[token].slot;
+    int slot = slot_of(epi.step->rows[token]);
     bool to_bytes = cache_scales && head >= QUERY_HEADS;
     UNROLLED(i, OWN)
         if (int element = i * 32 + LANE; element < PAIR_GAP) {
