@@ -10,14 +10,23 @@ import numpy as np
 import pytest
 
 import vkq
-from faulty_driver import SAVED_MODEL, TIMEOUT
+from faulty_driver import TIMEOUT
+from tiny_models import write_llama
 from vkq.backends.vulkan import loader
 
 SAMPLED = {"max_tokens": 8, "temperature": 1.0, "seed": 1}
 
 
-def load():
-    return vkq.load(SAVED_MODEL, backend="vulkan")
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Every load builds the kernels afresh, so this model needs few."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    return write_llama(tmp_path_factory.mktemp("llama"), num_hidden_layers=1, **sizes)
+
+
+@pytest.fixture(scope="module")
+def load(folder):
+    return lambda: vkq.load(folder, backend="vulkan")
 
 
 def text_of(model):
@@ -25,14 +34,14 @@ def text_of(model):
 
 
 @pytest.fixture(scope="module")
-def right_text():
+def right_text(load):
     with load() as model:
         text = text_of(model)
     assert text
     return text
 
 
-def test_loads_and_tokens_leave_no_object_behind(driver, right_text):
+def test_loads_and_tokens_leave_no_object_behind(load, driver, right_text):
     for _ in range(3):
         with load() as model:
             assert text_of(model) == right_text
@@ -48,7 +57,7 @@ def test_loads_and_tokens_leave_no_object_behind(driver, right_text):
         assert driver.leaked == live
 
 
-def test_ctrl_c_does_not_wait_for_a_busy_device(driver, right_text):
+def test_ctrl_c_does_not_wait_for_a_busy_device(load, driver, right_text):
     waits = []
 
     def busy(real, device, count, fences, wait_all, nanoseconds):
@@ -70,7 +79,7 @@ def test_ctrl_c_does_not_wait_for_a_busy_device(driver, right_text):
 
 
 @pytest.mark.parametrize("call", ["vkQueueSubmit", "vkWaitForFences"])
-def test_a_model_goes_on_after_ctrl_c(driver, right_text, call):
+def test_a_model_goes_on_after_ctrl_c(load, driver, right_text, call):
     def interrupted(real, *arguments):
         result = real(*arguments)
         if driver.calls[call] == at:
@@ -87,7 +96,7 @@ def test_a_model_goes_on_after_ctrl_c(driver, right_text, call):
     assert not driver.leaked
 
 
-def test_use_after_close_raises():
+def test_use_after_close_raises(load):
     model = load()
     pieces = model.generate("a", **SAMPLED)
     next(pieces)
@@ -98,7 +107,7 @@ def test_use_after_close_raises():
             use()
 
 
-def test_threads_share_a_model_and_open_their_own(right_text):
+def test_threads_share_a_model_and_open_their_own(load, right_text):
     x, w = np.ones((1, 64), np.int8), vkq.pack(np.ones((3, 64), int), "binary")
 
     def alone():
@@ -112,13 +121,13 @@ def test_threads_share_a_model_and_open_their_own(right_text):
         assert all(matmul.result().tolist() == [[64] * 3] for matmul in matmuls)
 
 
-def test_exit_is_clean_with_live_objects_and_a_busy_thread(right_text):
+def test_exit_is_clean_with_live_objects_and_a_busy_thread(folder, right_text):
     script = f"""
 import contextlib, threading, vkq
-model = vkq.load({str(SAVED_MODEL)!r}, backend="vulkan")
+model = vkq.load({str(folder)!r}, backend="vulkan")
 pieces = model.generate("a", seed=1)
 next(pieces)
-other, started = vkq.load({str(SAVED_MODEL)!r}, backend="vulkan"), threading.Event()
+other, started = vkq.load({str(folder)!r}, backend="vulkan"), threading.Event()
 def work():
     with contextlib.suppress(vkq.Error):
         while True:
@@ -136,8 +145,8 @@ def command(*arguments, **streams):
     return subprocess.Popen(words, stderr=subprocess.PIPE, text=True, **streams)
 
 
-def test_ctrl_c_ends_the_command_quietly(right_text):
-    with command("bench", "model", SAVED_MODEL, "-p", 0, "-n", 30, "-r", 10**6) as process:
+def test_ctrl_c_ends_the_command_quietly(folder, right_text):
+    with command("bench", "model", folder, "-p", 0, "-n", 30, "-r", 10**6) as process:
         while "Weights" not in (line := process.stderr.readline()):
             assert line
         process.send_signal(signal.SIGINT)
@@ -148,10 +157,10 @@ def test_ctrl_c_ends_the_command_quietly(right_text):
     assert process.returncode == 130
 
 
-def test_a_closed_pipe_is_quiet(right_text):
+def test_a_closed_pipe_is_quiet(folder, right_text):
     reader, writer = os.pipe()
     os.close(reader)
-    with command("run", SAVED_MODEL, "a", "--raw", "--seed", 1, stdout=writer) as process:
+    with command("run", folder, "a", "--raw", "--seed", 1, stdout=writer) as process:
         os.close(writer)
         said = process.stderr.read()
     assert "Backend" in said and "Broken" not in said and "Traceback" not in said

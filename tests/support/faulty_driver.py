@@ -6,7 +6,6 @@ from contextlib import closing
 
 import numpy as np
 
-from environment import DATA
 from vkq.backends.base import Sampling
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.vulkan import logical, open_backend
@@ -15,7 +14,6 @@ from vkq.engine import Engine
 from vkq.tools.random_weights import Recipe, Shape, head_recipe, random_model
 
 HOST_MEMORY, DEVICE_MEMORY, TIMEOUT, DEVICE_LOST, UNKNOWN = -1, -2, 2, -4, -13
-SAVED_MODEL = DATA / "saved-v1"  # it has a tokenizer
 TINY = random_model(Shape(1, 64, 64, 2, 1, 300), Recipe.named("binary"), head_recipe(1), 1024)
 PROMPT = np.random.default_rng(0).integers(0, 300, 600).tolist()
 
