@@ -120,6 +120,12 @@ def test_a_bad_call_spares_the_next_and_a_string_may_spell_the_closing_marker():
     assert read("hermes", text, "text") == ("", bad, [tuple(call.values())])
 
 
+def test_granite_3_1_opens_its_calls_with_another_marker():
+    text = SAID["granite"].replace("<|tool_call|>", "<tool_call>")
+    for cuts in ((), range(len(text))):
+        assert read("granite", text, cuts=cuts) == ("", "So:", CALLS)
+
+
 def test_xml_keeps_a_string_as_it_is():
     text = "<tool_call><function=weather><parameter=city>\n  12\n\n</parameter></function>"
     assert read("xml", text)[2] == [("weather", {"city": "  12\n"})]

@@ -115,11 +115,14 @@ def test_required_calls_and_schemas_hold_in_every_dialect(dialect, markers, firs
 
 
 @pytest.mark.parametrize("markers", ["special", "text"])
-def test_a_strict_tool_leaves_text_free_and_holds_its_calls(markers):
+@pytest.mark.parametrize("dialect", ["hermes", "granite"])
+def test_a_strict_tool_leaves_text_free_and_holds_its_calls(dialect, markers):
     schemas = {"get": {"type": "object", "properties": {"a": LEAVES[4]}, "required": ["a"]}}
     options = ChatOptions(tools=Tools.of(tools_of(schemas, strict=True)))
-    tokenizer = cached_tokenizer("hermes", markers)
-    assert wander(tokenizer, options, 0, f"<think>hm</think>Hi{END}") == Reply("Hi", "hm")
+    tokenizer = cached_tokenizer(dialect, markers)
+    thoughts = "hm" * (dialect == "hermes")
+    said = f"<think>{thoughts}</think>" * bool(thoughts) + f"Hi{END}"
+    assert wander(tokenizer, options, 0, said) == Reply("Hi", thoughts)
     reply = wander(tokenizer, options, 0, "So <tool_call>")
     assert reply.content == "So" and reply.tool_calls
     assert_calls_fit(reply, schemas)

@@ -87,7 +87,8 @@ def _answer(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] 
         return lark.one_of([lark.json(schema), only_calls])
     if not opening:
         return lark.one_of([r"/[^{\s](?s:.*)/", only_calls])
-    return lark.one_of([lark.text(), f"{lark.until(opening)} {calls}"])
+    openings = lark.one_of(list(map(lark.until, (opening, *syntax.dialect.other_openings))))
+    return lark.one_of([lark.text(), f"{openings} {calls}"])
 
 
 def _harmony(lark: Lark, syntax: Syntax, tools: Tools, schema: Mapping[str, Any] | None) -> str:

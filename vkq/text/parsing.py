@@ -53,13 +53,14 @@ class Parser:
         elif self._is_json and not (yield from self._opens_with(opening, skip=False)):
             yield from self._stream("content")
         else:
-            while not self.done and (yield from self._stream("content", opening)):
-                yield from self._calls(opening)
+            openings = opening, *self._syntax.dialect.other_openings
+            while not self.done and (found := (yield from self._stream("content", *openings))):
+                yield from self._calls(found)
 
     def _calls(self, opening: str) -> Reading[None]:
         """Reads what follows an opening marker. If that is no call, it goes out as text."""
         dialect = self._syntax.dialect
-        end = self.markers.encode(dialect.closing or dialect.opening)
+        end = self.markers.encode(dialect.closing or opening)
         kept = 0 if dialect.closing else len(end)  # the next call's opening is left to be read
         at = first = yield from self._find(end)
         while not (calls := self._parse(self._text[:at])) and at < len(self._text) and len(end) > 1:
@@ -101,26 +102,27 @@ class Parser:
             return pieces if self._tools.parallel else pieces[:1]
         return []
 
-    def _stream(self, part: str, marker: str = "") -> Reading[bool]:
-        """Gives out the text before a marker, without the space that leads up to the marker.
+    def _stream(self, part: str, *markers: str) -> Reading[str]:
+        """Gives out the text before any of the markers, without the space that leads up to it.
 
-        Returns whether the marker came.
+        Returns the marker that came, if one did.
         """
-        marker = self.markers.encode(marker)
+        codes = list(map(self.markers.encode, markers))
         while True:
-            found = bool(marker) and marker in self._text
+            found = min((c for c in codes if c in self._text), key=self._text.find, default="")
             if found:
-                text, _, self._text = self._text.partition(marker)
+                text, _, self._text = self._text.partition(found)
                 text = text.rstrip()
             else:
                 safe = len(self._text)
-                if marker and not self._ended:
-                    safe = len(self._text[: _partial_start(self._text, marker)].rstrip())
+                if codes and not self._ended:
+                    start = min(_partial_start(self._text, code) for code in codes)
+                    safe = len(self._text[:start].rstrip())
                 text, self._text = self._text[:safe], self._text[safe:]
             if text := self.markers.spell(text):
                 yield Reply(reasoning=text) if part == "reasoning" else Reply(text)
             if found or self._ended:
-                return found
+                return self.markers.spell(found)
             yield None
 
     def _find(self, marker: str, start: int = 0) -> Reading[int]:

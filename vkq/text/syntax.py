@@ -46,7 +46,8 @@ class Syntax:
     def markers(self, with_tools: bool) -> Markers:
         spellings = list(self.thinking[:2]) if self.thinking else []
         if with_tools or self.is_harmony:
-            spellings += [self.dialect.opening, self.dialect.closing, *self.dialect.inner]
+            dialect = self.dialect
+            spellings += [dialect.opening, *dialect.other_openings, dialect.closing, *dialect.inner]
         return Markers(spellings, self._added)
 
     @cached_property

@@ -23,6 +23,7 @@ class Dialect:
 
     opening = "<tool_call>"
     closing = "</tool_call>"  # if empty, a call ends at the next opening or with the answer
+    other_openings: tuple[str, ...] = ()  # that models write in its place
     inner: tuple[str, ...] = ()  # markers inside a call
     padding = "\n"  # inside the markers, and between two calls
     listed = False  # whether one pair of markers holds all the calls, in brackets
@@ -67,6 +68,7 @@ class Dialect:
 
 class Granite(Dialect):
     opening, closing, padding, listed = "<|tool_call|>", "", "", True
+    other_openings = ("<tool_call>",)  # as Granite 3.1 writes it, whatever its template says
 
 
 class Llama(Dialect):
