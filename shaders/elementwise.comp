@@ -31,7 +31,7 @@ void main() {
     if (FUNCTION == SOFT_CAP) x = soft_cap(vec4(x), push.constant).x;
     if (FUNCTION >= ADD && FUNCTION <= MULTIPLY) {
         float y = operand.data[token * push.operand_stride + min(column, push.operand_width - 1)];
-        x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : x * y;
+        x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : ACTIVATION == CLAMPED_SWIGLU ? gated(x, y) : x * y;
     }
     result.data[at] = x;
 }

@@ -94,7 +94,7 @@ void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInp
     if (EPILOGUE == ROPE_STORE) {
         rope_and_store(token, pair, y, operands);
     } else if (EPILOGUE == GATE_PAIRS) {
-        result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(activate(y.x) * y.y);
+        result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(gated(y.x, y.y));
     } else {
         UNROLLED(side, 2) if (pair_row(pair, side) < OWN_ROWS) {
             if (EPILOGUE == ADD) y[side] += operands.operand[side];

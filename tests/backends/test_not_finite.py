@@ -74,6 +74,8 @@ CASES = {
     "soft cap": (lambda rng, x, f: plant(x, f).soft_cap(30), []),
     "arithmetic": (lambda rng, x, f: x - x * (plant(x, f) * 0.5), []),
     "slice": (lambda rng, x, f: x * plant(x, f).columns(PLACE[1], 1), []),
+    "clamped gate": (lambda rng, x, f: plant(x, f).clamped_swiglu(x), []),
+    "clamped up": (lambda rng, x, f: x.clamped_swiglu(plant(x, f)), []),
     "RMSNorm": (lambda rng, x, f: norm(rng, plant(x, f)), PAST_SQUARES),
     "LayerNorm": (lambda rng, x, f: norm(rng, plant(x, f), bias=True), PAST_SQUARES),
     "rope": (lambda rng, x, f: plant(x, f).rope(rotary(16), 32), []),

@@ -23,6 +23,12 @@ from vkq.tools.inspection import inspect_model
 
 FORMS = {
     "31B": {"global_head_dim": 512},
+    "26B": {
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
     "E2B": {
         "num_hidden_layers": 4,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
@@ -66,7 +72,9 @@ def copy_of(folder, to, config=lambda values: values, tensors=lambda values: val
 
 
 @pytest.mark.parametrize(
-    ("backend", "form"), [("vulkan", "E2B"), ("cuda", "E2B"), ("cuda", "31B")], indirect=["backend"]
+    ("backend", "form"),
+    [("vulkan", "E2B"), ("vulkan", "26B"), ("cuda", "E2B"), ("cuda", "31B")],
+    indirect=["backend"],
 )
 def test_devices_give_transformers_logits(backend, tiny, form):
     assert error_of(*tiny(form), backend) < 1e-2

@@ -33,6 +33,7 @@ _FAMILIES = {
     "bitnet": "bitnet-b1.58",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
     "olmo3": "olmo2",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
@@ -43,7 +44,7 @@ _FAMILIES = {
 _PAIRED_ROPE = "llama", "mistral3", "granite", "granitemoe", "smollm3"
 _NAMES = {"gpt2": "GPT2", "gemma2": "GEMMA2", "gemma3_text": "GEMMA3", "phi3": "PHI3"}
 _NAMES |= {"olmo2": "OLMO2", "olmo3": "OLMO2", "qwen3_5_text": "QWEN35", "lfm2": "LFM2"}
-_NAMES |= {"gemma4_text": "GEMMA4"}
+_NAMES |= {"gemma4_text": "GEMMA4", "gpt_oss": "GPT_OSS"}
 _NAMES |= {"qwen3_5_moe_text": "QWEN35MOE", "lfm2_moe": "LFM2MOE"}
 _SUB_NORMS = {"self_attn.attn_sub_norm": "attn_sub_norm", "mlp.ffn_sub_norm": "ffn_sub_norm"}
 _name_map = cache(gguf.get_tensor_name_map)
@@ -108,6 +109,9 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     tensors = _gemma4_tensors(oracle) if family == "gemma4" else _longrope_tensors(config)
     for name, parameter in oracle.named_parameters():
         weights = parameter.detach().numpy()
+        if family == "gpt-oss" and re.search(r"\.(mlp|sinks)", name):
+            tensors |= _gpt_oss_tensors(name, weights, kind)
+            continue
         if re.search(r"\.(experts|gate|router|shared_expert_gate)\.", name):
             tensors |= _expert_tensors(name, weights, kind)
             continue
@@ -142,10 +146,34 @@ def convert(model, kind="F32", *, vocabulary_kind=None, architecture=None) -> Co
     return Converted(metadata, tensors, oracle)
 
 
+def _gpt_oss_tensors(name, weights, kind):
+    start, last = f"blk.{name.split('.')[2]}", name.split(".")[-1]
+    if ".experts." not in name:
+        stem = "attn_sinks.weight" if last == "sinks" else f"ffn_gate_inp.{last}"
+        return {f"{start}.{stem}": encode(weights, "F32")}
+    parts, tensors = last.split("_proj")[0].split("_"), {}
+    for index, part in enumerate(parts):
+        own = weights[..., index :: len(parts)]
+        if last.endswith("bias"):
+            tensors[f"{start}.ffn_{part}_exps.bias"] = encode(own, "F32")
+            continue
+        own = own.swapaxes(1, 2)
+        stored = encode(own.reshape(-1, own.shape[2]), kind)
+        own[:] = stored.weights.reshape(own.shape)
+        tensors[f"{start}.ffn_{part}_exps.weight"] = stored._replace(weights=own)
+    return tensors
+
+
 def _expert_tensors(name, weights, kind):
     start = f"blk.{name.split('.')[2]}.ffn"
     if "shared_expert_gate" in name:
         return {f"{start}_gate_inp_shexp.weight": encode(weights[0], "F32")}
+    if name.endswith("scale"):
+        return {
+            f"{start}_{'down_exps' if 'per_expert' in name else 'gate_inp'}.scale": encode(
+                weights, "F32"
+            )
+        }
     if ".experts." not in name:
         return {f"{start}_gate_inp.weight": encode(weights, "F32")}
     parts, tensors = name.split(".")[-1].removesuffix("_proj").split("_"), {}
@@ -231,6 +259,9 @@ def _gemma4_settings(config):
         "attention.shared_kv_layers": config.num_kv_shared_layers,
         "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
         "final_logit_softcapping": config.final_logit_softcapping,
+        "expert_count": config.num_experts,
+        "expert_used_count": config.top_k_experts,
+        "expert_feed_forward_length": config.moe_intermediate_size,
         **sizes,
         **_rope_settings(config.rope_parameters),
     }

@@ -128,8 +128,8 @@ def attention_with_sinks(rng, x):
 
 
 @case()
-def scaled_sums(rng, x):
-    return (x + norm(rng, x.activate("silu"))) * 0.3
+def scaled_sums_and_clamped_gates(rng, x):
+    return (x + norm(rng, (x * 6).clamped_swiglu(_by_position(rng, x, x.width) * 6))) * 0.3
 
 
 def hadamard(rng, x, block, permute=False, inverse=False):

@@ -84,6 +84,9 @@ ARCHITECTURES = {
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64}
 MIXTURES = {
+    "gpt_oss": _LOCAL_EXPERTS
+    | _WINDOW
+    | {"head_dim": 32, "rope_parameters": _YARN | {"rope_theta": 500.0, "truncate": False}},
     "mixtral": _LOCAL_EXPERTS,
     "granitemoe": ARCHITECTURES["granite"] | _LOCAL_EXPERTS,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
@@ -134,6 +137,10 @@ def write_model(
                     weight *= 1.5 * len(weight) ** -0.5
             elif name.endswith("A_log"):  # some heads must remember the first tokens
                 weight.uniform_(-5, 1, generator=random)
+            elif name.endswith(("sinks", "_proj_bias")):  # some must reach gpt-oss's clamps
+                weight.normal_(0, 0.3 if "down" in name else 4, generator=random)
+            elif name.endswith(("router.scale", "per_expert_scale")):
+                weight.uniform_(0.5, 9, generator=random)
             elif weight.ndim == 1:
                 weight.normal_(0, 0.3, generator=random)
             else:

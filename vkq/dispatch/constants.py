@@ -20,7 +20,7 @@ from vkq.graph.table import OpTable
 LOG2_E = math.log2(math.e)  # attention's softmax is in base 2, so its scale and cap include this
 
 _STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
-_ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2, "sigmoid": 3}
+_ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2, "sigmoid": 3, "clamped_swiglu": 4}
 # The elementwise kernel's other functions. Its function 0 is the activation.
 _FUNCTIONS = {"scale": 1, "soft_cap": 2, "look_up": 3, "add": 4, "subtract": 5, "multiply": 6}
 _FUNCTIONS["slice"] = 7
@@ -48,6 +48,8 @@ def epilogue_constants(epilogue: Epilogue) -> dict[str, int]:
 
 def function_constants(function: str) -> dict[str, int]:
     """The elementwise kernel's constants for a unary or binary function, "look_up" or "slice"."""
+    if function == "clamped_swiglu":  # a product, with an activation that sees both factors
+        return {"FUNCTION": _FUNCTIONS["multiply"], "ACTIVATION": _ACTIVATIONS[function]}
     if function in _ACTIVATIONS:
         return {"FUNCTION": 0, "ACTIVATION": _ACTIVATIONS[function]}
     return {"FUNCTION": _FUNCTIONS[function], "ACTIVATION": 0}

@@ -103,7 +103,7 @@ class Repacker(ABC):
             raw, rows = whole.raw[index], np.unique(stored[owners == index])
             for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
                 source, row_step, word_step = raw.data[run[0] : run[-1] + 1], raw.row_bytes, 4
-                if not raw.data.flags.c_contiguous:
+                if isinstance(raw.data, np.ndarray) and not raw.data.flags.c_contiguous:
                     source, row_step, word_step = source.T, 4, 4 * len(run)
                 own = (owners == index) & (stored >= run[0]) & (stored <= run[-1])
                 places[own, 0] = 8 * (used + (stored[own] - run[0]) * row_step) + shifts[own]

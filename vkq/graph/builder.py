@@ -123,6 +123,9 @@ class Tensor:
     def activate(self, activation: Activation) -> "Tensor":
         return self._then(Unary, activation)
 
+    def clamped_swiglu(self, up: "Tensor") -> "Tensor":
+        return self._binary("clamped_swiglu", up)
+
     def soft_cap(self, cap: float | None) -> "Tensor":
         return self if cap is None else self._then(Unary, "soft_cap", float(cap))
 

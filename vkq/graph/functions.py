@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vkq.graph.ops import Attention, BinaryFunction, Hadamard, Norm, Rope, UnaryFunction
+from vkq.graph.ops import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Attention,
+    BinaryFunction,
+    Hadamard,
+    Norm,
+    Rope,
+    UnaryFunction,
+)
 from vkq.weights.transform import rotate
 
 QUERIES_AT_ONCE = 128  # in a run of tokens from position 0, early queries then skip most keys
@@ -20,11 +29,17 @@ UNARY: dict[UnaryFunction, Callable[[np.ndarray, float], np.ndarray]] = {
     "scale": lambda x, factor: x * factor,
     "soft_cap": lambda x, cap: nan_unless_finite(cap * np.tanh(x / cap), x),
 }
-BINARY: dict[BinaryFunction, np.ufunc] = {
+BINARY: dict[BinaryFunction, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
+    "clamped_swiglu": lambda gate, up: nan_unless_finite(_clamped_swiglu(gate, up), gate + up),
 }
+
+
+def _clamped_swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+    gate = np.minimum(gate, SWIGLU_LIMIT)
+    return gate / (1 + np.exp(-SWIGLU_ALPHA * gate)) * (up.clip(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
 
 
 def nan_unless_finite(result: np.ndarray, source: np.ndarray) -> np.ndarray:

@@ -53,9 +53,9 @@ class Gate:
 
 @dataclass(frozen=True)
 class GatePair:
-    """out = activation(the first projection's sums) * the second's."""
+    """out = activation(the first projection's sums) * the second's; or that function of both."""
 
-    activation: Activation
+    activation: Activation | Literal["clamped_swiglu"]
 
 
 @dataclass(frozen=True)

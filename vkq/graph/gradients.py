@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from vkq.graph.functions import QUERIES_AT_ONCE, UNARY, as_heads, hadamard, softmax, unseen
+from vkq.graph.functions import BINARY, QUERIES_AT_ONCE, UNARY, as_heads, hadamard, softmax, unseen
 from vkq.graph.ops import Attention, Binary, BinaryFunction, Hadamard, Norm, Slice, Unary
 
 _STEP = np.float32(1 / 128)
@@ -16,15 +16,22 @@ _BINARY: dict[BinaryFunction, Callable[[np.ndarray, np.ndarray, np.ndarray], Pai
     "add": lambda gradient, a, b: (gradient, gradient),
     "subtract": lambda gradient, a, b: (gradient, -gradient),
     "multiply": lambda gradient, a, b: (gradient * b, gradient * a),
+    "clamped_swiglu": lambda gradient, a, b: (
+        gradient * _slope(lambda x: BINARY["clamped_swiglu"](x, b), a),
+        gradient * _slope(lambda x: BINARY["clamped_swiglu"](a, x), b),
+    ),
 }
 
 
 def through_unary(op: Unary, gradient: np.ndarray, x: np.ndarray) -> np.ndarray:
     if op.function == "scale":  # exactly, as an embedding's or a residual's input may be huge
         return gradient * op.constant
-    # A central difference is close enough, and serves any function.
-    above, below = (UNARY[op.function](x + step, op.constant) for step in (_STEP, -_STEP))
-    return gradient * ((above - below) / (2 * _STEP))
+    return gradient * _slope(lambda x: UNARY[op.function](x, op.constant), x)
+
+
+def _slope(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    """A central difference is close enough, and serves any function."""
+    return (function(x + _STEP) - function(x - _STEP)) / (2 * _STEP)
 
 
 def through_binary(op: Binary, gradient: np.ndarray, a: np.ndarray, b: np.ndarray) -> Pair:

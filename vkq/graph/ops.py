@@ -10,9 +10,10 @@ from vkq.weights.projection import Projection
 
 Activation = Literal["silu", "relu2", "gelu_tanh", "sigmoid"]
 UnaryFunction = Literal[Activation, "scale", "soft_cap"]
-BinaryFunction = Literal["add", "subtract", "multiply"]
+BinaryFunction = Literal["add", "subtract", "multiply", "clamped_swiglu"]
 
 MAX_EXPERTS, MAX_USED_EXPERTS = 1024, 64
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # of clamped_swiglu, gpt-oss's gate; kernels have them too
 HADAMARD_BLOCKS = tuple(2**n for n in range(4, 11))
 
 

@@ -14,6 +14,7 @@ from vkq.models import (
     gemma3,
     gemma4,
     gpt2,
+    gpt_oss,
     granite,
     lfm2,
     llama,
@@ -52,6 +53,7 @@ _FAMILIES: tuple[Family, ...] = (
     olmo.FAMILY,
     bitnet.FAMILY,
     gpt2.FAMILY,
+    gpt_oss.FAMILY,
 )
 _BUILDS = {name: build for family in _FAMILIES for name, build in family.builds.items()}
 _LAYOUTS = {name: family.safetensors for family in _FAMILIES for name in family.builds}

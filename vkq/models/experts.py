@@ -53,10 +53,11 @@ def read_experts(c: Config) -> tuple[int, int]:
     return count, used
 
 
-def scores(x: Tensor, w: Weights, rows: int) -> Tensor:
+def scores(x: Tensor, w: Weights, rows: int, bias: bool = False) -> Tensor:
     """A router's matmul. It stays in floats, as a small error there changes a choice."""
     matrix = DenseMatrix(w.table(rows, x.width))
-    return x.matmul(Projection(w["weight"].name, matrix, keeps_floats=True))
+    offsets = w["bias"].vector(rows) if bias else None
+    return x.matmul(Projection(w["weight"].name, matrix, bias=offsets, keeps_floats=True))
 
 
 def route(x: Tensor, w: Weights, c: Config, **settings: Any) -> Routing:
@@ -65,6 +66,19 @@ def route(x: Tensor, w: Weights, c: Config, **settings: Any) -> Routing:
 
 
 def mixture(x: Tensor, w: Weights, c: Config, routing: Routing) -> Tensor:
+    gate, up = gate_and_up(x, w, c, routing)
+    return down(gate.activate(read_activation(c, "hidden_act", "silu")) * up, w, x.width, routing)
+
+
+def gate_and_up(
+    x: Tensor,
+    w: Weights,
+    c: Config,
+    routing: Routing,
+    bias: bool = False,
+    interleaved: bool = False,
+) -> list[Tensor]:
+    """In one tensor, an expert's gate comes first; or if `interleaved`, has the even rows."""
     inner = c.count("moe_intermediate_size", c.count("intermediate_size", 1))
     if inner % BLOCK_ROWS or x.width % BLOCK_ROWS:
         raise ModelError(
@@ -73,27 +87,32 @@ def mixture(x: Tensor, w: Weights, c: Config, routing: Routing) -> Tensor:
         )
     count, w = routing.experts.count, w["experts"]
     if w["gate_up_proj.weight"].exists:
-        both = w["gate_up_proj"].projection(count * 2 * inner, x.width)
+        both = w["gate_up_proj"].projection(count * 2 * inner, x.width, bias)
         rows = np.arange(both.rows).reshape(count, 2, inner)
+        if interleaved:
+            rows = rows.reshape(count, inner, 2).swapaxes(1, 2)
         pair = [_part(both, name, rows[:, i].ravel()) for i, name in enumerate(("gate", "up"))]
     else:
-        pair = [_stacked(w, name, count, inner, x.width) for name in ("gate_proj", "up_proj")]
-    gate, up = (routing.matmul(x, projection, shared_input=True) for projection in pair)
-    h = gate.activate(read_activation(c, "hidden_act", "silu")) * up
-    down = _stacked(w, "down_proj", count, x.width, inner)
-    return routing.combine(routing.matmul(h, down, shared_input=False))
+        pair = [_stacked(w, name, count, inner, x.width, bias) for name in ("gate_proj", "up_proj")]
+    return [routing.matmul(x, projection, shared_input=True) for projection in pair]
+
+
+def down(h: Tensor, w: Weights, width: int, routing: Routing, bias: bool = False) -> Tensor:
+    count, inner = routing.experts.count, h.width // routing.experts.used
+    projection = _stacked(w["experts"], "down_proj", count, width, inner, bias)
+    return routing.combine(routing.matmul(h, projection, shared_input=False))
 
 
 def _part(whole: Projection, name: str, rows: np.ndarray) -> Projection:
     part = whole.take_rows(rows)
-    assert part  # the rows are whole tiles
+    assert part  # a file's matrix has one mode
     return replace(part, name=f"{whole.name}[{name}]")
 
 
-def _stacked(w: Weights, name: str, count: int, rows: int, columns: int) -> Projection:
+def _stacked(w: Weights, name: str, count: int, rows: int, columns: int, bias: bool) -> Projection:
     """All experts' matrices, from one tensor or from one for each."""
-    if w[name]["weight"].exists:
-        return w[name].projection(count * rows, columns)
+    if bias or w[name]["weight"].exists:
+        return w[name].projection(count * rows, columns, bias)
     parts = [w[index][name].projection(rows, columns) for index in range(count)]
     matrix = joined([part.matrix for part in parts])
     if not matrix or not all(part.transform.agrees_with(parts[0].transform) for part in parts):

@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3 with norms of values, wider heads in global layers, and a factor for each layer.
 
 E2B and E4B also give each layer an embedding of its own, and their last layers share KV caches.
+26B-A4B has a mixture of experts beside each MLP.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ from vkq.errors import ModelError
 from vkq.graph.builder import Builder, Stored, Tensor
 from vkq.graph.graph import Graph
 from vkq.graph.ops import Rotary
-from vkq.models import gguf
+from vkq.models import experts, gguf
 from vkq.models.family import Family
 from vkq.models.layers import Weights, gated_mlp, layers, linear, rms_norm, vocabulary
 from vkq.models.multimodal import LANGUAGE_MODEL, text_config
@@ -62,6 +63,8 @@ def build(c: Config, w: Weights) -> Graph:
         h = linear(q.attend_to(caches[kind], scale=1), attention["o_proj"], x.width, bias)
         x = x + rms_norm(h, layer["post_attention_layernorm"], c)
         h = gated_mlp(rms_norm(x, layer["pre_feedforward_layernorm"], c), layer["mlp"], own)
+        if c.flag("enable_moe_block", False):
+            h = rms_norm(h, layer["post_feedforward_layernorm_1"], c) + _mixture(x, layer, c)
         x = x + rms_norm(h, layer["post_feedforward_layernorm"], c)
         if own_inputs:
             h = linear(x, layer["per_layer_input_gate"], own_width)
@@ -92,6 +95,15 @@ def _store(h: Tensor, w: Weights, c: Config, kind: str, rotary: Rotary) -> Store
     return k.store(v, size, c.count("sliding_window") if kind == SLIDING else None)
 
 
+def _mixture(x: Tensor, w: Weights, c: Config) -> Tensor:
+    count, used = experts.read_experts(c.with_values(num_experts_per_tok=c.count("top_k_experts")))
+    h = x.norm(w["router.scale"].vector(x.width) * x.width**-0.5, c.number("rms_norm_eps", 1e-6))
+    scales = w["router.per_expert_scale"].vector(count)
+    routing = experts.scores(h, w["router.proj"], count).route(used, scale=scales)
+    h = experts.mixture(rms_norm(x, w["pre_feedforward_layernorm_2"], c), w, c, routing)
+    return rms_norm(h, w["post_feedforward_layernorm_2"], c)
+
+
 def _inputs_of_layers(embedded: Tensor, w: Weights, c: Config) -> Tensor:
     """Every layer's own input, side by side, from the embedding before it is scaled."""
     size, half = c.count(_OWN_WIDTH), 0.5**0.5
@@ -106,8 +118,6 @@ def _inputs_of_layers(embedded: Tensor, w: Weights, c: Config) -> Tensor:
 def _with_defaults(c: Config) -> Config:
     if c.text("use_bidirectional_attention", "vision") != "vision":
         raise ModelError(f"{c.source} sets use_bidirectional_attention: use a model that generates")
-    if c.flag("enable_moe_block", False):
-        raise ModelError(f"{c.source} sets enable_moe_block: use a dense Gemma 4")
     c = c.with_defaults(vocab_size=262144, hidden_size=2304, intermediate_size=9216)
     c = c.with_defaults(num_hidden_layers=30, num_attention_heads=8, num_key_value_heads=4)
     c = c.with_defaults(head_dim=256, max_position_embeddings=131072, sliding_window=512)
@@ -149,6 +159,7 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
         **settings,
         **gguf.sliding_settings(keys),
         _OWN_WIDTH: 0,  # unless a key says
+        "enable_moe_block": keys.has("expert_count"),
         "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in keys.tensors,
         "rope_parameters": {SLIDING: local_rope, FULL: settings["rope_parameters"]},
         "per_layer_config": {
@@ -170,10 +181,22 @@ _GGUF = Architecture(
         "blk.N.proj": "model.layers.N.per_layer_projection",
         "blk.N.post_norm": "model.layers.N.post_per_layer_input_norm",
         "blk.N.layer_output_scale.weight": "model.layers.N.layer_scalar",
+        "blk.N.ffn_gate_inp": "model.layers.N.router.proj",
+        "blk.N.ffn_gate_inp.scale": "model.layers.N.router.scale",
+        "blk.N.ffn_down_exps.scale": "model.layers.N.router.per_expert_scale",
+        "blk.N.pre_ffw_norm_2": "model.layers.N.pre_feedforward_layernorm_2",
+        "blk.N.post_ffw_norm_1": "model.layers.N.post_feedforward_layernorm_1",
+        "blk.N.post_ffw_norm_2": "model.layers.N.post_feedforward_layernorm_2",
+        **{
+            f"blk.N.ffn_{part}_exps": f"model.layers.N.experts.{part}_proj"
+            for part in ("gate", "up", "gate_up", "down")
+        },
     },
     _gguf_settings,
     keys={
         **gguf.SLIDING_KEYS,
+        **experts.GGUF_KEYS,
+        "expert_used_count": "top_k_experts",
         **dict.fromkeys(["attention.key_length_swa", "attention.value_length_swa"]),
         **dict.fromkeys(["rope.dimension_count_swa", "rope.freq_base_swa"]),
         "attention.shared_kv_layers": "num_kv_shared_layers",

@@ -35,11 +35,28 @@ class Packing:
 
 
 @dataclass(frozen=True, eq=False)
+class ZippedRows:
+    """Rows of bytes whose blocks have their parts in several arrays. Indexing copies some rows."""
+
+    parts: tuple[np.ndarray, ...]  # each uint8 [rows, blocks, bytes]
+    order: np.ndarray  # row r is row order[r] of the parts
+    itemsize = 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.order), sum(part[0].size for part in self.parts)
+
+    def __getitem__(self, rows: np.ndarray | slice | int) -> np.ndarray:
+        blocks = np.concatenate([part[self.order[rows]] for part in self.parts], -1)
+        return blocks.reshape(*blocks.shape[:-2], self.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
 class RawRows:
     packing: Packing
     columns: int
     # [stored rows, bytes], or the transpose of an array of 32-bit words; often a mapped file.
-    data: np.ndarray
+    data: np.ndarray | ZippedRows
     order: np.ndarray  # row r of the matrix is in data[order[r]]
     shifts: np.ndarray | None = None  # and begins at this bit, where rows share their bytes
     sharing: int = 1  # so many neighbouring rows have one stored row
@@ -66,6 +83,9 @@ class RawRows:
     def take_rows(self, rows: np.ndarray) -> "RawRows | None":
         """These rows, or None if that would part some that share their bytes."""
         order, whole = self.order[rows], self.tables
+        if isinstance(self.data, ZippedRows):  # a device is sent long runs, not a row at a time
+            data = replace(self.data, order=self.data.order[order])
+            return replace(self, data=data, order=np.arange(len(order)))
         if (order != order[:: self.sharing].repeat(self.sharing)[: len(order)]).any():
             return None
         shifts = None if self.shifts is None else self.shifts[rows]

@@ -111,6 +111,11 @@ def mxfp4(blocks: np.ndarray) -> Fields:
     return Fields(lambda: _fields(blocks[:, 1:], bits=4, stride=16), subs=(blocks[:, :1],))
 
 
+def mxfp4_in_pairs(blocks: np.ndarray) -> Fields:
+    """As safetensors order the codes: a byte has two neighbours."""
+    return Fields(lambda: _fields(blocks[:, 1:], bits=4, stride=1), subs=(blocks[:, :1],))
+
+
 def nvfp4(blocks: np.ndarray) -> Fields:
     return Fields(lambda: _fields(blocks[:, 4:], bits=4, stride=8), subs=(blocks[:, :4],))
 

@@ -107,6 +107,7 @@ def _fp4_type(name: str, weights: int, size: int, group: int, scales: Scales) ->
     )
 
 
+MXFP4 = _fp4_type("MXFP4", 32, 17, group=32, scales=Scales.E8M0)
 TYPES: dict[int, TensorType] = {
     0: FloatType("F32", "<f4"),
     1: FloatType("F16", "<f2"),
@@ -135,7 +136,7 @@ TYPES: dict[int, TensorType] = {
     34: BlockType("TQ1_0", 256, 54, blocks.tq1_0, TERNARY, zero=1, group=128, base_3=True),
     35: BlockType("TQ2_0", 256, 66, blocks.tq2_0, TERNARY, zero=1, group=128, pairs=(0, 64)),
     36: I2_S,
-    39: _fp4_type("MXFP4", 32, 17, group=32, scales=Scales.E8M0),
+    39: MXFP4,
     40: _fp4_type("NVFP4", 64, 36, group=16, scales=Scales.UE4M3),
     # -d and +d are half a step of 2d either side of zero.
     41: BlockType("Q1_0", 128, 18, blocks.q1_0, BINARY, zero=0.5, group=128, shift=-1),

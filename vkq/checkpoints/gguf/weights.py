@@ -41,6 +41,8 @@ class GgufWeights:
 
     def vector(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
+        if tensor.name.endswith("_exps.bias"):  # one expert's follows another's
+            tensor = replace(tensor, shape=(math.prod(tensor.shape),))
         if len(tensor.shape) == 2 and tensor.shape[1] <= _MAX_TAPS:  # a convolution's filters
             return read_matrix(tensor).to_float()
         return read_vector(tensor, self._pairing(tensor))

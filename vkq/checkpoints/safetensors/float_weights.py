@@ -7,7 +7,7 @@ import numpy as np
 from vkq.checkpoints.safetensors.shards import Shards
 from vkq.checkpoints.unpacked import as_low_bit
 from vkq.errors import ModelError
-from vkq.weights.dense import DenseMatrix, to_float32
+from vkq.weights.dense import DenseMatrix, JoinedDense, to_float32
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
@@ -23,9 +23,12 @@ class FloatWeights:
         self.fingerprint, self.stamps = shards.fingerprint, shards.stamps
 
     def vector(self, name: str) -> np.ndarray:
-        return to_float32(self._array(name))
+        array = self._array(name)
+        return to_float32(array.ravel() if ".experts." in name else array)
 
     def projection(self, name: str) -> Projection:
+        if (array := self._array(name)).ndim == 3 and array.size and self._tensors[name].transposed:
+            return Projection(name, JoinedDense.of(list(array)))  # as one array, it would be a copy
         matrix = DenseMatrix(self._matrix(name))
         if low_bit := as_low_bit(matrix):
             return Projection(name, low_bit, InputTransform())

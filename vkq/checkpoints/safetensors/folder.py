@@ -13,6 +13,7 @@ from vkq.checkpoints.safetensors.bitnet import read_bitnet
 from vkq.checkpoints.safetensors.float_weights import FloatWeights
 from vkq.checkpoints.safetensors.gptq import read_gptq
 from vkq.checkpoints.safetensors.layout import Layout
+from vkq.checkpoints.safetensors.mxfp4 import Mxfp4Weights
 from vkq.checkpoints.safetensors.quantization import TOOL_FILES, read_quantization, weight_names
 from vkq.checkpoints.safetensors.shards import Fetch, Shards, open_shards
 from vkq.checkpoints.safetensors.tokenizer_files import TOKENIZER_FILES, read_tokenizer
@@ -30,6 +31,7 @@ _BY_METHOD: dict[str, Callable[[Config], Reader]] = {
     "bitnet": read_bitnet,
     "gptq": read_gptq,
     "awq": read_awq,
+    "mxfp4": lambda settings: Mxfp4Weights,
 }
 
 

@@ -27,11 +27,11 @@ class Tensor:
     type: str  # as safetensors names it
     shape: tuple[int, ...]
     data: np.ndarray  # read-only bytes of the mapped file
-    transposed: bool = False  # `array` has the axes of `shape` reversed
+    transposed: bool = False  # `array` has the last two axes of `shape` swapped
 
     def array(self) -> np.ndarray:
         array = self.data.view(_TYPES[self.type]).reshape(self.shape)
-        return array.T if self.transposed else array
+        return array.swapaxes(-1, -2) if self.transposed and array.ndim > 1 else array
 
 
 def map_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -85,6 +85,14 @@ class _Patterns:
                 yield from self._queries(op)
             case Attention():
                 yield from self._attention_inputs(op)
+            case Binary(function="clamped_swiglu"):
+                gate, up = (self._writer(value, ExpertMatmul) for value in op.inputs)
+                if gate and up and gate.inputs == up.inputs:
+                    pair = [
+                        self._experts(m, op.out, GatePair("clamped_swiglu")) for m in (gate, up)
+                    ]
+                    if stacked := _stacked(pair):
+                        yield stacked, (gate, up, op)
             case Binary(inputs=(a, b), function=function) if a.width == b.width:
                 for first, second in (a, b), (b, a):
                     if function == "add":

@@ -18,7 +18,7 @@ KERNEL(THREADS) elementwise(const float* source, const float* operand, const Ste
     if (FUNCTION == SOFT_CAP) x = soft_cap(x, constant);
     if (FUNCTION >= ADD && FUNCTION != SLICE) {
         float y = operand[(u64)token * operand_width + min(column, operand_width - 1)];
-        x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : x * y;
+        x = FUNCTION == ADD ? x + y : FUNCTION == SUBTRACT ? x - y : ACTIVATION == CLAMPED_SWIGLU ? gated(x, y) : x * y;
     }
     out[(u64)token * width + column] = x;
 }

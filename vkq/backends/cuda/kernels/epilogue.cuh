@@ -86,7 +86,7 @@ INLINE void apply_epilogue(const Epilogue& epi, int token, int pair, float2 sums
         int head = epi.first_head + pair / PAIR_GAP;
         store_head(epi, token, head, pair % PAIR_GAP, apply_rope({y[0], y[1]}, head, operands), operands.slot);
     } else if (EPILOGUE == GATE_PAIRS) {
-        store_float<OUT_TYPE>(epi.out, first + pair, activate(y[0]) * y[1]);
+        store_float<OUT_TYPE>(epi.out, first + pair, gated(y[0], y[1]));
     } else {
         UNROLLED(side, 2)
             if (!MAY_BE_OUTSIDE || pair_row(pair, side) < epi.rows) {
