@@ -55,3 +55,21 @@ def test_steady_decoding_stays_inside_the_runner():
     while engine.step():
         pass
     assert engine.runner.restarts == 4 + 1
+
+
+def test_several_answers_to_one_prompt_share_its_snapshots_beside_one_that_scores_it():
+    engine, prompt = toy_engine(3, max_rows=512, recurrent=True), IDS[:200]
+    requests = [
+        engine.request(
+            prompt, Sampling(seed=n), 9, logprobs=0 if n % 2 else None, score_prompt=n == 3
+        )
+        for n in range(6)
+    ]
+    for request in requests:
+        engine.scheduler.add(request)
+    while engine.step():
+        pass
+    assert [request.cached for request in requests] == [0, 128, 192, 0, 192, 192]
+    assert sorted(requests[3].scores) == list(range(1, 209))
+    for seed, request in enumerate(requests):
+        assert request.tokens[200:] == continuation(scramble, prompt, seed, 9)
