@@ -33,9 +33,10 @@ from vkq.models.settings import FULL, all_but_every, read_heads, read_layer_type
 
 _LINEAR = "linear_attention"
 _TILED = "linear_value_heads_tiled"  # vkq's own config key, for the order that GGUF gives them
-# The tensor that may hold each of these matrices beside another.
-MERGED = {"query": "q_proj", "output_gate": "q_proj", "in_proj_qkv": "in_proj_qkvz"}
-MERGED |= {"in_proj_z": "in_proj_qkvz", "in_proj_b": "in_proj_ba", "in_proj_a": "in_proj_ba"}
+# The tensor that may hold each of these matrices beside another. GGUF's two get names of vkq's own,
+# as Qwen3-Next's in_proj_qkvz and in_proj_ba have their rows in another order.
+MERGED = {"query": "q_proj", "output_gate": "q_proj", "in_proj_qkv": "qkv_and_z"}
+MERGED |= {"in_proj_z": "qkv_and_z", "in_proj_b": "b_and_a", "in_proj_a": "b_and_a"}
 
 
 def _dense_mlp(x: Tensor, h: Tensor, w: Weights, c: Config) -> Tensor:
@@ -78,9 +79,9 @@ def _delta_net(x: Tensor, w: Weights, c: Config) -> Tensor:
     rows = np.split(
         np.arange(heads.input_width + heads.values * heads.value_size), [heads.input_width]
     )
-    qkv, z = merged_linear(x, w, "in_proj_qkvz", in_proj_qkv=rows[0], in_proj_z=rows[1])
+    qkv, z = merged_linear(x, w, "qkv_and_z", in_proj_qkv=rows[0], in_proj_z=rows[1])
     rows = np.split(np.arange(2 * heads.values), 2)
-    b, a = merged_linear(x, w, "in_proj_ba", in_proj_b=rows[0], in_proj_a=rows[1])
+    b, a = merged_linear(x, w, "b_and_a", in_proj_b=rows[0], in_proj_a=rows[1])
     if w["A"].exists:  # as GGUF's converter leaves it
         rates = w["A"].vector(heads.values)
     else:
@@ -126,8 +127,8 @@ def _gguf_settings(keys: Keys) -> dict[str, Any]:
 
 _DRAFTERS, _RECURRENT = "nextn_predict_layers", "attention.recurrent_layers"
 _DELTA_TENSORS = {"attn_qkv": "in_proj_qkv", "attn_gate": "in_proj_z", "ssm_beta": "in_proj_b"}
-_DELTA_TENSORS |= {"ssm_alpha": "in_proj_a", "attn_qkv_gate": "in_proj_qkvz", "ssm_a": "A"}
-_DELTA_TENSORS |= {"ssm_beta_alpha": "in_proj_ba", "ssm_conv1d": "conv1d", "ssm_norm": "norm"}
+_DELTA_TENSORS |= {"ssm_alpha": "in_proj_a", "attn_qkv_gate": "qkv_and_z", "ssm_a": "A"}
+_DELTA_TENSORS |= {"ssm_beta_alpha": "b_and_a", "ssm_conv1d": "conv1d", "ssm_norm": "norm"}
 _DELTA_TENSORS |= {"ssm_dt.bias": "dt_bias", "ssm_out": "out_proj"}
 GGUF = Architecture(
     "qwen35",
