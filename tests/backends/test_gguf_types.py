@@ -180,7 +180,7 @@ def test_packed_weights_past_the_range_of_f16_stay_finite(open_vulkan, monkeypat
 
     backend = open_vulkan("matrix")
     monkeypatch.setattr(backend, "choose", choose)
-    for scale in 256, 300:
+    for scale in 255, 256:
         matrix = pack(np.full((32, 64), 255), "bipolar8", scales=np.full((32, 2), scale, "f2"))
         got = backend.project(np.ones((40, 64), "f4"), Projection("w", matrix, InputTransform()))
         np.testing.assert_allclose(got, 64 * 255 * scale, rtol=1e-3)

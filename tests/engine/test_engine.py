@@ -68,6 +68,7 @@ def test_activations_match_torch():
     functional = torch.nn.functional
     oracle = {
         "silu": functional.silu(x),
+        "sigmoid": functional.sigmoid(x),
         "relu2": functional.relu(x) ** 2,
         "gelu_tanh": functional.gelu(x, approximate="tanh"),
     }

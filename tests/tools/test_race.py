@@ -56,7 +56,7 @@ def test_a_race_outlives_a_failed_heat_and_the_readme_shows_where_vkq_is_behind(
 
     monkeypatch.setattr("results_page.RECORDS", records)
     readme = bench("results_page").rendered_pages()[ROOT / "README.md"]
-    assert "| tiny.gguf | Vulkan |" in readme
+    assert "\n| tiny | " in readme
     assert "- Decode takes" in readme
     assert "- Prefill takes" not in readme
 

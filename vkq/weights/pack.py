@@ -12,7 +12,9 @@ from vkq.weights.packed import BLOCK_ROWS, GROUPS, WHOLE_ROW, PackedMatrix, bloc
 
 _NARROWEST_FIRST = sorted(MODES, key=lambda mode: mode.planes)
 _CODES_AT_ONCE = 1 << 20  # keeps the temporaries of bit-slicing in the CPU's cache
-_MAX_HALF_SCALE = 256  # a kernel may unpack weights with f16 scales to f16, and values reach 255
+# A kernel may unpack weights with f16 scales to f16. Its fma may round the product first, and that
+# reaches 256 scales.
+_MAX_HALF_SCALE = 255
 
 
 def pack(
