@@ -14,6 +14,7 @@ from vkq.dispatch.frame import Frame
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.repack import Repacker
 from vkq.dispatch.rows import RUN_BYTES
+from vkq.dispatch.staging import ExpertStaging
 from vkq.dispatch.steps import Kind, RowLimits, StepKey, StepRows
 from vkq.dispatch.tasks import Memory, Range, Task
 from vkq.dispatch.waves import Wave
@@ -47,6 +48,7 @@ class Lowering(ABC, Generic[F]):
         self.pages = memory.zeros(4 * shape.sequences * shape.pages_per_sequence)
         self.history = memory.zeros(4 * shape.pages * PAGE)  # each slot's token, for penalties
         self.repacker: Repacker | None = None
+        self.expert_staging = ExpertStaging(memory)
         self._uploaded: dict[Hashable, Range] = {}
 
     @cached_property

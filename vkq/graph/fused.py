@@ -123,11 +123,14 @@ class FusedExperts(FusedMatmul):
 
     experts: Experts
     shared_input: bool
+    on_host: bool
 
     @staticmethod
     def plain(op: ExpertMatmul) -> "FusedExperts":
         fields = op.inputs, op.out, (op.projection,)
-        return FusedExperts(*fields, experts=op.experts, shared_input=op.shared_input)
+        return FusedExperts(
+            *fields, experts=op.experts, shared_input=op.shared_input, on_host=op.on_host
+        )
 
     @property
     def operand(self) -> None:

@@ -91,6 +91,7 @@ class ExpertMatmul(Linear):
 
     experts: Experts
     shared_input: bool  # or else the input has a part for each choice too
+    on_host: bool = field(default=False, kw_only=True)  # as the device has no room for it
 
     @property
     def input_width(self) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import sys
 from contextlib import closing, nullcontext
+from math import inf
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import SOURCES, Kernel, Launch, Pointer
 from vkq.checkpoints.gguf.matrices import read_matrix
+from vkq.dispatch.offload import offloaded
 from vkq.errors import DeviceError, DeviceMemoryError
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
@@ -73,6 +75,8 @@ def model_kernels():
     for rows in 1, 40:
         runner.forward(Step(positions[:rows], positions[:rows] * 0, positions[:rows], table[:, :1]))
         backend.project(np.ones((rows, 384), np.float32), FORMATS["SQ"](rng, 32))
+    runner = backend.load(offloaded(op_cases.graph_of("experts"), inf, inf), CacheShape(1, 64, 1))
+    runner.forward(Step(positions[:9], positions[:9] * 0, positions[:9], table[:, :1]))
     kernels = backend.gpu.kernels
     return {
         one for order in (kernels, kernels[::-1]) for one in {k.name: k for k in order}.values()

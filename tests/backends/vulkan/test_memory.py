@@ -23,7 +23,8 @@ from vkq.backends.vulkan.memory_types import (
     preferences,
 )
 from vkq.dispatch.arena import plan_scratch
-from vkq.dispatch.footprint import footprint, require_room
+from vkq.dispatch.footprint import footprint
+from vkq.dispatch.placement import FreeMemory, place
 from vkq.engine import Engine
 from vkq.errors import DeviceMemoryError, InputError
 from vkq.graph.state import CacheShape
@@ -69,7 +70,7 @@ def test_a_model_that_cannot_fit_is_refused_with_settings_that_do(tmp_path, driv
 
 def advice(graph, free):
     with pytest.raises(DeviceMemoryError) as refusal:
-        require_room(graph, CacheShape(1, 4096, 64), free, "the device")
+        place(graph, CacheShape(1, 4096, 64), FreeMemory(free), "the device")
     return str(refusal.value).partition(" free: ")[2]
 
 
@@ -103,7 +104,8 @@ def test_each_kind_of_device_gets_the_memory_that_suits_it():
         return [preferences(types, use, is_discrete)[0].index for use in uses]
 
     assert best(card, True) == [1, 3, 3]
-    assert len(preferences(card, "device", True)) == 1  # weights never spill across the bus
+    assert len(preferences(card, "device", True)) == 1  # the driver is not to spill weights
+    assert [one.index for one in preferences(card, "host", True)] == [3, 2]  # never the card's own
     assert best(phone, False) == [1, 2, 1]
     assert best(board, False) == [0, 0, 0]
 

@@ -81,6 +81,7 @@ class EmulatedDevice:
 
     index, name, identity, stream = 0, "emulator", "emulator", 1
     architecture, shared_bytes, cache_bytes = 89, 99 << 10, 1 << 20
+    is_discrete = True
 
     def __init__(self, processors=4):
         self.processors, self.owned = processors, {}

@@ -17,8 +17,9 @@ from vkq.backends.cuda.repack import CudaRepacker
 from vkq.backends.cuda.resident import ResidentMatmuls
 from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tuned import TunedPlans
-from vkq.dispatch.footprint import require_room
+from vkq.backends.host_memory import device_memory_setting, pinnable_on_host
 from vkq.dispatch.overlap import OverlapConfig
+from vkq.dispatch.placement import FreeMemory, place
 from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.steps import MAX_ROWS
 from vkq.errors import DeviceError
@@ -43,13 +44,15 @@ class CudaBackend:
 
     def free_bytes(self) -> int:
         with self._using():
-            return self.gpu.free_bytes()
+            setting = device_memory_setting()
+            return self.gpu.free_bytes() if setting is None else setting
 
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> DeviceRunner[CudaDevice]:
         with self._using():
-            require_room(graph, cache, self.gpu.free_bytes(), self.device)
+            host = pinnable_on_host() if self.gpu.is_discrete else None
+            graph = place(graph, cache, FreeMemory(self.free_bytes(), host), self.device)
             heap = Heap(self.gpu)
             try:
                 device = CudaDevice(heap, self._lock, cache, self.choose)

@@ -17,6 +17,7 @@ from vkq.graph.ops import Combine, Route
 from vkq.weights.packed import ceil_div, round_up
 
 _THREADS = 256
+_COPY_LOADS = 8  # words for each thread
 
 
 def route_tasks(op: Route, settings: Range, frame: CudaFrame) -> list[Task]:
@@ -49,6 +50,21 @@ def combine_tasks(op: Combine, frame: CudaFrame) -> list[Task]:
         width=op.out.width,
     )
     return [task]
+
+
+def copy_task(source: Range, target: Range) -> Task:
+    words, in_block = source.size // 4, _THREADS * _COPY_LOADS
+    blocks = ceil_div(words, in_block)
+    return cuda_task(
+        "copy_words",
+        {"LOADS": _COPY_LOADS},
+        (blocks, 1, 1),
+        _THREADS,
+        source=source,
+        out=Out(target),
+        blocks=blocks,
+        last_words=words - (blocks - 1) * in_block,
+    )
 
 
 class CudaExperts(CudaMatmul):

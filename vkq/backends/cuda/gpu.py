@@ -36,6 +36,7 @@ class Gpu:
         self.processors = driver.attribute(index, "MULTIPROCESSOR_COUNT")
         self.shared_bytes = driver.attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.cache_bytes = driver.attribute(index, "L2_CACHE_SIZE")
+        self.is_discrete = not driver.attribute(index, "INTEGRATED")
         self.identity = f"{self.name}, {self.processors}, {call(cu.cuDriverGetVersion)}"
         self._context = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, index))
         self._functions: dict[Kernel, Any] = {}

@@ -7,7 +7,7 @@ from vkq.backends.cuda import plain
 from vkq.backends.cuda.arguments import Out, Sampler
 from vkq.backends.cuda.cache import SHORT_CONTEXT, KVBuffers
 from vkq.backends.cuda.epilogue import CudaRope
-from vkq.backends.cuda.experts import CudaExperts, combine_tasks, route_tasks
+from vkq.backends.cuda.experts import CudaExperts, combine_tasks, copy_task, route_tasks
 from vkq.backends.cuda.frame import CudaFrame
 from vkq.backends.cuda.matmul import Chooser, CudaMatmul, CudaWeights
 from vkq.backends.cuda.memory import Heap
@@ -30,6 +30,7 @@ from vkq.graph.fused import (
     FusedNorm,
     FusedRope,
     GatedConv,
+    GatePair,
     Merge,
     RopeAndStore,
 )
@@ -185,8 +186,16 @@ class CudaLowering(Lowering[CudaFrame]):
         return lambda frame: loaded.tasks(frame, self.choose)
 
     def _experts(self, op: FusedExperts) -> Lowered[CudaFrame]:
-        loaded = CudaExperts(op, self._heap, repacker=self.repacker)
-        return lambda frame: loaded.tasks(frame, self.choose)
+        heap = self._heap.on_host() if op.on_host else self._heap
+        weights = CudaWeights(
+            op.projections, heap, isinstance(op.epilogue, GatePair), self.repacker
+        )
+        loaded = CudaExperts(op, self._heap, weights=weights)
+        if op.on_host:
+            self.expert_staging.add([weights.parts["planes"]])
+        return lambda frame: self.expert_staging.staged(
+            loaded.tasks(frame, self.choose), op.experts, frame.tokens, copy_task
+        )
 
     def _rope(self, epilogue: RopeAndStore) -> CudaRope:
         return CudaRope(epilogue, self._caches[epilogue.cache], *self.head_tables(epilogue))

@@ -19,6 +19,8 @@ from vkq.graph.ops import Combine, Route
 from vkq.weights.packed import ceil_div
 
 _THREADS = 64
+_COPY_LOADS = 8  # as in copy_words.comp
+_WORK_A_BYTE = 64  # that crosses the bus, in multiplies, which the watchdog's budget counts
 
 
 def route_tasks(op: Route, settings: Range, frame: SpirvFrame) -> list[Task]:
@@ -40,6 +42,20 @@ def combine_tasks(op: Combine, frame: SpirvFrame) -> list[Task]:
         {"quads": quads},
     )
     return [task]
+
+
+def copy_task(caps: Capabilities, source: Range, target: Range) -> Task:
+    threads, words = min(caps.threads, 256), source.size // 4
+    groups = ceil_div(words, threads * _COPY_LOADS)
+    height = ceil_div(groups, caps.groups)
+    return spirv_task(
+        "copy_words",
+        {"THREADS": threads},
+        {"source": source, "result": target},
+        (ceil_div(groups, height), height, 1),
+        {"words": words, "height": height},
+        cost=Cost(1, _WORK_A_BYTE * source.size, source.size),
+    )
 
 
 class SpirvExperts(SpirvMatmul):
@@ -74,7 +90,7 @@ class SpirvExperts(SpirvMatmul):
     def _upload(self, memory: Memory, caps: Capabilities, repacker: Repacker | None) -> Weights:
         """Each shard has whole experts."""
         limits = min(caps.binding_bytes, MAX_SHARD_BYTES), 1 << 31
-        half = self.op.expert_rows // 2
+        half, memory = self.op.expert_rows // 2, memory.on_host() if self.op.on_host else memory
         return upload_weights(
             self.op.projections, memory, *limits, half, self._gate_pairs, repacker
         )

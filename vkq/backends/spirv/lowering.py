@@ -10,7 +10,7 @@ from vkq.backends.spirv.attention import SHORT_CONTEXT, attention_tasks, fuse_qk
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import SpirvRope
-from vkq.backends.spirv.experts import SpirvExperts, combine_tasks, route_tasks
+from vkq.backends.spirv.experts import SpirvExperts, combine_tasks, copy_task, route_tasks
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.launches import DECODE_TOKENS
 from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
@@ -241,7 +241,14 @@ class SpirvLowering(Lowering[SpirvFrame]):
 
     def _experts(self, op: FusedExperts) -> Lowered[SpirvFrame]:
         loaded = SpirvExperts(op, self.memory, self.caps, repacker=self.repacker)
-        return lambda frame: loaded.tasks(frame, self.choose)
+        if op.on_host:
+            self.expert_staging.add(shard.at for shard in loaded.weights.shards)
+        return lambda frame: self.expert_staging.staged(
+            loaded.tasks(frame, self.choose),
+            op.experts,
+            frame.tokens,
+            partial(copy_task, frame.caps),
+        )
 
     def _rope(self, epilogue: RopeAndStore, out: Value) -> SpirvRope:
         if epilogue.has_queries:

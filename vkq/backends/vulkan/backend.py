@@ -14,12 +14,12 @@ from vkq.backends.vulkan.device import VulkanDevice, VulkanRunner
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.logical import LogicalDevice
 from vkq.backends.vulkan.memory import Transfers
-from vkq.backends.vulkan.memory_types import free_bytes
+from vkq.backends.vulkan.memory_types import free_bytes, free_host_bytes
 from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.backends.vulkan.repack import VulkanRepacker
 from vkq.backends.vulkan.standalone import run_matmul
 from vkq.backends.vulkan.workspace import Workspace
-from vkq.dispatch.footprint import host_bytes, require_room
+from vkq.dispatch.placement import FreeMemory, place
 from vkq.dispatch.runner import DeviceRunner
 from vkq.dispatch.steps import MAX_ROWS
 from vkq.errors import DeviceError
@@ -66,8 +66,8 @@ class VulkanBackend:
     def load(
         self, graph: Graph, cache: CacheShape, order: DispatchOrder = "overlap"
     ) -> VulkanRunner:
-        shared = 0 if self.physical.is_discrete else host_bytes(graph)
-        require_room(graph, cache, max(free_bytes(self.physical) - shared, 0), self.device)
+        free = FreeMemory(self.free_bytes(), free_host_bytes(self.physical))
+        graph = place(graph, cache, free, self.device)
         with self._device.lock:
             space = self.workspace()
             try:

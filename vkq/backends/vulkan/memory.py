@@ -239,7 +239,7 @@ class Heap:
     def on_host(self) -> "Heap":
         if not self._device.physical.is_discrete:
             return self
-        self._on_host = self._on_host or Heap(self._device, self._transfers, "polled")
+        self._on_host = self._on_host or Heap(self._device, self._transfers, "host")
         return self._on_host
 
     def mapped(self, size: int) -> tuple[Range, np.ndarray]:

@@ -150,7 +150,8 @@ class _Patterns:
             yield FusedCombine((*combine.inputs, first), add.out), (combine, add)
         tokens, positions = self._writer(first, Embed), self._writer(second, EmbedPosition)
         if tokens and positions:
-            yield FusedEmbed((), add.out, tokens.table, positions.table), (tokens, positions, add)
+            embed = FusedEmbed((), add.out, tokens.table, positions.table, on_host=tokens.on_host)
+            yield embed, (tokens, positions, add)
         less = self._writer(second, Binary)
         if less and less.function == "subtract" and less.inputs[1].width == first.width:
             yield Merge((first, *less.inputs), add.out), (less, add)
