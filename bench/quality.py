@@ -14,14 +14,29 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
+import vkq
 from vkq.files import atomic_write
+from vkq.models import open_checkpoint
 
 BUDGETS = ("4.5", "3.44", "2.63", "2.06")
-CASES = [f"{text}:{bits}" for text in ("file", "sampled") for bits in BUDGETS]
+CASES = [f"sampled:{bits}" for bits in BUDGETS] + [f"file:{bits},effort=high" for bits in BUDGETS]
 LABELS = {"file": "vkq, calibration file", "sampled": "vkq, default calibration"}
+# None of these is among the openings of the default calibration text.
+REQUESTS = (
+    "How does a refrigerator keep food cold?",
+    "Give me advice for my first job interview.",
+    "Describe a good day out with two small children.",
+    "What are the arguments for and against nuclear power?",
+    "Write a toast for my brother's wedding.",
+    "Why did the Roman Empire fall?",
+    "How do I start to learn the guitar?",
+    "Explain compound interest, with an example.",
+)
+KL_CHUNKS = 4
 
 
 def run_vkq(*arguments: object) -> dict:
@@ -40,7 +55,23 @@ def run_vkq(*arguments: object) -> dict:
     }
 
 
-def measure(case: str, options: argparse.Namespace) -> dict:
+def write_texts(options: argparse.Namespace, folder: Path) -> dict[str, Path]:
+    """The float model's greedy answers in its chat template, if it has one, and Python code."""
+    texts = {"code": Path(textwrap.__file__)}
+    tokenizer = open_checkpoint(options.model).tokenizer
+    if tokenizer.has_chat_template:
+        turns = []
+        with vkq.load(options.model, backend=options.backend, context=4096) as model:
+            for request in REQUESTS:
+                turns.append({"role": "user", "content": request})
+                answer = model.generate(turns[-1:], max_tokens=320, temperature=0)
+                turns.append({"role": "assistant", "content": "".join(answer)})
+        texts["chat"] = folder / "chat.txt"
+        texts["chat"].write_text(tokenizer.spell(tokenizer.encode_chat(turns)), "utf-8")
+    return texts
+
+
+def measure(case: str, texts: dict[str, Path], options: argparse.Namespace) -> dict:
     text, _, rest = case.partition(":")
     size, *more = rest.split(",")
     kind = "--bits" if size[0].isdigit() else "--format" if size == "sq" else "--mode"
@@ -52,6 +83,11 @@ def measure(case: str, options: argparse.Namespace) -> dict:
         scored = run_vkq(
             "perplexity", folder, options.test, "--chunks", 16, "--backend", options.backend
         )
+        for kind, path in texts.items():
+            settings = ["--text", path, "--chunks", KL_CHUNKS, "--backend", options.backend]
+            made[f"{kind}_kl"] = run_vkq("compare", options.model, folder, *settings)[
+                "kl_divergence"
+            ]
     return made | {"perplexity": scored["perplexity"]}
 
 
@@ -62,7 +98,7 @@ def plot(results: dict[str, dict], options: argparse.Namespace) -> None:
     for case, result in results.items():
         text, _, size = case.partition(":")
         kind = "" if size[0].isdigit() else ", SQ" if size.startswith("sq") else ", one mode"
-        label = LABELS[text] + kind
+        label = LABELS[text] + kind + ", high effort" * ("effort=high" in size)
         lines.setdefault(label, []).append((result["bits_per_weight"], result["perplexity"]))
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -98,12 +134,15 @@ def main() -> None:
 
     kept = options.results and options.results.exists()
     results = json.loads(options.results.read_text()) if kept else {}
-    columns = "bits_per_weight", "perplexity", "kl_divergence", "wall_s", "cpu_s", "peak_mb"
+    scratch = tempfile.TemporaryDirectory()
+    texts = write_texts(options, Path(scratch.name))
+    columns = ["bits_per_weight", "perplexity", "kl_divergence", *(f"{kind}_kl" for kind in texts)]
+    columns += "wall_s", "cpu_s", "peak_mb"
     out = sys.stderr if options.json else sys.stdout
     print("case", *columns, sep="\t", file=out)
     for case in options.cases:
         if case not in results:
-            results[case] = measure(case, options)
+            results[case] = measure(case, texts, options)
             if options.results:
                 with atomic_write(options.results) as file:
                     file.write(json.dumps(results, indent=1).encode())

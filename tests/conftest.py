@@ -57,6 +57,7 @@ def pytest_configure(config):
     os.environ.setdefault("VKQ_EMULATOR_CACHE", str(SCRATCH))  # workers inherit it, and share it
     # Or every test with a cache of its own would pay for it. test_self_test.py turns it on.
     os.environ["VKQ_SELF_TEST"] = "0"
+    os.environ["VKQ_CALIBRATION_DEVICE"] = "numpy"  # which spares commands the import of PyTorch
     if ON_GPU:
         return
     if not TOOLS.is_dir():

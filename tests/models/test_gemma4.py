@@ -12,33 +12,13 @@ import vkq
 from gguf_files import convert
 from matrices import relative_error
 from running import IDS, NUMPY, graph_of, logits_in_steps
-from tiny_models import oracle_logits, write_model
+from tiny_models import GEMMA4_FORMS, oracle_logits, write_model
 from vkq.backends.base import CacheShape, Sampling
 from vkq.dispatch.footprint import footprint, host_bytes
 from vkq.engine import Engine
 from vkq.errors import ModelError
-from vkq.quantize.calibrate.statistics import collect_statistics
 from vkq.quantize.options import QuantizeOptions
 from vkq.tools.inspection import inspect_model
-
-FORMS = {
-    "31B": {"global_head_dim": 512},
-    "26B": {
-        "enable_moe_block": True,
-        "num_experts": 6,
-        "top_k_experts": 2,
-        "moe_intermediate_size": 64,
-    },
-    "E2B": {
-        "num_hidden_layers": 4,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "num_kv_shared_layers": 2,
-        "use_double_wide_mlp": True,
-        "hidden_size_per_layer_input": 64,
-        "vocab_size_per_layer_input": 300,
-        "attention_k_eq_v": False,
-    },
-}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +26,7 @@ def tiny(tmp_path_factory):
     @cache
     def write(form):
         folder = tmp_path_factory.mktemp(form)
-        write_model(folder, "gemma4_text", tokenizer=False, **FORMS[form])
+        write_model(folder, "gemma4_text", tokenizer=False, **GEMMA4_FORMS[form])
         return folder, oracle_logits(folder, IDS[:36])
 
     return write
@@ -80,7 +60,7 @@ def test_devices_give_transformers_logits(backend, tiny, form):
     assert error_of(*tiny(form), backend) < 1e-2
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", GEMMA4_FORMS)
 def test_gguf_files_give_transformers_logits(tiny, tmp_path, form):
     converted = convert(tiny(form)[0], "Q4_0")
     assert error_of(converted.write(tmp_path / "model.gguf"), converted.logits(IDS[:36])) < 5e-3
@@ -132,5 +112,3 @@ def test_what_cannot_run_is_refused(tiny, tmp_path):
     for key, value in ("num_kv_shared_layers", 3), ("use_bidirectional_attention", "all"):
         with pytest.raises(ModelError, match=key):
             vkq.load(copy_of(folder, tmp_path, {key: value}.__ror__), backend="numpy")
-    with pytest.raises(ModelError, match="vkq run --bits"):
-        next(collect_statistics(graph_of(folder), np.array([IDS[:4]]), [], 0, lambda *_: None))

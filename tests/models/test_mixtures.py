@@ -84,10 +84,6 @@ def test_the_experts_of_a_layer_fuse_into_three_ops(tiny):
     ]
 
 
-def test_inspect_lists_experts_and_quantize_refuses_them(tiny, tmp_path):
+def test_inspect_lists_experts(tiny):
     folder = str(tiny("mixtral")[0])
     assert "mlp.experts.down_proj" in CliRunner().invoke(main, ["inspect", folder]).output
-    result = CliRunner().invoke(
-        main, ["quantize", folder, "-o", str(tmp_path / "out"), "--bits", "4"]
-    )
-    assert result.exit_code == 1 and "cannot be calibrated" in result.output

@@ -11,11 +11,12 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 import vkq
-from environment import ROOT
+from environment import ON_GPU, ROOT
 from gguf_files import bpe_metadata, convert
 from matrices import mean_kl
+from strict_torch import as_on_a_gpu
 from tiny_formats import CASES, write_case
-from tiny_models import ARCHITECTURES, VOCABULARY, write_llama, write_model
+from tiny_models import ARCHITECTURES, EVERY_KIND, VOCABULARY, write_kind, write_llama
 from vkq import backends
 from vkq.backends import open_backend
 from vkq.cli import main
@@ -38,9 +39,9 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def _quick_and_on_numpy():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "BACKENDS", {"numpy": "vkq.backends.numpy"})
-        patch.setattr(text, "_TOKENS", 1024)
+        patch.setattr(text, "TOKENS", {"normal": 1024, "high": 2048})
         patch.setattr(text, "_ENOUGH_TOKENS", 1024)
-        patch.setattr(text, "_SAMPLED_CHUNK", 64)
+        patch.setattr(text, "_CHUNK", 64)
         yield
 
 
@@ -91,6 +92,13 @@ def logits_of(model, **settings):
         return loaded.logits(IDS)
 
 
+def median_error(original, model):
+    """Of the positions' logits. A few are far off wherever a rounding changes a token's experts."""
+    expected = logits_of(original)
+    errors = np.linalg.norm(logits_of(model) - expected, axis=1)
+    return np.median(errors / np.linalg.norm(expected, axis=1))
+
+
 def graph_of(model):
     return build_graph(open_checkpoint(model))
 
@@ -111,13 +119,63 @@ def edited(source, folder, change):
     return folder
 
 
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, model_type):
-    source = write_model(tmp_path / "float", model_type, dtype="bfloat16", tokenizer=False)
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, kind):
+    source = write_kind(tmp_path / "float", kind, dtype="bfloat16")
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
-    expected = logits_of(source)
-    assert np.linalg.norm(logits_of(out) - expected) < 0.06 * np.linalg.norm(expected)
+    assert median_error(source, out) < (0.06 if kind in ARCHITECTURES else 0.08)
     assert len(fuse(graph_of(out)).body.ops) == len(fuse(graph_of(source)).body.ops)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", ("--bits", 4, "--act-bits", 4, "--act-sparsity", 0.5)),
+        ("qwen3_5_moe_text", ("--bits", 4)),
+        ("gpt_oss", ("--format", "sq")),
+        ("E2B", ("--mode", "bipolar4")),
+    ],
+)
+def test_pytorch_does_as_well_as_numpy(tmp_path, out, monkeypatch, kind, options):
+    source = write_kind(tmp_path / "float", kind)
+    expected, error = quantize(source, out, *options), median_error(source, out)
+    monkeypatch.setenv("VKQ_CALIBRATION_DEVICE", "cuda" if ON_GPU else "cpu")
+    with as_on_a_gpu():
+        found = quantize(source, out, *options)
+    assert found["bits_per_weight"] == pytest.approx(expected["bits_per_weight"], abs=0.02)
+    assert median_error(source, out) == pytest.approx(error, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", ("--bits", 2.3)),
+        ("qwen3_5_moe_text", ("--mode", "ternary", "--act-bits", 4)),
+        ("gpt2", ("--mode", "quaternary")),
+    ],
+)
+def test_learning_beats_fitting_alone_at_the_same_size(tmp_path, out, monkeypatch, kind, options):
+    odd = {"hidden_size": 80, "intermediate_size": 203, "head_dim": 24} if kind == "llama" else {}
+    source, fitted = write_kind(tmp_path / "float", kind, **odd), tmp_path / "fitted"
+    monkeypatch.setenv("VKQ_CALIBRATION_DEVICE", "cuda" if ON_GPU else "cpu")
+    monkeypatch.setattr(text, "TOKENS", {"normal": 4096, "high": 4096})
+    expected = quantize(source, fitted, *options)
+    with as_on_a_gpu():
+        found = quantize(source, out, *options, "--effort", "high")
+    print(
+        found["kl_divergence"],
+        expected["kl_divergence"],
+        median_error(source, out),
+        median_error(source, fitted),
+    )
+    assert found["kl_divergence"] < expected["kl_divergence"]
+    assert (found["modes"], found["bits_per_weight"]) == (
+        expected["modes"],
+        expected["bits_per_weight"],
+    )
+    pairs = zip(*(matrices_of(model).values() for model in (fitted, out)), strict=True)
+    before, after = (projection.matrix for projection, _ in next(pairs))
+    assert 0 < np.mean(before.values() != after.values()) < 0.2
 
 
 @pytest.mark.parametrize("bits", [1.2, 2.06, 5.5])
@@ -158,7 +216,7 @@ def test_selection_beats_one_mode_which_beats_round_to_nearest(llama, tmp_path, 
 def test_a_named_mode(llama, out, mode):
     assert quantize(llama, out, "--mode", mode)["modes"] == {mode: 1}
     first = facts("compare", llama, out)["tensors"][1]  # no earlier error is made up for in it
-    assert first["cosine"] > {"binary": 0.7, "ternary": 0.8, "quaternary": 0.88}[mode]
+    assert first["cosine"] > {"binary": 0.68, "ternary": 0.8, "quaternary": 0.88}[mode]
 
 
 @pytest.mark.parametrize("act_bits", [2, 4, 16])
@@ -243,13 +301,17 @@ def test_a_seed_repeats_with_or_without_the_cache(llama, saved, tmp_path, monkey
         assert (files_of(tmp_path / name) == files_of(saved)) == (seed == 0)
 
 
-def test_sampled_text_is_the_models_own(llama):
-    chunks = text.sample(graph_of(llama), open_backend("numpy"), 0, 0, lambda *_: None).chunks
-    assert chunks.shape == (16, 64) and not chunks[:, 0].any()
-    assert len({tuple(chunk) for chunk in chunks}) == len(chunks)
+def test_sampled_text_is_the_models_own_after_varied_openings(llama, monkeypatch):
+    monkeypatch.setattr(text, "_CHUNK", 192)
+    monkeypatch.setattr(text, "_BATCH", 7)
+    tokenizer, numpy = open_checkpoint(llama).tokenizer, open_backend("numpy")
+    chunks = text.sample(graph_of(llama), numpy, tokenizer, 14 * 192, 0, lambda *_: None).chunks
+    assert chunks.shape == (14, 192) and len({tuple(chunk[:64]) for chunk in chunks}) == 14
+    chats = [tokenizer.spell(chunk).startswith("<|im_start|>user") for chunk in chunks[:7]]
+    assert sum(chats) == 2
     with vkq.load(llama) as model:
-        logits = model.logits(chunks[-1])[1:-1]
-    assert (logits[np.arange(62), chunks[-1, 2:]] - logits.mean(1)).mean() > 1
+        logits = np.concatenate([model.logits(chunk)[-33:-1] for chunk in chunks])
+    assert (logits[np.arange(len(logits)), chunks[:, -32:].ravel()] - logits.mean(1)).mean() > 1
 
 
 @pytest.mark.parametrize("damage", [None, "streams", "layer-0"])

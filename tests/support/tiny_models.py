@@ -95,6 +95,32 @@ MIXTURES = {
     | {"shared_expert_intermediate_size": 96},
     "lfm2_moe": _EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
 }
+GEMMA4_FORMS = {
+    "31B": {"global_head_dim": 512},
+    "26B": {
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "E2B": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 64,
+        "vocab_size_per_layer_input": 300,
+        "attention_k_eq_v": False,
+    },
+}
+EVERY_KIND = [*ARCHITECTURES, *MIXTURES, "26B", "E2B"]  # of block: for `write_kind`
+
+
+def write_kind(folder, kind, **settings) -> Path:
+    model_type = "gemma4_text" if kind in GEMMA4_FORMS else kind
+    return write_model(
+        folder, model_type, tokenizer=False, **GEMMA4_FORMS.get(kind, {}), **settings
+    )
 
 
 def write_llama(folder, **settings) -> Path:

@@ -53,6 +53,13 @@ _SQ_OPTIONS = ("bank", "sparsity", "high_bits", "low_bits")
     type=click.File("rb"),
     help="Text to calibrate on.  [default: text that the model writes]",
 )
+@click.option(
+    "--effort",
+    type=click.Choice(["normal", "high"]),
+    default="normal",
+    show_default=True,
+    help="high reads more text and learns each layer by gradient descent. It needs PyTorch.",
+)
 @click.option("--seed", default=0, show_default=True, help="The same seed gives the same model.")
 @options.device_options
 @options.json_option
@@ -63,6 +70,7 @@ def quantize(
     act_sparsity: float | None,
     act_masks: str | None,
     calibration: BinaryIO | None,
+    effort: str,
     seed: int,
     backend: str,
     device: int | str | None,
@@ -96,7 +104,7 @@ def quantize(
                 break
     with closing(open_backend(backend, device, profile)) as opened:
         result = quantize_model(
-            model, output, precision, opened, text, seed, progress_bar, sq, outliers
+            model, output, precision, opened, text, seed, progress_bar, sq, outliers, effort
         )
         note(f"Backend: {opened.name} on {opened.device}")
     check = result.held_out

@@ -10,7 +10,7 @@ from vkq.graph.ops import Attention, Embed, Linear, Matmul, Op, Recurrent, Value
 from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.projection import Projection
 
-InputGroup = tuple[Linear, ...]  # matmuls that read one value
+InputGroup = tuple[Linear, ...]  # matmuls that read one value, for all tokens or by one routing
 T = TypeVar("T", bound=Op)
 
 
@@ -25,12 +25,12 @@ class Block:
 
     @cached_property
     def input(self) -> Value:
-        """The one value that the block needs. Calibration runs each layer from that alone."""
+        """The one value that the block needs. A layer that runs beside another has no more."""
         first, *others = (value for value in self.readers if value not in self.writers)
         if others:
             raise ModelError(
                 "this model's layers share KV caches or have embeddings of their own, so they "
-                "cannot be calibrated or run side by side: use `vkq run --bits`, or a GGUF file"
+                "cannot run side by side: leave out --parallel-layers"
             )
         return first
 
@@ -66,9 +66,9 @@ class Block:
     @property
     def input_groups(self) -> list[InputGroup]:
         """The matmuls that may be quantized."""
-        groups: dict[Value, list[Linear]] = {}
+        groups: dict[tuple[Value, ...], list[Linear]] = {}
         for op in (op for op in self.find(Linear) if not op.projection.keeps_floats):
-            groups.setdefault(op.inputs[0], []).append(op)
+            groups.setdefault(op.inputs, []).append(op)
         return [tuple(group) for group in groups.values()]
 
 
@@ -108,6 +108,16 @@ class Graph:
     @property
     def states(self) -> list[RecurrentState]:
         return [op.state for op in self.body.find(Recurrent)]
+
+    @cached_property
+    def carried(self) -> list[list[Value]]:
+        """For the embedding and then each layer, the values so far that later blocks read."""
+        blocks = self.embedding, *self.layers, self.head
+        last_read = {v: at for at, block in enumerate(blocks) for v in block.readers}
+        kept: list[list[Value]] = [[]]
+        for at, block in enumerate(blocks[:-1]):
+            kept.append([v for v in (*kept[-1], *block.writers) if last_read[v] > at])
+        return kept[1:]
 
     def block_projections(self) -> Iterator[tuple[Projection, int]]:
         """The layers' projections, each with the width of its input."""

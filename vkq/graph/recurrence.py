@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vkq import arrays
+from vkq.arrays import Array, library, like
 from vkq.graph.functions import UNARY, as_heads, nan_unless_finite
 from vkq.graph.ops import GatedDelta, ShortConv
 
-_EPS = np.float32(1e-6)  # under the root of a query's or a key's length
+_EPS = 1e-6  # under the root of a query's or a key's length
 _TOKENS_AT_ONCE = 32  # going backward, the states of so many are kept, and the rest computed again
 
 
-def convolve(op: ShortConv, state: np.ndarray, x: np.ndarray) -> np.ndarray:
+def convolve(op: ShortConv, state: Array, x: Array) -> Array:
     earlier = state.reshape(op.taps.shape)[1:]
-    inputs = np.concatenate([earlier, x])
-    earlier[:] = inputs[len(x) :]
-    return np.sum([tap * inputs[at : at + len(x)] for at, tap in enumerate(op.taps)], 0)
+    inputs = library(x).concatenate([earlier, x])
+    earlier[:] = arrays.constant(inputs[len(x) :])
+    return sum(tap * inputs[at : at + len(x)] for at, tap in enumerate(like(x, op.taps)))
 
 
 def through_convolution(op: ShortConv, gradient: np.ndarray) -> np.ndarray:
@@ -28,22 +30,20 @@ def through_convolution(op: ShortConv, gradient: np.ndarray) -> np.ndarray:
 class _Terms(NamedTuple):
     """The delta rule's inputs, or their gradients. Each is [tokens, value heads, size or 1]."""
 
-    query: np.ndarray
-    key: np.ndarray
-    value: np.ndarray
-    beta: np.ndarray
-    decay: np.ndarray
+    query: Array
+    key: Array
+    value: Array
+    beta: Array
+    decay: Array
 
 
-def gated_delta(
-    op: GatedDelta, state: np.ndarray, qkv: np.ndarray, b: np.ndarray, a: np.ndarray
-) -> np.ndarray:
-    terms, matrices = _terms(op, qkv, b, a), _matrices(op, state)
-    out = np.empty_like(terms.value)
-    for at, query in enumerate(terms.query):
-        _advance(matrices, terms, at)
-        out[at] = _read(matrices, query)
-    return out.reshape(len(qkv), -1)
+def gated_delta(op: GatedDelta, state: Array, qkv: Array, b: Array, a: Array) -> Array:
+    matrices, outputs = _matrices(op, state) + 0, []  # a copy, as autograd reads it again
+    for query, *rest in zip(*_terms(op, qkv, b, a), strict=True):
+        matrices = _advanced(matrices, *rest)
+        outputs.append(_read(matrices, query))
+    state[:] = arrays.constant(matrices).ravel()
+    return library(qkv).stack(outputs).reshape(len(qkv), -1)
 
 
 def through_gated_delta(
@@ -71,13 +71,12 @@ def _through_rule(op: GatedDelta, terms: _Terms, of_out: np.ndarray) -> _Terms:
     of, of_state, kept = _Terms(*map(np.zeros_like, terms)), np.zeros_like(matrices), {}
     for at in range(len(of_out)):
         if at % _TOKENS_AT_ONCE == 0:
-            kept[at] = matrices.copy()
-        _advance(matrices, terms, at)
+            kept[at] = matrices
+        matrices = _advanced(matrices, *(term[at] for term in terms[1:]))
     for start in reversed(kept):
         span, states = range(start, min(start + _TOKENS_AT_ONCE, len(of_out))), [kept[start]]
         for at in span:
-            states.append(states[-1].copy())
-            _advance(states[-1], terms, at)
+            states.append(_advanced(states[-1], *(term[at] for term in terms[1:])))
         for at in reversed(span):
             query, key, value, beta, decay = (term[at] for term in terms)
             after, before = states.pop(), states[-1]
@@ -94,41 +93,41 @@ def _through_rule(op: GatedDelta, terms: _Terms, of_out: np.ndarray) -> _Terms:
     return of
 
 
-def _advance(matrices: np.ndarray, terms: _Terms, at: int) -> None:
-    matrices *= terms.decay[at, ..., None]
-    update = terms.beta[at] * (terms.value[at] - _read(matrices, terms.key[at]))
-    matrices += _outer(terms.key[at], update)
+def _advanced(matrices: Array, key: Array, value: Array, beta: Array, decay: Array) -> Array:
+    decayed = matrices * decay[..., None]
+    return decayed + _outer(key, beta * (value - _read(decayed, key)))
 
 
-def _terms(op: GatedDelta, qkv: np.ndarray, b: np.ndarray, a: np.ndarray) -> _Terms:
-    (query, key, value), shared = _split(op, qkv), op.heads.key_of_value
-    query = query / _length(query) * np.float32(op.heads.key_size**-0.5)
-    decay = nan_unless_finite(np.exp(op.rates * np.logaddexp(0, a + op.bias)), a)
-    gates = UNARY["sigmoid"](b, 1)[..., None], decay[..., None]
-    return _Terms(query[:, shared], (key / _length(key))[:, shared], value, *gates)
+def _terms(op: GatedDelta, qkv: Array, b: Array, a: Array) -> _Terms:
+    xp, (query, key, value) = library(qkv), _split(op, qkv)
+    units = query / _length(query) * op.heads.key_size**-0.5, key / _length(key)
+    query, key = (arrays.take(each, op.heads.key_of_value, 1) for each in units)
+    softplus = xp.logaddexp(xp.zeros_like(a), a + like(a, op.bias))
+    decay = nan_unless_finite(xp.exp(like(a, op.rates) * softplus), a)
+    return _Terms(query, key, value, UNARY["sigmoid"](b, 1)[..., None], decay[..., None])
 
 
-def _split(op: GatedDelta, qkv: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _split(op: GatedDelta, qkv: Array) -> tuple[Array, Array, Array]:
     size, width = op.heads.key_size, op.heads.keys * op.heads.key_size
-    query, key, value = np.split(qkv, [width, 2 * width], 1)
+    query, key, value = qkv[:, :width], qkv[:, width : 2 * width], qkv[:, 2 * width :]
     return as_heads(query, size), as_heads(key, size), as_heads(value, op.heads.value_size)
 
 
-def _matrices(op: GatedDelta, state: np.ndarray) -> np.ndarray:
+def _matrices(op: GatedDelta, state: Array) -> Array:
     return state.reshape(op.heads.values, op.heads.key_size, op.heads.value_size)
 
 
-def _read(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def _read(matrices: Array, vectors: Array) -> Array:
     return (vectors[:, None] @ matrices)[:, 0]
 
 
-def _outer(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _outer(left: Array, right: Array) -> Array:
     return left[:, :, None] * right[:, None]
 
 
-def _length(x: np.ndarray) -> np.ndarray:
-    squares = np.square(x).sum(-1, keepdims=True)
-    return nan_unless_finite(np.sqrt(squares + _EPS), squares)
+def _length(x: Array) -> Array:
+    squares = (x * x).sum(axis=-1, keepdims=True)
+    return nan_unless_finite(library(x).sqrt(squares + _EPS), squares)
 
 
 def _through_unit(x: np.ndarray, gradient: np.ndarray) -> np.ndarray:

@@ -1,16 +1,19 @@
 """What each op means, forward and backward. The NumPy backend and calibration both run on this.
 
+Forward functions take PyTorch's tensors too, whose gradients come from autograd.
 Fused ops have no entry, so a comparison with the reference also checks fusion.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from vkq.errors import UnsupportedOpError
+from vkq import arrays
+from vkq.arrays import Array
 from vkq.graph import experts, functions, gradients, recurrence
+from vkq.graph.experts import Product
 from vkq.graph.graph import Block
 from vkq.graph.ops import (
     Attention,
@@ -34,11 +37,16 @@ from vkq.graph.ops import (
     Value,
 )
 from vkq.graph.table import OpTable
-from vkq.weights.float_cache import FloatCache, look_up
+from vkq.weights.float_cache import look_up
 from vkq.weights.projection import Projection
 
-Live = dict[Value, np.ndarray]
-Rule = Callable[..., np.ndarray]  # (op, state, *inputs) to the output; it updates the state
+Live = dict[Value, Array]
+Rule = Callable[..., Array]  # (op, state, *inputs) to the output; it updates the state
+
+
+class Weights(Protocol):
+    def project(self, x: Array, projection: Projection, rows: range | None = None) -> Array:
+        """The projection's outputs, or these of them."""
 
 
 @dataclass
@@ -51,27 +59,22 @@ class Context:
 
     tokens: np.ndarray
     positions: np.ndarray
-    weights: FloatCache
+    weights: Weights
+    put: Callable[[np.ndarray], Array] = np.asarray  # moves an array to where the values are
 
-    def store(self, op: StoreKV, x: np.ndarray) -> np.ndarray:
+    def store(self, op: StoreKV, x: Array) -> Array:
         return x
 
-    def attend(
-        self, op: Attention, query: np.ndarray, keys: np.ndarray, values: np.ndarray
-    ) -> np.ndarray:
-        out = np.empty_like(query)
+    def attend(self, op: Attention, query: Array, keys: Array, values: Array) -> Array:
+        parts = []
         for start in range(0, len(query), functions.QUERIES_AT_ONCE):
             stop = start + functions.QUERIES_AT_ONCE
             own = query[start:stop], self.positions[start:stop]
-            out[start:stop] = functions.attend(op, *own, keys[:stop], values[:stop])
-        return out
+            parts.append(functions.attend(op, *own, keys[:stop], values[:stop]))
+        return arrays.library(query).concatenate(parts)
 
-    def recur(self, op: Recurrent, rule: Rule, *inputs: np.ndarray) -> np.ndarray:
-        return rule(op, np.zeros(op.state.size, np.float32), *inputs)
-
-
-# Multiplies the gradient of a projection's output by its weights.
-Transposed = Callable[[np.ndarray, Projection], np.ndarray]
+    def recur(self, op: Recurrent, rule: Rule, *inputs: Array) -> Array:
+        return rule(op, arrays.zeros(inputs[0], (op.state.size,)), *inputs)
 
 
 class Backward(NamedTuple):
@@ -79,16 +82,12 @@ class Backward(NamedTuple):
 
     gradient: np.ndarray  # of the output
     out: np.ndarray
-    transposed: Transposed
-
-
-def _no_gradient(op: Op, *rest: object) -> NoReturn:
-    raise UnsupportedOpError(f"the reference has no gradient for {type(op).__name__}")
+    transposed: Product  # multiplies the gradient of a projection's output by its weights
 
 
 class Meaning(NamedTuple):
-    forward: Callable[..., np.ndarray]  # (op, context, *inputs) to the output
-    backward: Callable[..., Any] = _no_gradient  # (op, backward, *inputs) to each gradient
+    forward: Callable[..., Array]  # (op, context, *inputs) to the output
+    backward: Callable[..., Any]  # (op, backward, *inputs) to each gradient
 
 
 MEANINGS = OpTable(
@@ -99,12 +98,12 @@ MEANINGS = OpTable(
             lambda op, b: [],
         ),
         EmbedPosition: Meaning(
-            lambda op, c: op.table[c.positions],
+            lambda op, c: c.put(op.table[c.positions]),
             lambda op, b: [],
         ),
         Matmul: Meaning(
             lambda op, c, x: c.weights.project(x, op.projection),
-            lambda op, b, x: [b.transposed(b.gradient, op.projection)],
+            lambda op, b, x: [b.transposed(b.gradient, op.projection, None)],
         ),
         Norm: Meaning(
             lambda op, c, x: functions.normalize(op, x),
@@ -138,11 +137,20 @@ MEANINGS = OpTable(
             lambda op, c, *inputs: c.recur(op, recurrence.gated_delta, *inputs),
             lambda op, b, *inputs: recurrence.through_gated_delta(op, b.gradient, *inputs),
         ),
-        Route: Meaning(lambda op, c, x: experts.route(op, x)),
-        ExpertMatmul: Meaning(
-            lambda op, c, x, choices: experts.multiply(op, c.weights, x, choices)
+        Route: Meaning(
+            lambda op, c, x: experts.route(op, x),
+            lambda op, b, x: [experts.through_route(op, b.gradient, b.out, x)],
         ),
-        Combine: Meaning(lambda op, c, x, choices: experts.combine(x, choices)),
+        ExpertMatmul: Meaning(
+            lambda op, c, x, choices: experts.multiply(op, c.weights.project, x, choices),
+            lambda op, b, x, choices: experts.through_multiply(
+                op, b.transposed, b.gradient, choices
+            ),
+        ),
+        Combine: Meaning(
+            lambda op, c, x, choices: experts.combine(x, choices),
+            lambda op, b, x, choices: experts.through_combine(b.gradient, x, choices),
+        ),
         StoreKV: Meaning(
             lambda op, c, x: c.store(op, x),
             lambda op, b, x: [b.gradient],
@@ -155,7 +163,7 @@ MEANINGS = OpTable(
 )
 
 
-def evaluate(op: Op, context: Context, live: Mapping[Value, np.ndarray]) -> np.ndarray:
+def evaluate(op: Op, context: Context, live: Mapping[Value, Array]) -> Array:
     return MEANINGS[type(op)].forward(op, context, *(live[value] for value in op.inputs))
 
 
@@ -175,17 +183,17 @@ def run(block: Block, context: Context, x: np.ndarray | None = None) -> np.ndarr
     return live[block.output]
 
 
-def trace(block: Block, context: Context, x: np.ndarray) -> Live:
-    """Every value of the block, for the input `x`."""
-    live = {block.input: x}
+def trace(block: Block, context: Context, inputs: Live) -> Live:
+    """Every value of the block, with its inputs."""
+    live = dict(inputs)
     for op in block.ops:
         live[op.out] = evaluate(op, context, live)
     return live
 
 
-def backpropagate(block: Block, live: Live, gradient: np.ndarray, transposed: Transposed) -> Live:
-    """The gradient of every value in the `trace`, from that of the block's output."""
-    found = {block.output: gradient}
+def backpropagate(block: Block, live: Live, outputs: Live, transposed: Product) -> Live:
+    """The gradient of every value in the `trace`, from those of the block's outputs."""
+    found = dict(outputs)
     for op in reversed(block.ops):
         backward = Backward(found[op.out], live[op.out], transposed)
         parts = MEANINGS[type(op)].backward(op, backward, *(live[value] for value in op.inputs))

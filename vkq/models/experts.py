@@ -86,14 +86,21 @@ def gate_and_up(
             f"both sizes must be multiples of {BLOCK_ROWS}"
         )
     count, w = routing.experts.count, w["experts"]
-    if w["gate_up_proj.weight"].exists:
-        both = w["gate_up_proj"].projection(count * 2 * inner, x.width, bias)
-        rows = np.arange(both.rows).reshape(count, 2, inner)
-        if interleaved:
-            rows = rows.reshape(count, inner, 2).swapaxes(1, 2)
-        pair = [_part(both, name, rows[:, i].ravel()) for i, name in enumerate(("gate", "up"))]
+    rows = np.arange(count * 2 * inner).reshape(count, 2, inner)
+    if interleaved:
+        rows = rows.reshape(count, inner, 2).swapaxes(1, 2)
+    parts = {"gate_proj": rows[:, 0].ravel(), "up_proj": rows[:, 1].ravel()}
+    if (both := w["gate_up_proj"])["weight"].exists:
+        whole = both.projection(rows.size, x.width, bias)
+        pair = [_part(whole, w[name], own) for name, own in parts.items()]
+    elif bias and both["bias"].exists:  # `vkq quantize` parts the matrices, but not their bias
+        offsets = both["bias"].vector(rows.size)
+        pair = [
+            replace(w[name].projection(len(own), x.width), bias=offsets[own])
+            for name, own in parts.items()
+        ]
     else:
-        pair = [_stacked(w, name, count, inner, x.width, bias) for name in ("gate_proj", "up_proj")]
+        pair = [_stacked(w, name, count, inner, x.width, bias) for name in parts]
     return [routing.matmul(x, projection, shared_input=True) for projection in pair]
 
 
@@ -103,10 +110,10 @@ def down(h: Tensor, w: Weights, width: int, routing: Routing, bias: bool = False
     return routing.combine(routing.matmul(h, projection, shared_input=False))
 
 
-def _part(whole: Projection, name: str, rows: np.ndarray) -> Projection:
+def _part(whole: Projection, w: Weights, rows: np.ndarray) -> Projection:
     part = whole.take_rows(rows)
     assert part  # a file's matrix has one mode
-    return replace(part, name=f"{whole.name}[{name}]")
+    return replace(part, name=w["weight"].name)
 
 
 def _stacked(w: Weights, name: str, count: int, rows: int, columns: int, bias: bool) -> Projection:

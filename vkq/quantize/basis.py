@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vkq import arrays
+from vkq.arrays import Array, like
 from vkq.weights.packed import BLOCK_ROWS, round_up
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform, rotate
@@ -11,13 +13,13 @@ from vkq.weights.transform import InputTransform, rotate
 _WEIGHTS_AT_ONCE = 1 << 20
 
 
-def in_basis(weights: np.ndarray, transform: InputTransform, width: int) -> np.ndarray:
+def in_basis(weights: Array, transform: InputTransform, width: int) -> Array:
     """The weights that give the same output for a transformed input, in whole blocks."""
     if transform.smoothing is not None:
-        weights = weights / transform.smoothing
+        weights = weights / like(weights, transform.smoothing)
     if transform.permutation is not None:
-        weights = weights[:, transform.permutation]
-    weights = np.pad(weights, ((0, 0), (0, -weights.shape[1] % width)))
+        weights = arrays.take(weights, transform.permutation, 1)
+    weights = arrays.pad_columns(weights, round_up(weights.shape[1], width))
     if transform.rotate:
         weights = rotate(weights.reshape(len(weights), -1, width)).reshape(weights.shape)
     return weights

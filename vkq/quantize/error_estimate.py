@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vkq.arrays import Array, library, like, to_numpy
 from vkq.quantize.basis import in_basis
 from vkq.quantize.gptq import Factor, round_group
 from vkq.quantize.outliers import Outliers, gather_outliers
@@ -54,9 +55,9 @@ class ErrorEstimate:
 
 
 def estimate_error(
-    weights: Sequence[np.ndarray],
+    weights: Sequence[Array],
     importances: Sequence[np.ndarray],
-    hessian: np.ndarray,
+    hessian: Array,
     tokens: int,
     act_bits: int,
     outliers: Outliers | None = None,
@@ -72,30 +73,32 @@ def estimate_error(
         exact, fits_half = tuple(np.zeros_like(blocks) for blocks in exact), (True,)
     smoothing = permutation = None
     if not any(blocks.any() for blocks in exact):  # a rotation would spoil them
-        pairs, energy = zip(weights, importances, strict=True), hessian.diagonal()
-        columns = np.sum([each.astype(np.float64) @ np.square(matrix) for matrix, each in pairs], 0)
+        pairs, energy = zip(weights, importances, strict=True), to_numpy(hessian.diagonal())
+        columns = np.sum([_column_energies(matrix, each) for matrix, each in pairs], 0)
         smoothing = _smoothing(columns, energy, act_bits)
         if wide_blocks:
             permutation = gather_outliers(columns * energy, wide_blocks, width)
-        hessian = hessian * smoothing.astype(np.float32) * smoothing[:, None]
+        hessian = hessian * like(hessian, smoothing) * like(hessian, smoothing[:, None])
     rotation = InputTransform(rotate=smoothing is not None, permutation=permutation)
     factor = Factor.of(
         in_basis(in_basis(hessian, rotation, width).T, rotation, width), tokens, width
     )
     left = np.empty(len(factor.order), np.float32)
-    left[factor.order] = np.square(factor.lower.diagonal()) / tokens
+    left[factor.order] = np.square(to_numpy(factor.lower.diagonal())) / tokens
 
     transform = replace(rotation, smoothing=smoothing)
     moved = [in_basis(matrix, transform, width) for matrix in weights]
+    energies = [to_numpy((m * m).reshape(len(m), -1, width).mean(2)) for m in moved]
+    harms = [e.sum(1, np.float64) * each for e, each in zip(energies, importances, strict=True)]
     errors: dict[int, list[np.ndarray]] = {WHOLE_ROW: [], width: []}
-    shares = {group: _error_shares(moved, importances, left, group) for group in errors}
-    for matrix, importance, planes in zip(moved, importances, exact, strict=True):
-        energy = np.square(matrix).reshape(len(matrix), -1, width).mean(2)
+    sample = _sample_rows(moved, np.concatenate(harms))
+    shares = {group: _error_shares(sample, left, group) for group in errors}
+    for energy, importance, planes in zip(energies, importances, exact, strict=True):
         harm = _by_tile(np.add, energy * importance[:, None]) * left.reshape(-1, width).sum(1)
         inexact = (planes[..., None] == 0) | (planes[..., None] > PLANES)
         errors[WHOLE_ROW].append(harm.sum(1)[:, None, None] * shares[WHOLE_ROW])
         errors[width].append(harm[..., None] * shares[width] * inexact)
-    is_small = any(map(_is_small, moved, importances))
+    is_small = any(map(_is_small, moved, harms))
     scale_type = np.float16 if all(fits_half) and not is_small else np.float32
     rows = [len(matrix) for matrix in weights]
     return ErrorEstimate(
@@ -103,10 +106,16 @@ def estimate_error(
     )
 
 
-def _is_small(weights: np.ndarray, importance: np.ndarray) -> bool:
+def _column_energies(weights: Array, importance: np.ndarray) -> np.ndarray:
+    largest = float(importance.max()) or 1  # taken out, so that the products do not underflow
+    sums = like(weights, importance / largest) @ (weights * weights)
+    return to_numpy(sums).astype(np.float64) * largest
+
+
+def _is_small(weights: Array, harm: np.ndarray) -> bool:
     """Whether rows that matter are too small for f16 scales."""
-    harm = np.square(weights, dtype=np.float64).sum(1) * importance
-    return bool(harm[np.abs(weights).max(1) < SMALL / 2].sum() > _SMALL_SHARE * harm.sum())
+    small = to_numpy(library(weights).amax(abs(weights), 1)) < SMALL / 2
+    return bool(harm[small].sum() > _SMALL_SHARE * harm.sum())
 
 
 def _smoothing(columns: np.ndarray, energy: np.ndarray, bits: int) -> np.ndarray:
@@ -124,14 +133,16 @@ def _relative_sizes(energy: np.ndarray) -> np.ndarray:
     return np.sqrt(energy / (np.median(energy) or energy.mean() or 1) + 0.02)
 
 
-def _error_shares(
-    weights: Sequence[np.ndarray], importances: Sequence[np.ndarray], left: np.ndarray, group: int
-) -> np.ndarray:
-    """The share of the weights' energy that rounding loses, measured on the rows that matter."""
-    whole = np.concatenate(weights)
-    harm = np.cumsum(np.square(whole).sum(1) * np.concatenate(importances), dtype=np.float64)
-    sample = whole[np.searchsorted(harm, (np.arange(_SAMPLE_ROWS) + 0.5) / _SAMPLE_ROWS * harm[-1])]
-    sample = sample / np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), np.float32(1e-30))
+def _sample_rows(weights: Sequence[Array], harm: np.ndarray) -> np.ndarray:
+    """A few of the rows that matter, at unit length."""
+    whole, sums = library(weights[0]).concatenate(weights), np.cumsum(harm)
+    rows = np.searchsorted(sums, (np.arange(_SAMPLE_ROWS) + 0.5) / _SAMPLE_ROWS * sums[-1])
+    sample = to_numpy(whole[like(whole, rows)])
+    return sample / np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), np.float32(1e-30))
+
+
+def _error_shares(sample: np.ndarray, left: np.ndarray, group: int) -> np.ndarray:
+    """The share of the sample's energy that rounding loses."""
     groups = np.tile(sample.reshape(-1, group or len(left)).T, len(PLANES))
     ids = np.repeat(
         [bipolar(planes).id for planes in PLANES.tolist()], groups.shape[1] // len(PLANES)
@@ -144,15 +155,26 @@ def _error_shares(
     return (shares / (1 - shares)).astype(np.float32)
 
 
-def _exact_blocks(weights: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
+def _exact_blocks(matrix: Array, width: int) -> tuple[np.ndarray, bool]:
     """`ErrorEstimate.exact` for one matrix, and whether float16 holds those blocks' scales."""
-    sizes, starts = np.abs(weights), np.arange(0, weights.shape[1], width)
-    scales = np.maximum.reduceat(sizes, starts, 1)
-    lesser = sizes != scales.repeat(width, 1)[:, : weights.shape[1]]
-    ternary = _by_tile(np.logical_or, np.logical_or.reduceat(lesser, starts, 1))
-    inexact = _by_tile(np.logical_or, np.logical_or.reduceat(lesser & (sizes > 0), starts, 1))
+    starts = np.arange(0, matrix.shape[1], width)
+
+    def survey(rows: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each group's largest size, whether it has a lesser one, and one that is not zero."""
+        sizes = np.abs(to_numpy(rows))
+        largest = np.maximum.reduceat(sizes, starts, 1)
+        lesser = sizes != largest.repeat(width, 1)[:, : sizes.shape[1]]
+        some, nonzero = (
+            np.logical_or.reduceat(m, starts, 1) for m in (lesser, lesser & (sizes > 0))
+        )
+        return largest, some, nonzero
+
+    if (inexact := survey(matrix[::BLOCK_ROWS])[2]).all():  # one row can rule out its block
+        return np.zeros(inexact.shape, np.uint8), True
+    scales, *found = survey(matrix)
+    ternary, inexact = (_by_tile(np.logical_or, by_row) for by_row in found)
     planes = np.where(inexact, 0, 1 + ternary).astype(np.uint8)
-    telling = (_by_tile(np.maximum, scales) > 0) & (len(sizes.T) - starts >= _MIN_EXACT_COLUMNS)
+    telling = (_by_tile(np.maximum, scales) > 0) & (matrix.shape[1] - starts >= _MIN_EXACT_COLUMNS)
     if not planes[telling].any():
         return np.zeros_like(planes), True
     with np.errstate(over="ignore"):

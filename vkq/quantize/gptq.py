@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vkq import arrays
+from vkq.arrays import Array, library, like, to_numpy
 from vkq.quantize.rounding import center_of
 from vkq.weights.modes import MODES
 from vkq.weights.pack import pack_codes
-from vkq.weights.packed import BLOCK_ROWS, PackedMatrix
+from vkq.weights.packed import BLOCK_ROWS, PackedMatrix, ceil_div
 
 # The distance between levels, in units of the RMS, that minimizes the squared error of a Gaussian.
 _GAUSSIAN_SPACING = {
@@ -20,16 +22,18 @@ _GAUSSIAN_SPACING = {
     256: 0.0308,
 }  # fmt: skip
 _SPACINGS = np.array([_GAUSSIAN_SPACING[mode.levels] for mode in MODES], np.float32)
-_TOPS = np.array([(mode.levels - 1) / 2 for mode in MODES], np.float32)
-_STEPS = np.array([mode.step for mode in MODES], np.float32)
+# By mode: the levels on each side of the middle, and the integers from one level to the next.
+TOPS = np.array([(mode.levels - 1) / 2 for mode in MODES], np.float32)
+STEPS = np.array([mode.step for mode in MODES], np.float32)
 _GROUP_TRIALS = np.geomspace(0.86, 1.3, 10, dtype=np.float32)
 _ROW_TRIALS = np.geomspace(0.92, 1.3, 6, dtype=np.float32)
 _MAX_GROUP = 128
 _FINE_TOP = 15  # with this many levels a side, a scale that clips nothing is the better guess
 _RUN = 16  # columns that are rounded between two matmuls
-ROWS_AT_ONCE = 512
+ROWS_AT_ONCE = 512  # on a CPU, for its cache
+_GPU_ELEMENTS = 1 << 27  # of all trials at once: there a column costs its launches, not its rows
 
-Snap = Callable[[int, np.ndarray, np.ndarray], None]  # (column, targets, out): rounds to the grid
+Snap = Callable[[int, Array, Array], None]  # (column, targets, out): rounds to the grid
 
 
 @dataclass(frozen=True)
@@ -37,26 +41,26 @@ class Factor:
     """The Cholesky factor of a damped Hessian, with the strongest inputs last."""
 
     order: np.ndarray  # its column c is the matrix's column order[c]; blocks stay whole
-    lower: np.ndarray
+    lower: Array
 
     @classmethod
-    def of(cls, hessian: np.ndarray, tokens: int, width: int) -> "Factor":
+    def of(cls, hessian: Array, tokens: int, width: int) -> "Factor":
         """Factors a Hessian. The fewer tokens there are for each input, the more it is damped."""
-        sizes = hessian.diagonal()
+        sizes = to_numpy(hessian.diagonal())
         by_block = sizes.reshape(-1, width).mean(1).repeat(width)
         order = np.lexsort((sizes, np.arange(len(sizes)) // width, by_block))
-        damped = hessian[order][:, order].astype(np.float64)
-        damping = (0.01 + 0.1 * len(sizes) / tokens) * (float(sizes.mean()) or 1)
-        damped[np.diag_indices_from(damped)] += damping
-        return cls(order, np.linalg.cholesky(damped).astype(np.float32))
+        damped = arrays.take(arrays.take(hessian, order, 0), order, 1)
+        damping = (0.01 + 0.1 * len(sizes) / max(tokens, 1)) * (float(sizes.mean()) or 1)
+        damped.reshape(-1)[:: len(sizes) + 1] += damping
+        return cls(order, library(hessian).linalg.cholesky(damped))
 
-    def whiten(self, rows: np.ndarray) -> np.ndarray:
+    def whiten(self, rows: Array) -> Array:
         """Solves z L' = rows, for rows in the matrix's column order."""
-        out = rows.take(self.order, 1)
+        out = arrays.take(rows, self.order, 1)
         for start in range(0, len(self.lower), 64):
             span = slice(start, start + 64)
             out[:, span] -= out[:, :start] @ self.lower[span, :start].T
-            out[:, span] = out[:, span] @ np.linalg.inv(self.lower[span, span]).T
+            out[:, span] = out[:, span] @ library(rows).linalg.inv(self.lower[span, span]).T
         return out
 
 
@@ -70,14 +74,18 @@ class Layout:
     exact: np.ndarray  # bool [tiles, blocks]: the mode holds this block as it is
     scale_type: type = np.float16
 
+    def for_rows(self, rows: range) -> "Layout":
+        tiles = slice(rows.start // BLOCK_ROWS, ceil_div(rows.stop, BLOCK_ROWS))
+        return replace(self, modes=self.modes[tiles], exact=self.exact[tiles])
+
 
 def round_matrix(
-    weights: np.ndarray, factor: Factor, drift: np.ndarray, layout: Layout, columns: int
+    weights: Array, factor: Factor, drift: Array, layout: Layout, columns: int
 ) -> PackedMatrix:
     """The matrix Q whose Q L is nearest to `weights` L + `drift`, cut to `columns`."""
     rows, size = len(weights), layout.group or weights.shape[1]
-    lower, original = factor.lower, np.ascontiguousarray(weights.T[factor.order])
-    residual = np.ascontiguousarray(drift.T)
+    lower, original = factor.lower, arrays.take(weights.T, factor.order, 0)
+    residual = arrays.contiguous(drift.T)
     codes = np.empty(original.shape, np.uint8)
     scales: np.ndarray = np.empty((rows, len(original) // size), layout.scale_type)
     for start in reversed(range(0, len(original), size)):
@@ -90,13 +98,13 @@ def round_matrix(
             original[span], residual[span], lower[span, span], ids, layout.scale_type
         )
         if exact.any():
-            held = original[span][:, exact]
+            held, tops = to_numpy(original[span])[:, exact], TOPS[ids[exact]]
             scale[exact] = np.abs(held).max(0)
-            steps[:, exact] = np.where(held == 0, _TOPS[ids[exact]] % 1, np.sign(held))
-            steps[:, exact] = steps[:, exact].clip(-_TOPS[ids[exact]], _TOPS[ids[exact]])
-        codes[factor.order[span]] = steps + _TOPS[ids]
+            signs = np.where(held == 0, tops % 1, np.sign(held)).clip(-tops, tops)
+            steps[:, like(steps, exact)] = like(steps, signs)
+        codes[factor.order[span]] = to_numpy(arrays.cast(steps + like(steps, TOPS[ids]), np.uint8))
         scales[:, first // size] = scale
-        errors = original[span] - steps * (scale * _STEPS[ids])
+        errors = original[span] - steps * like(steps, (scale * STEPS[ids]))
         residual[:start] += lower[span, :start].T @ errors
     packed = pack_codes(np.ascontiguousarray(codes[:columns].T), layout.modes, layout.width)
     center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
@@ -104,59 +112,63 @@ def round_matrix(
 
 
 def round_group(
-    weights: np.ndarray, residual: np.ndarray, lower: np.ndarray, ids: np.ndarray, scale_type: type
-) -> tuple[np.ndarray, np.ndarray]:
+    weights: Array, residual: Array, lower: Array, ids: np.ndarray, scale_type: type
+) -> tuple[Array, np.ndarray]:
     """Rounds a group to steps [columns, rows] from the middle of each row's mode, and row scales.
 
     Feedback changes the codes, so each trial scale is judged by running the feedback with it.
     """
-    sizes = lower.diagonal()
+    xp, sizes = library(weights), lower.diagonal()
     feed, residual = lower / sizes, residual / sizes[:, None]
     trials = (_GROUP_TRIALS if len(weights) <= _MAX_GROUP else _ROW_TRIALS)[:, None]
-    steps = np.empty_like(weights)
+    steps = xp.empty_like(weights)
     scales: np.ndarray = np.empty(weights.shape[1], scale_type)
-    for start in range(0, weights.shape[1], ROWS_AT_ONCE):
-        rows = slice(start, start + ROWS_AT_ONCE)
+    at_once = (
+        _GPU_ELEMENTS // (len(trials) * len(weights)) if arrays.on_gpu(weights) else ROWS_AT_ONCE
+    )
+    for start in range(0, weights.shape[1], at_once):
+        rows = slice(start, start + at_once)
         modes = ids[rows]
         guess = _guess_spacing(weights[:, rows] + residual[:, rows], modes)
-        tried = (guess * trials / _STEPS[modes]).astype(scale_type)
-        spacing = tried * _STEPS[modes]
-        per_step = 1 / np.maximum(spacing, np.float32(1e-12))
+        tried = (guess * trials / STEPS[modes]).astype(scale_type)
+        per_step = 1 / np.maximum(tried * STEPS[modes], np.float32(1e-12))
+        factors = like(weights, per_step)
         found, misses = feed_back(
-            (weights[:, None, rows] * per_step).reshape(len(weights), -1),
-            (residual[:, None, rows] * per_step).reshape(len(weights), -1),
+            (weights[:, None, rows] * factors).reshape(len(weights), -1),
+            (residual[:, None, rows] * factors).reshape(len(weights), -1),
             feed,
-            _snap_within(np.tile(_TOPS[modes], len(trials))),
+            _snap_within(like(weights, np.tile(TOPS[modes], len(trials)))),
         )
-        losses = (np.square(sizes / sizes.max()) @ np.square(misses)).reshape(tried.shape)
+        losses = to_numpy(xp.square(sizes / sizes.max()) @ xp.square(misses)).reshape(tried.shape)
         best, each = (losses / np.square(per_step)).argmin(0), np.arange(len(modes))
-        steps[:, rows] = found.take(best * len(modes) + each, 1)
+        steps[:, rows] = arrays.take(found, best * len(modes) + each, 1)
         scales[rows] = tried[best, each]
     return steps, scales
 
 
-def _guess_spacing(targets: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    covering = np.abs(targets).max(0) / (_TOPS[ids] + np.float32(0.5))
-    gaussian = _SPACINGS[ids] * np.sqrt(np.square(targets).mean(0))
-    return np.where(_TOPS[ids] > _FINE_TOP, covering, gaussian)
+def _guess_spacing(targets: Array, ids: np.ndarray) -> np.ndarray:
+    xp = library(targets)
+    covering = to_numpy(xp.amax(abs(targets), 0)) / (TOPS[ids] + np.float32(0.5))
+    gaussian = _SPACINGS[ids] * np.sqrt(to_numpy(xp.square(targets).mean(0)))
+    return np.where(TOPS[ids] > _FINE_TOP, covering, gaussian)
 
 
-def _snap_within(tops: np.ndarray) -> Snap:
+def _snap_within(tops: Array) -> Snap:
+    xp = library(tops)
     halves, bottoms = tops % 1, -tops  # an even number of levels has none at zero
 
-    def snap(column: int, target: np.ndarray, out: np.ndarray) -> None:
-        np.rint(target - halves, out=out)
+    def snap(column: int, target: Array, out: Array) -> None:
+        xp.round(target - halves, out=out)
         out += halves
-        np.maximum(np.minimum(out, tops, out=out), bottoms, out=out)
+        xp.maximum(xp.minimum(out, tops, out=out), bottoms, out=out)
 
     return snap
 
 
-def feed_back(
-    weights: np.ndarray, residual: np.ndarray, feed: np.ndarray, snap: Snap
-) -> tuple[np.ndarray, np.ndarray]:
+def feed_back(weights: Array, residual: Array, feed: Array, snap: Snap) -> tuple[Array, Array]:
     """The rounded weights, and how far each is from its target, in units of the spacing."""
-    steps, errors, misses = np.empty_like(weights), np.empty_like(weights), weights + residual
+    xp = library(weights)
+    steps, errors, misses = xp.empty_like(weights), xp.empty_like(weights), weights + residual
     for stop in range(len(weights), 0, -_RUN):
         start = max(stop - _RUN, 0)
         misses[start:stop] += feed[stop:, start:stop].T @ errors[stop:]
@@ -164,6 +176,6 @@ def feed_back(
             target, step = misses[column], steps[column]
             target += feed[column + 1 : stop, column] @ errors[column + 1 : stop]
             snap(column, target, step)
-            np.subtract(weights[column], step, out=errors[column])
+            xp.subtract(weights[column], step, out=errors[column])
             target -= step
     return steps, misses

@@ -42,7 +42,7 @@ class FloatCache:
         """The outputs of these rows, which begin with a tile; or of all."""
         x, matrix, bias = projection.prepare(x), projection.matrix, projection.bias
         own = slice(rows.start, rows.stop) if rows else slice(None)
-        if (floats := self._cached(matrix)) is not None:
+        if (floats := self.cached(matrix)) is not None:
             out = _product(x, floats[own])
         else:
             matrix = matrix.row_slice(rows.start, rows.stop) if rows else matrix
@@ -53,7 +53,7 @@ class FloatCache:
 
     def holds(self, matrix: Matrix) -> bool:
         """Whether the matrix has a float copy. It gets one now, if there is room."""
-        return self._cached(matrix) is not None
+        return self.cached(matrix) is not None
 
     def copy_of(self, matrix: Matrix) -> Matrix:
         """The matrix, read out of its file. Its float copy, if any, goes with it."""
@@ -65,7 +65,8 @@ class FloatCache:
     def clear(self) -> None:
         self._floats.clear()
 
-    def _cached(self, matrix: Matrix) -> np.ndarray | None:
+    def cached(self, matrix: Matrix) -> np.ndarray | None:
+        """The matrix's float copy, if there is room for one."""
         size = 4 * matrix.shape[0] * matrix.shape[1]
         if matrix not in self._floats and size <= self._room:
             floats = np.empty(matrix.shape, np.float32)

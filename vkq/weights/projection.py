@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from vkq.arrays import Array
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.dense import DenseMatrix, JoinedDense, stack_dense
 from vkq.weights.modes import Mode
@@ -66,7 +67,7 @@ class Projection:
         bias = None if self.bias is None else self.bias[rows]
         return replace(self, matrix=self.matrix.take_rows(rows), bias=bias)
 
-    def prepare(self, x: np.ndarray) -> np.ndarray:
+    def prepare(self, x: Array) -> Array:
         """The float32 [tokens, columns] that the matrix multiplies."""
         return self.transform.apply(x, self.columns, self.act_group or self.width)
 

@@ -5,6 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from vkq import arrays
+from vkq.arrays import Array, library, like
 from vkq.errors import InputError
 from vkq.weights.modes import Mode, bipolar
 
@@ -51,25 +53,24 @@ class InputTransform:
     def agrees_with(self, other: "InputTransform") -> bool:
         return all(np.array_equal(value, getattr(other, key)) for key, value in vars(self).items())
 
-    def apply(self, x: np.ndarray, columns: int, width: int) -> np.ndarray:
+    def apply(self, x: Array, columns: int, width: int) -> Array:
         """The float32 [rows, columns] that a matrix with blocks of `width` columns multiplies."""
         if self.smoothing is not None:
-            x = x * self.smoothing
+            x = x * like(x, self.smoothing)
         if self.permutation is not None:
-            x = x[:, self.permutation]
+            x = arrays.take(x, self.permutation, 1)
         live = (np.arange(columns + -columns % width) < columns).reshape(-1, width)
-        if x.shape[1] < live.size:
-            x = np.pad(x, ((0, 0), (0, live.size - x.shape[1])))
-        blocks = x.reshape(len(x), -1, width)
+        blocks = arrays.pad_columns(x, live.size).reshape(len(x), -1, width)
         if self.rotate:
             blocks = rotate(blocks)
         if self.act_bits != FLOAT_ACTIVATIONS:
-            blocks = self._rounded(blocks, live)
+            blocks = arrays.straight_through(self._rounded(arrays.constant(blocks), live), blocks)
         return blocks.reshape(len(x), -1)[:, :columns]
 
-    def _rounded(self, blocks: np.ndarray, live: np.ndarray) -> np.ndarray:
+    def _rounded(self, blocks: Array, live: np.ndarray) -> Array:
         if self.is_narrow and self.wide_in_block:
-            return _round_with_masks(blocks, self.act_bits, self.wide_in_block)
+            masked = _round_with_masks(arrays.to_numpy(blocks), self.act_bits, self.wide_in_block)
+            return like(blocks, masked)
         out = _round_to_grid(blocks, live, self.act_bits, self.token_scale)
         if self.is_narrow and (wide := self.wide_blocks):
             out[:, :wide] = _round_to_grid(blocks[:, :wide], live[:wide], 8, by_token=False)
@@ -89,10 +90,10 @@ def activation_grid(bits: int) -> Mode:
     return INT8 if bits == 8 else bipolar(bits)
 
 
-def rotate(blocks: np.ndarray) -> np.ndarray:
+def rotate(blocks: Array) -> Array:
     """The Hadamard transform of the last axis. It is its own inverse."""
     width = blocks.shape[-1]
-    return (blocks.reshape(-1, width) @ _hadamard(width)).reshape(blocks.shape)
+    return (blocks.reshape(-1, width) @ like(blocks, _hadamard(width))).reshape(blocks.shape)
 
 
 @cache
@@ -103,14 +104,13 @@ def _hadamard(size: int) -> np.ndarray:
     return (matrix / np.sqrt(size)).astype(np.float32)
 
 
-def _round_to_grid(blocks: np.ndarray, live: np.ndarray, bits: int, by_token: bool) -> np.ndarray:
-    axes = (1, 2) if by_token else (2,)
-    top = activation_grid(bits).highest
-    scale = np.abs(blocks).max(axes, keepdims=True) / np.float32(top)
+def _round_to_grid(blocks: Array, live: np.ndarray, bits: int, by_token: bool) -> Array:
+    xp, axes = library(blocks), (1, 2) if by_token else (2,)
+    scale = xp.amax(abs(blocks), axis=axes, keepdims=True) / activation_grid(bits).highest
     if bits in GAUSSIAN_SCALES:
-        count = live[None].sum(axes, keepdims=True, dtype=np.float32)
-        rms = np.sqrt(np.square(blocks).sum(axes, keepdims=True) / count)
-        scale = np.minimum(scale, np.float32(GAUSSIAN_SCALES[bits]) * rms)
+        count = like(blocks, np.asarray(live[None].sum(axes, keepdims=True, dtype=np.float32)))
+        rms = xp.sqrt(xp.square(blocks).sum(axis=axes, keepdims=True) / count)
+        scale = xp.minimum(scale, GAUSSIAN_SCALES[bits] * rms)
     return _round_at(blocks, scale, bits)
 
 
@@ -121,11 +121,11 @@ def _round_with_masks(blocks: np.ndarray, bits: int, kept: int) -> np.ndarray:
     largest, largest_narrow = ranked[..., -1:], ranked[..., -kept - 1, None]
     wide = _round_at(blocks, largest / np.float32(INT8.highest), 8)
     narrow = _round_at(blocks, largest_narrow / np.float32(1 << bits), bits)
-    return np.where(sizes > largest_narrow, wide, narrow)
+    return np.asarray(np.where(sizes > largest_narrow, wide, narrow))
 
 
-def _round_at(blocks: np.ndarray, scale: np.ndarray, bits: int) -> np.ndarray:
-    top = activation_grid(bits).highest
-    steps = blocks / np.maximum(scale, np.finfo(np.float32).tiny)
-    values = np.rint(steps) if bits == 8 else np.clip(2 * np.floor(steps / 2) + 1, -top, top)
+def _round_at(blocks: Array, scale: Array, bits: int) -> Array:
+    xp, top = library(blocks), activation_grid(bits).highest
+    steps = blocks / scale.clip(min=float(np.finfo(np.float32).tiny))
+    values = xp.round(steps) if bits == 8 else (2 * xp.floor(steps / 2) + 1).clip(-top, top)
     return values * scale

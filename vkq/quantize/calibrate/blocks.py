@@ -1,14 +1,23 @@
 """Runs a graph's blocks on whole chunks of text, which need no KV cache."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
+from vkq.arrays import Array, library, to_numpy
 from vkq.errors import ModelError
 from vkq.graph import reference
+from vkq.graph.functions import nan_unless_finite
 from vkq.graph.graph import Block, Graph, InputGroup
 from vkq.graph.ops import Binary, Linear, Value
 from vkq.graph.reference import Context, Live
-from vkq.weights.float_cache import FloatCache
+from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.weights.float_cache import FloatCache, cache_cap
 from vkq.weights.projection import Projection
+
+# For each chunk, the values that pass from one block to later ones. They stay on the host.
+Stream = list[Live]
 
 _MAX_ENERGY = 16  # of a token, in median energies
 
@@ -17,20 +26,42 @@ def projections_of(group: InputGroup) -> list[Projection]:
     return [op.projection for op in group]
 
 
+def width_of(group: InputGroup) -> int:
+    return group[0].input_width
+
+
 def input_of(group: InputGroup) -> Value:
     return group[0].inputs[0]
 
 
-def chunk_context(length: int, float_bytes: int = 1 << 62) -> Context:
-    """A context for one block. It keeps a float copy of each matrix that it meets."""
-    return Context(np.empty(0, np.int32), np.arange(length), FloatCache(float_bytes))
+def with_projections(block: Block, projections: Sequence[Projection]) -> Block:
+    """The block with these in place of the projections of the same names."""
+    new = {projection.name: projection for projection in projections}
+    ops = (op for op in block.find(Linear) if op.projection.name in new)
+    return block.edited({op: replace(op, projection=new[op.projection.name]) for op in ops})
 
 
-def embed(graph: Graph, chunks: np.ndarray) -> np.ndarray:
-    """Token ids [chunks, length] to the residual stream [chunks, length, width]."""
-    positions = np.tile(np.arange(chunks.shape[1]), len(chunks))
-    rows = reference.run(graph.embedding, Context(chunks.ravel(), positions, FloatCache(0)))
-    return rows.reshape(*chunks.shape, -1)
+def embed(graph: Graph, chunks: np.ndarray) -> Stream:
+    weights, positions = FloatCache(cache_cap()), np.arange(chunks.shape[1])
+    lives = (reference.trace(graph.embedding, Context(c, positions, weights), {}) for c in chunks)
+    return [{value: live[value] for value in graph.carried[0]} for live in lives]
+
+
+def inputs_on(device: NumpyDevice, block: Block, live: Live) -> Live:
+    return {value: device.put(x) for value, x in live.items() if value in block.readers}
+
+
+def advanced(device: NumpyDevice, block: Block, stream: Stream, carried: Sequence[Value]) -> Stream:
+    """The stream after the block, which is these values."""
+    context, after = device.context(length_of(stream)), []
+    for live in stream:
+        found = reference.trace(block, context, inputs_on(device, block, live))
+        after.append({v: live[v] if v in live else to_numpy(found[v]) for v in carried})
+    return after
+
+
+def length_of(stream: Stream) -> int:
+    return len(next(iter(stream[0].values())))
 
 
 def residual_of(block: Block, op: Linear) -> Value | None:
@@ -45,19 +76,26 @@ def residual_of(block: Block, op: Linear) -> Value | None:
 
 
 def token_gains(block: Block, group: InputGroup, live: Live) -> np.ndarray:
-    """A weight for each token, as [tokens, 1], which is at most 1.
+    """A weight for each token, by the group's input and the sums that its outputs go into."""
+    sums = [live[x] + live[op.out] for op in group if (x := residual_of(block, op))]
+    gains = np.min([gains_of(rows) for rows in (live[input_of(group)], *sums)], 0)
+    if np.isnan(gains).any():
+        raise ModelError(
+            f"activations overflow at {group[0].projection.name}: get an undamaged checkpoint"
+        )
+    return gains
+
+
+def gains_of(rows: Array) -> np.ndarray:
+    """A weight for each token, as [tokens, 1], which is at most 1, or NaN after an overflow.
 
     A few tokens hold huge activations, and would drown the rest.
     """
-    inputs = live[input_of(group)]
-    sums = [live[x] + live[op.out] for op in group if (x := residual_of(block, op))]
-    gains = np.ones(len(inputs), np.float32)
-    for rows in (inputs, *sums):
-        energy = np.einsum("ij,ij->i", rows, rows)
-        if not np.isfinite(energy).all():
-            raise ModelError(
-                f"activations overflow at {group[0].projection.name}: get an undamaged checkpoint"
-            )
-        if limit := _MAX_ENERGY * np.median(energy):
-            gains = np.minimum(gains, np.sqrt(limit / np.maximum(energy, limit)))
-    return gains[:, None]
+    energy = to_numpy(energies(rows))[:, None]
+    limit = _MAX_ENERGY * np.median(energy)
+    gains = np.sqrt(limit / np.maximum(energy, limit)) if limit else np.ones_like(energy)
+    return nan_unless_finite(gains, energy)
+
+
+def energies(rows: Array) -> Array:
+    return library(rows).einsum("ij,ij->i", rows, rows)

@@ -3,30 +3,38 @@
 So a matrix also undoes what it can of the errors before it, those of rounded activations included.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from vkq import arrays
+from vkq.arrays import Array, to_numpy
 from vkq.errors import ModelError
+from vkq.graph.experts import chosen_ids, rows_of
 from vkq.graph.graph import Block, InputGroup
-from vkq.graph.ops import Matmul
-from vkq.graph.reference import Context, Live, drop_spent, evaluate
+from vkq.graph.ops import ExpertMatmul, Linear, Op, Route, Value
+from vkq.graph.reference import Live, evaluate
 from vkq.quantize.basis import float_weights, in_basis
 from vkq.quantize.calibrate.blocks import (
-    chunk_context,
+    Stream,
     input_of,
-    projections_of,
+    length_of,
     residual_of,
     token_gains,
+    width_of,
 )
+from vkq.quantize.calibrate.device import NumpyDevice
 from vkq.quantize.gptq import Factor
-from vkq.weights.packed import PackedMatrix, round_up
+from vkq.weights.packed import PackedMatrix, round_up, stack_packed
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
-# A quantizer takes weights in the transform's basis, their input's Hessian factor, and the drift.
-Quantizer = Callable[[np.ndarray, Factor, np.ndarray], PackedMatrix]
+# A quantizer takes some of a matrix's rows, their weights in the transform's basis, their input's
+# Hessian factor, and the drift.
+Quantizer = Callable[[range, Array, Factor, Array], PackedMatrix]
+
+_BORROWED = 0.25  # tokens for each column, that an expert's Hessian takes from that of all tokens
 
 
 @dataclass(frozen=True)
@@ -39,95 +47,180 @@ class Recipe:
 
 
 def fit_layer(
-    layer: Block, streams: np.ndarray, recipes: Mapping[InputGroup, Recipe]
+    device: NumpyDevice,
+    layer: Block,
+    floats: Stream,
+    rounded: Stream,
+    carried: Sequence[Value],
+    recipes: Mapping[InputGroup, Recipe],
 ) -> list[Projection]:
     """The layer's new projections. Those with no recipe stay as they are.
 
-    `streams` is the input of the float model's layer and of the quantized one's, [2, chunks,
-    length, width]. It becomes their output.
+    The streams are the input of the float model's layer and of the quantized one's. They become
+    their outputs, which are the values `carried`.
     """
-    floats, rounded = ([{layer.input: x} for x in stream] for stream in streams)
-    groups = {group[0]: group for group in layer.input_groups}
+    groups = {op: group for group in layer.input_groups if group in recipes for op in group}
     fitted: list[Projection] = []
     for op in layer.ops:
-        context = chunk_context(streams.shape[2])
-        if not isinstance(op, Matmul):
-            for live in (*floats, *rounded):
-                live[op.out] = evaluate(op, context, live)
-        elif group := groups.get(op):  # the first of a group runs all of it
-            if group in recipes:
-                projections = _fit(layer, group, recipes[group], floats, rounded, context)
-                fitted += projections
-                pairs = zip(group, projections, strict=True)
-                group = tuple(replace(member, projection=new) for member, new in pairs)
-            else:
-                for live in floats:
-                    _run(group, context, live)
-            for live in rounded:
-                _run(group, context, live)
-        for live in (*floats, *rounded):
-            drop_spent(layer, op, live)
-    for stream, lives in zip(streams, (floats, rounded), strict=True):
-        stream[:] = [live[layer.output] for live in lives]
+        if isinstance(op, Route):  # an expert's target must be that of the tokens that it gets
+            _run(device, [op], floats)
+            for ideal, real in zip(floats, rounded, strict=True):
+                real[op.out] = ideal[op.out]
+        elif not isinstance(op, Linear) or op not in groups:
+            _run(device, [op], floats + rounded)
+        elif op is (group := groups[op])[0]:  # the first of a group runs all of it
+            _run(device, group, floats)
+            projections = _Fit(device, layer, group, recipes[group], floats, rounded).projections()
+            fitted += projections
+            pairs = zip(group, projections, strict=True)
+            _run(device, [replace(member, projection=new) for member, new in pairs], rounded)
+        spent = {v for v in op.inputs if layer.readers[v][-1] is op}.difference(carried)
+        for live in floats + rounded:
+            for value in spent:
+                del live[value]
     return fitted
 
 
-def _run(group: InputGroup, context: Context, live: Live) -> None:
-    live |= {op.out: evaluate(op, context, live) for op in group}
+def _run(device: NumpyDevice, ops: Sequence[Op], stream: Stream) -> None:
+    """Runs ops that have the same inputs."""
+    context = device.context(length_of(stream))
+    for live in stream:
+        inputs = {value: device.put(live[value]) for value in ops[0].inputs}
+        live |= {op.out: to_numpy(evaluate(op, context, inputs)) for op in ops}
 
 
-def _fit(
-    layer: Block,
-    group: InputGroup,
-    recipe: Recipe,
-    floats: list[Live],
-    rounded: list[Live],
-    context: Context,
-) -> list[Projection]:
-    """Fits one group, and advances the float model past it. Each half of the text has its sums."""
-    originals, width = projections_of(group), input_of(group).width
-    columns = round_up(width, recipe.width)
-    hessians = np.zeros((2, columns, columns), np.float32)
-    overlaps = [np.zeros((2, p.rows, columns), np.float32) for p in originals]
-    tokens = 0
-    for index, (ideal, real) in enumerate(zip(floats, rounded, strict=True)):
-        _run(group, context, ideal)
-        gains = token_gains(layer, group, ideal)
-        x = recipe.transform.apply(real[input_of(group)], columns, recipe.width) * gains
-        half, tokens = 2 * index // len(floats), tokens + len(x)
-        hessians[half] += x.T @ x
-        x *= gains
-        for op, overlap in zip(group, overlaps, strict=True):
-            target = ideal[op.out]
-            if (bias := op.projection.bias) is not None:
-                target = target - bias
-            if residual := residual_of(layer, op):
-                target = target + (ideal[residual] - real[residual])
-            overlap[half] += target.T @ x
-    context.weights.clear()
+class _Fit:
+    """Fits one group: a dense matrix from all tokens, and each expert from its own."""
 
-    factor, fitted = Factor.of(hessians.sum(0), tokens, recipe.width), []
-    for original, overlap, quantizer in zip(originals, overlaps, recipe.quantizers, strict=True):
-        matrix = in_basis(float_weights(original, width), recipe.transform, recipe.width)
-        halves = [factor.whiten(o - matrix @ h) for o, h in zip(overlap, hessians, strict=True)]
-        packed = quantizer(matrix, factor, _agreed(*halves))
-        if packed.scales is not None and not np.isfinite(packed.scales).all():
-            raise ModelError(
-                f"tensor {original.name} holds weights too large for 16-bit scales: "
-                "get an undamaged checkpoint, or run it unquantized"
+    def __init__(
+        self,
+        device: NumpyDevice,
+        layer: Block,
+        group: InputGroup,
+        recipe: Recipe,
+        floats: Stream,
+        rounded: Stream,
+    ) -> None:
+        self._device, self._layer, self._group, self._recipe = device, layer, group, recipe
+        gains = (token_gains(layer, group, ideal) for ideal in floats)
+        self._chunks = list(zip(floats, rounded, gains, strict=True))
+        self._columns = round_up(width_of(group), recipe.width)
+
+    def projections(self) -> list[Projection]:
+        first = self._group[0]
+        if isinstance(first, ExpertMatmul):
+            prior = self._prior() if first.shared_input else (0, 0)
+            parts = [
+                self._fit(rows_of(first, expert), self._routed(first, expert), *prior)
+                for expert in range(first.experts.count)
+            ]
+            matrices = [stack_packed(each) for each in zip(*parts, strict=True)]
+        else:
+            matrices = self._fit(None, self._all_tokens(), 0, 0)
+        return [
+            replace(op.projection, matrix=_checked(matrix, op), transform=self._recipe.transform)
+            for op, matrix in zip(self._group, matrices, strict=True)
+        ]
+
+    def _all_tokens(self) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """Batches, each with its half of the text: inputs, gains, and each matmul's outputs."""
+        for index, (ideal, real, gains) in enumerate(self._chunks):
+            targets = [self._target(op, ideal, real) for op in self._group]
+            yield 2 * index // len(self._chunks), [real[input_of(self._group)], gains, *targets]
+
+    def _target(self, op: Linear, ideal: Live, real: Live) -> np.ndarray:
+        residual = residual_of(self._layer, op)
+        return ideal[op.out] + (ideal[residual] - real[residual]) if residual else ideal[op.out]
+
+    def _routed(self, first: ExpertMatmul, expert: int) -> Iterator[tuple[int, list[np.ndarray]]]:
+        """As `_all_tokens`, for one expert. A token counts by the weight that it gives it."""
+        halves: list[list[list[np.ndarray]]] = [[], []]
+        used = first.experts.used
+        for index, (ideal, real, gains) in enumerate(self._chunks):
+            choices, x = ideal[first.inputs[1]], real[first.inputs[0]]
+            own = tokens, _ = np.nonzero(chosen_ids(choices) == expert)
+            weights = choices[:, used:] / (np.abs(choices[:, used:]).mean() or 1)
+            x = x[tokens] if first.shared_input else x.reshape(len(x), used, -1)[own]
+            targets = [ideal[op.out].reshape(len(choices), used, -1)[own] for op in self._group]
+            if len(x):
+                batch = [x, gains[tokens] * weights[own][:, None], *targets]
+                halves[2 * index // len(self._chunks)].append(batch)
+        for half, batches in enumerate(halves):
+            if batches:
+                yield half, [np.concatenate(each) for each in zip(*batches, strict=True)]
+
+    def _prior(self) -> tuple[Array, int]:
+        """A Hessian as of a few tokens, and their number. It stands in for those not seen."""
+        inputs = (self._prepared(real[input_of(self._group)], g) for _, real, g in self._chunks)
+        tokens = int(_BORROWED * self._columns)
+        share = tokens / sum(len(gains) for *_, gains in self._chunks)
+        return sum(x.T @ x for x in inputs) * share, tokens
+
+    def _prepared(self, x: np.ndarray, gains: np.ndarray) -> Array:
+        recipe, put = self._recipe, self._device.put
+        return recipe.transform.apply(put(x), self._columns, recipe.width) * put(gains)
+
+    def _fit(
+        self,
+        rows: range | None,
+        batches: Iterator[tuple[int, list[np.ndarray]]],
+        prior: Array,
+        tokens: int,
+    ) -> list[PackedMatrix]:
+        """These rows of each matrix, or all. Each half of the text has its own sums."""
+        recipe, put, columns = self._recipe, self._device.put, self._columns
+        spans = [rows or range(op.projection.rows) for op in self._group]
+        originals = [
+            _rows(op.projection, span) for op, span in zip(self._group, spans, strict=True)
+        ]
+        origin = put(np.zeros(0, np.float32))
+        hessians = arrays.zeros(origin, (2, columns, columns))
+        overlaps = [arrays.zeros(origin, (2, p.rows, columns)) for p in originals]
+        for half, (inputs, gains, *targets) in batches:
+            x = self._prepared(inputs, gains)
+            tokens += len(x)
+            hessians[half] += x.T @ x
+            x *= put(gains)
+            for original, overlap, target in zip(originals, overlaps, targets, strict=True):
+                overlap[half] += (
+                    put(target if original.bias is None else target - original.bias).T @ x
+                )
+
+        factor, fitted = Factor.of(hessians.sum(0) + prior, tokens, recipe.width), []
+        for original, span, overlap, quantizer in zip(
+            originals, spans, overlaps, recipe.quantizers, strict=True
+        ):
+            weights = put(float_weights(original, width_of(self._group)))
+            weights = in_basis(weights, recipe.transform, recipe.width)
+            halves = (
+                factor.whiten(o - weights @ h) for o, h in zip(overlap, hessians, strict=True)
             )
-        fitted.append(replace(original, matrix=packed, transform=recipe.transform))
-    return fitted
+            fitted.append(quantizer(span, weights, factor, _agreed(*halves)))
+        return fitted
 
 
-def _agreed(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _rows(projection: Projection, rows: range) -> Projection:
+    bias = None if projection.bias is None else projection.bias[rows.start : rows.stop]
+    return replace(projection, matrix=projection.matrix.row_slice(rows.start, rows.stop), bias=bias)
+
+
+def _checked(matrix: PackedMatrix, op: Linear) -> PackedMatrix:
+    if matrix.scales is not None and not np.isfinite(matrix.scales).all():
+        raise ModelError(
+            f"tensor {op.projection.name} holds weights too large for 16-bit scales: "
+            "get an undamaged checkpoint, or run it unquantized"
+        )
+    return matrix
+
+
+def _agreed(first: Array, second: Array) -> Array:
     """The least-squares correction, shrunk to the share of it that both halves of the text show.
 
     The rest would fit this text alone. It is judged for each column, and then for each row.
     """
-    total, tiny = first + second, np.float32(1e-30)
-    energy, shared = np.square(total), 4 * first * second
+    total, tiny = first + second, 1e-30
+    energy, shared = total * total, 4 * first * second
     by_row = 1 / (energy.sum(1) + tiny)  # every row has an equal say
     columns = (by_row @ shared / (by_row @ energy + tiny)).clip(0, 1)
-    rows = (shared @ columns / (energy @ np.square(columns) + tiny)).clip(0, 2)
-    return total * np.minimum(rows[:, None] * columns, 1)
+    rows = (shared @ columns / (energy @ (columns * columns) + tiny)).clip(0, 2)
+    return total * (rows[:, None] * columns).clip(max=1)

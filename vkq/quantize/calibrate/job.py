@@ -13,18 +13,20 @@ import numpy as np
 from vkq.backends.base import Backend
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.finite import require_finite_weights
+from vkq.checkpoints.safetensors.tokenizer_files import tokenizer_files
 from vkq.checkpoints.saved import file_names, write_saved
 from vkq.engine import Engine, checks
 from vkq.errors import DeviceError, InputError, ModelError
 from vkq.files import cache_dir
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Route
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize import cache, describe, quantize_graph
 from vkq.quantize.calibrate import text as texts
+from vkq.quantize.calibrate.device import NumpyDevice, open_device
 from vkq.quantize.calibrate.layers import quantize_layers
 from vkq.quantize.calibrate.output import Output
 from vkq.quantize.calibrate.planning import Planner
+from vkq.quantize.calibrate.statistics import output_fishers
 from vkq.quantize.comparison import Divergence, divergence, scored_logits
 from vkq.quantize.options import Progress, QuantizeOptions, with_act_bits
 from vkq.quantize.outliers import Outliers
@@ -36,7 +38,7 @@ from vkq.weights.projection import Projection, stack
 from vkq.weights.sq import SqFormat
 from vkq.weights.transform import InputTransform
 
-_METHOD_VERSION = 3  # raise it with any change to what is cached or resumed
+_METHOD_VERSION = 4  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
 _NARROW_BITS = 4  # of activations in SQ-format, unless asked otherwise
 
@@ -65,6 +67,7 @@ def quantize_model(
     bars: Bars = _no_bar,
     sq: SqFormat | None = None,
     outliers: Outliers | None = None,
+    effort: str = "normal",
 ) -> Result:
     """Writes a calibrated low-bit copy of a model to `folder`.
 
@@ -74,6 +77,11 @@ def quantize_model(
     if outliers and options.act_bits is None:
         options = replace(options, act_bits=_NARROW_BITS)
     _check_formats(options, sq, outliers, backend)
+    learn = effort == "high"
+    if learn and sq:
+        raise InputError(
+            "--effort high does not learn SQ-format's weights: leave out one of the two"
+        )
     checks.whole_number(seed, "seed", 0)
     output = Output(folder)
     if Path(model).expanduser().resolve() == output.folder:
@@ -82,22 +90,33 @@ def quantize_model(
     original = build_graph(checkpoint)
     _require_storable(original)
     planner = Planner(original.map_projections(_as_saved), options, sq, outliers)
-    graph = planner.graph
+    graph, tokens = planner.graph, texts.TOKENS[effort]
     text = (
-        None if calibration is None else texts.from_string(calibration, checkpoint.tokenizer, graph)
+        None
+        if calibration is None
+        else texts.from_string(calibration, checkpoint.tokenizer, graph, tokens)
     )
+    device = open_device(needs_torch=learn)
     bars = _watching(checkpoint, bars)
     with output.reserved(file_names(checkpoint)):
         output.begin()
-        text = text or _sampled_text(checkpoint, graph, backend, seed, bars)
+        text = text or _sampled_text(checkpoint, graph, backend, tokens, seed, bars)
 
         names = [group[0].projection.name for group in planner.wanted]
         inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, options.act_bits, names]
+        inputs.append(device.name)  # its roundings differ, and a seed must repeat its model
         if outliers and not outliers.dynamic:  # their permutation changes the estimates
             inputs.append(outliers)
-        with np.errstate(all="ignore"):  # overflow is reported where it reaches a projection
+        # Overflow is reported where it reaches a projection.
+        with np.errstate(all="ignore"), device.explained():
             with bars("Measuring sensitivity") as report:
-                recipes = planner.recipes(text.calibration, seed, _cache_path(*inputs), report)
+                recipes = planner.recipes(
+                    device, text.calibration, seed, _cache_path(*inputs), report
+                )
+            fishers = []
+            if learn and recipes:
+                path = _cache_path(*inputs, "outputs")
+                fishers = _fishers(device, graph, text.calibration, seed, path, bars)
             with bars("Quantizing the embedding") as report:
                 head_bits = options.head_bits or _HEAD_BITS
                 start = quantize_graph(
@@ -108,8 +127,10 @@ def quantize_model(
                     origin=checkpoint.origin,
                 )
             with bars("Quantizing") as report, output.explained():
-                work = output.work / _key(*inputs, options, sq, outliers)
-                graph = quantize_layers(graph, start, text.calibration, recipes, work, report)
+                work = output.work / _key(*inputs, options, sq, outliers, effort)
+                graph = quantize_layers(
+                    device, graph, start, text.calibration, recipes, fishers, work, report
+                )
         if options.act_bits is not None:
             graph = with_act_bits(graph, options.act_bits)
         with output.publishing() as draft, checkpoint.watched():
@@ -172,8 +193,6 @@ def _as_saved(projection: Projection) -> Projection:
 
 
 def _require_storable(graph: Graph) -> None:
-    if graph.body.find(Route):
-        raise ModelError("a mixture of experts cannot be calibrated: use `vkq run --bits`")
     blocks = [projection for projection, _ in graph.block_projections()]
     for projection in blocks:
         if _whole_name(projection) != projection.name and projection.rows % BLOCK_ROWS:
@@ -185,15 +204,18 @@ def _require_storable(graph: Graph) -> None:
 
 
 def _sampled_text(
-    checkpoint: Checkpoint, graph: Graph, backend: Backend, seed: int, bars: Bars
+    checkpoint: Checkpoint, graph: Graph, backend: Backend, tokens: int, seed: int, bars: Bars
 ) -> texts.Text:
-    bos = checkpoint.tokenizer.bos_id if checkpoint.tokenizer else None
-    path = _cache_path(checkpoint.fingerprint, backend.name, backend.device, seed, bos)
+    tokenizer = checkpoint.tokenizer
+    vocabulary = tokenizer and tokenizer_files(tokenizer)
+    path = _cache_path(
+        checkpoint.fingerprint, backend.name, backend.device, tokens, seed, vocabulary
+    )
     if found := cache.read(path):
         return texts.Text(found[1]["chunks"])
     with bars("Sampling calibration text") as report:
         try:
-            text = texts.sample(graph, backend, bos, seed, report)
+            text = texts.sample(graph, backend, tokenizer, tokens, seed, report)
         except (DeviceError, InputError) as error:  # a small device may not take the whole batch
             raise DeviceError(
                 f"cannot sample calibration text on {backend.device} ({error}): "
@@ -201,6 +223,18 @@ def _sampled_text(
             ) from None
     cache.try_to_write(path, None, {"chunks": text.chunks}, "the calibration text")
     return text
+
+
+def _fishers(
+    device: NumpyDevice, graph: Graph, chunks: np.ndarray, seed: int, path: Path, bars: Bars
+) -> list[np.ndarray]:
+    if found := cache.read(path):
+        return [found[1][str(at)] for at in range(len(graph.layers))]
+    with bars("Weighing the layers' outputs") as report:
+        fishers = output_fishers(device, graph, chunks, seed, report)
+    by_name = {str(at): fisher for at, fisher in enumerate(fishers)}
+    cache.try_to_write(path, None, by_name, "the layers' Fisher information")
+    return fishers
 
 
 def _key(*inputs: object) -> str:

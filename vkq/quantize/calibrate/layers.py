@@ -1,6 +1,6 @@
 """Fits layer after layer, and keeps each on disk so that an interrupted run can go on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,21 +8,28 @@ import numpy as np
 from vkq.checkpoints.packed_tensors import encode
 from vkq.errors import InputError
 from vkq.graph.graph import Graph, InputGroup
+from vkq.graph.ops import Value
 from vkq.quantize import cache
-from vkq.quantize.calibrate.blocks import embed, projections_of
+from vkq.quantize.calibrate.blocks import Stream, advanced, embed, projections_of, with_projections
+from vkq.quantize.calibrate.device import NumpyDevice
 from vkq.quantize.calibrate.fitting import Recipe, fit_layer
 from vkq.weights.projection import Projection
 
 
 def quantize_layers(
+    device: NumpyDevice,
     original: Graph,
     start: Graph,
     chunks: np.ndarray,
     recipes: Mapping[InputGroup, Recipe],
+    fishers: Sequence[np.ndarray],
     folder: Path,
     report: Callable[[int, int], None],
 ) -> Graph:
-    """Fits the original's layers to the recipes, and puts them in `start`, after its embedding."""
+    """Fits the original's layers to the recipes, and puts them in `start`, after its embedding.
+
+    Given the Fisher information of their outputs, it also learns them.
+    """
     if not recipes:
         return start
     layers, streams_path = original.layers, folder / "streams.safetensors"
@@ -37,16 +44,48 @@ def quantize_layers(
     done, state = cache.read(streams_path) or (0, {})
     results = [load(index) for index in range(done)]
     if results and None not in results:
-        streams = state.pop("streams").copy()  # Windows cannot replace a file that is mapped
+        streams = _unstacked(state, original.carried[done])
     else:
-        results, streams = [], np.stack([embed(original, chunks), embed(start, chunks)])
+        results, streams = [], (embed(original, chunks), embed(start, chunks))
     state.clear()
     for index in range(len(results), len(layers)):
         report(index, len(layers))
-        cache.write(layer_path(index), *encode(fit_layer(layers[index], streams, recipes)))
-        cache.write(streams_path, index + 1, {"streams": streams})
+        carried = original.carried[index + 1]
+        inputs = [dict(live) for live in streams[1]] if fishers else []
+        projections = fit_layer(device, layers[index], *streams, carried, recipes)
+        if fishers and projections:
+            from vkq.quantize.calibrate.learning import learn_layer
+            from vkq.quantize.calibrate.torch_device import TorchDevice
+
+            assert isinstance(device, TorchDevice)
+            projections = learn_layer(
+                device, layers[index], projections, inputs, streams[0], fishers[index]
+            )
+            layer = with_projections(layers[index], projections)
+            streams[1][:] = advanced(device, layer, inputs, carried)
+        cache.write(layer_path(index), *encode(projections))
+        cache.write(streams_path, index + 1, _stacked(streams, carried))
         results.append(load(index))  # mapped, the system can page them out
     if None in results:
         raise InputError(f"something else changed {folder}: run the same command again")
     fitted = {projection.name: projection for result in results for projection in result or ()}
     return start.map_projections(lambda projection: fitted.get(projection.name, projection))
+
+
+def _stacked(streams: Sequence[Stream], values: Sequence[Value]) -> dict[str, np.ndarray]:
+    return {
+        str(at): np.array([[live[value] for live in stream] for stream in streams])
+        for at, value in enumerate(values)
+    }
+
+
+def _unstacked(stored: Mapping[str, np.ndarray], values: Sequence[Value]) -> tuple[Stream, Stream]:
+    """Copies the streams out, since Windows cannot replace a file that is mapped."""
+    floats, rounded = (
+        [
+            {value: stored[str(at)][side, chunk].copy() for at, value in enumerate(values)}
+            for chunk in range(stored["0"].shape[1])
+        ]
+        for side in (0, 1)
+    )
+    return floats, rounded

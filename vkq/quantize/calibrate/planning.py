@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from vkq.arrays import Array, to_numpy
 from vkq.errors import InputError
 from vkq.graph.graph import Graph, InputGroup
 from vkq.quantize import cache, describe
 from vkq.quantize.allocation import allocate, min_bits, uniform_layouts
-from vkq.quantize.calibrate.blocks import input_of, projections_of
+from vkq.quantize.calibrate.blocks import projections_of, width_of
+from vkq.quantize.calibrate.device import NumpyDevice
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
 from vkq.quantize.calibrate.statistics import collect_statistics
 from vkq.quantize.error_estimate import ErrorEstimate, estimate_error
-from vkq.quantize.gptq import round_matrix
+from vkq.quantize.gptq import Factor, Layout, round_matrix
 from vkq.quantize.options import QuantizeOptions
 from vkq.quantize.outliers import Outliers
 from vkq.quantize.sq import round_sq
@@ -47,15 +50,17 @@ class Planner:
         self._options, self._sq, self._outliers = options, sq, outliers
         self.graph = graph = graph if options.bits is None else graph.map_projections(_narrowed)
         every = [group for layer in graph.layers for group in layer.input_groups]
-        all_fit = self._meets(every)
+        all_fit = self._meets(every) and describe(graph)[0] <= (options.bits or math.inf)
         self.wanted = [group for group in every if not (all_fit or self._meets([group]))]
         if options.bits is not None:
-            kept = _stored_bits([group for group in every if group not in self.wanted])
-            self._budget = options.bits * _weights(every) - kept
+            changed = {p for group in self.wanted for p in projections_of(group)}
+            kept = 8 * stored_bytes(p for p, _ in graph.block_projections() if p not in changed)
+            weights = sum(p.rows * inputs for p, inputs in graph.block_projections())
+            self._budget = options.bits * weights - kept
             permuted = outliers is not None and not outliers.dynamic
-            needed = sum(min_bits(_rows(g), input_of(g).width, permuted) for g in self.wanted)
+            needed = sum(min_bits(_rows(g), width_of(g), permuted) for g in self.wanted)
             if needed > self._budget and self.wanted:
-                smallest = math.ceil((needed + kept) / _weights(every) * 1000) / 1000
+                smallest = math.ceil((needed + kept) / weights * 1000) / 1000
                 raise InputError(
                     f"a budget of {options.bits:g} bits is too small: with its scales and "
                     f"padding this model needs at least {smallest:g} bits per weight"
@@ -68,19 +73,25 @@ class Planner:
             )
 
     def recipes(
-        self, chunks: np.ndarray, seed: int, path: Path, report: Callable[[int, int], None]
+        self,
+        device: NumpyDevice,
+        chunks: np.ndarray,
+        seed: int,
+        path: Path,
+        report: Callable[[int, int], None],
     ) -> dict[InputGroup, Recipe]:
         """A recipe for each group. Error estimates serve any budget, so `path` caches them."""
         if not self.wanted:
             return {}
         act_bits, outliers = self._options.act_bits or 8, self._outliers
         if (estimates := _load(path, self.wanted)) is None:
-            # Half of the text is enough to rank the blocks.
             found = {
                 seen.group: estimate_error(
                     seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, outliers
                 )
-                for seen in collect_statistics(self.graph, chunks[::2], self.wanted, seed, report)
+                for seen in collect_statistics(
+                    device, self.graph, chunks, self.wanted, seed, report
+                )
             }
             estimates = [found[group] for group in self.wanted]
             _save(path, estimates)
@@ -98,7 +109,7 @@ class Planner:
         if self._sq:
             for each in estimates:
                 scale_type = np.float32 if each.is_small else np.float16
-                rounding = partial(round_sq, sq=self._sq, width=each.width, scale_type=scale_type)
+                rounding = partial(_round_sq, sq=self._sq, width=each.width, scale_type=scale_type)
                 yield [rounding] * len(each.rows)
             return
         if self._options.mode is None:
@@ -107,7 +118,7 @@ class Planner:
             layouts = [uniform_layouts(e, mode_named(self._options.mode)) for e in estimates]
         for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
-            yield [partial(round_matrix, layout=one, columns=columns) for one in chosen]
+            yield [partial(_round_rows, layout=one, columns=columns) for one in chosen]
 
     def _meets(self, some: Sequence[InputGroup]) -> bool:
         matrices = [p.matrix for group in some for p in projections_of(group)]
@@ -118,6 +129,20 @@ class Planner:
         if self._options.bits is not None:
             return _stored_bits(some) <= self._options.bits * _weights(some)
         return all(has_mode(matrix, mode_named(str(self._options.mode))) for matrix in matrices)
+
+
+def _round_rows(
+    rows: range, weights: Array, factor: Factor, drift: Array, layout: Layout, columns: int
+) -> PackedMatrix:
+    return round_matrix(weights, factor, drift, layout.for_rows(rows), columns)
+
+
+def _round_sq(
+    rows: range, weights: Array, factor: Factor, drift: Array, **settings: Any
+) -> SqMatrix:
+    """SQ-format is rounded on the host."""
+    factor = replace(factor, lower=to_numpy(factor.lower))
+    return round_sq(to_numpy(weights), factor, to_numpy(drift), **settings)
 
 
 def _for_sq(transform: InputTransform, inputs: int) -> InputTransform:
@@ -133,7 +158,7 @@ def _rows(group: InputGroup) -> list[int]:
 
 
 def _weights(some: Sequence[InputGroup]) -> int:
-    return sum(sum(_rows(group)) * input_of(group).width for group in some)
+    return sum(sum(_rows(group)) * width_of(group) for group in some)
 
 
 def _stored_bits(some: Sequence[InputGroup]) -> int:
@@ -183,7 +208,7 @@ def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | Non
 
     estimates = []
     for at, (group, (name, is_small)) in enumerate(zip(wanted, scale_types, strict=True)):
-        inputs, smoothing = input_of(group).width, arrays.get(f"{at}.smoothing")
+        inputs, smoothing = width_of(group), arrays.get(f"{at}.smoothing")
         errors = {size: parts(at, size) for size in (WHOLE_ROW, block_width(inputs))}
         exact, scale_type = parts(at, "exact"), np.dtype(name).type
         rows, order = _rows(group), arrays.get(f"{at}.permutation")

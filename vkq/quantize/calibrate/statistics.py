@@ -4,17 +4,36 @@ The loss is that of tokens drawn from the model's own predictions. The mean squa
 is then the Fisher information: the curvature of the KL divergence from the original.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from vkq.graph import reference
+from vkq import arrays
+from vkq.arrays import Array, like, to_numpy
+from vkq.graph.experts import chosen_ids
 from vkq.graph.graph import Block, Graph, InputGroup
-from vkq.graph.ops import Linear
-from vkq.quantize.basis import float_slices, float_weights
-from vkq.quantize.calibrate.blocks import chunk_context, embed, input_of, token_gains
-from vkq.weights.projection import Projection
+from vkq.graph.ops import ExpertMatmul, Linear, Value
+from vkq.graph.reference import Live
+from vkq.quantize.basis import float_weights
+from vkq.quantize.calibrate.blocks import (
+    Stream,
+    advanced,
+    embed,
+    energies,
+    gains_of,
+    input_of,
+    inputs_on,
+    length_of,
+    token_gains,
+    width_of,
+)
+from vkq.quantize.calibrate.device import NumpyDevice
+
+_TOKENS = 8192  # are enough to rank the blocks, and so is half of a shorter text
+_MEAN_EXPERT_SHARE = 0.2  # of each expert's importance, as other texts will choose other experts
 
 
 @dataclass(frozen=True)
@@ -22,13 +41,14 @@ class Observed:
     """The statistics of the matmuls that read one input."""
 
     group: InputGroup
-    weights: list[np.ndarray]
+    weights: list[Array]
     importances: list[np.ndarray]  # the KL divergence for a unit of squared error in each output
-    hessian: np.ndarray  # of the input, summed over the tokens
+    hessian: Array  # of the input, summed over the tokens, and over the experts
     tokens: int
 
 
 def collect_statistics(
+    device: NumpyDevice,
     graph: Graph,
     chunks: np.ndarray,
     wanted: Collection[InputGroup],
@@ -36,58 +56,114 @@ def collect_statistics(
     report: Callable[[int, int], None],
 ) -> Iterator[Observed]:
     """Yields statistics from the last layer to the first. Only the layers' inputs are kept."""
-    layers, streams = graph.layers, [embed(graph, chunks)]
+    for layer, stream, gradients in _from_the_last(device, graph, chunks, seed, report):
+        groups = [group for group in layer.input_groups if group in wanted]
+        yield from _observe(device, layer, groups, stream, gradients)
+
+
+def output_fishers(
+    device: NumpyDevice,
+    graph: Graph,
+    chunks: np.ndarray,
+    seed: int,
+    report: Callable[[int, int], None],
+) -> list[np.ndarray]:
+    """The Fisher information of each layer's output, as a matrix whose diagonal averages 1."""
+    fishers = []
+    for layer, stream, gradients in _from_the_last(device, graph, chunks, seed, report):
+        rows = np.concatenate([each[layer.output] for each in gradients])
+        rows = device.put(rows * gains_of(rows))
+        fisher = to_numpy(rows.T @ rows)
+        fishers.append(fisher / (fisher.diagonal().mean() or 1))
+        deque(backward(device, layer, stream, gradients), maxlen=0)
+    return fishers[::-1]
+
+
+def _from_the_last(
+    device: NumpyDevice,
+    graph: Graph,
+    chunks: np.ndarray,
+    seed: int,
+    report: Callable[[int, int], None],
+) -> Iterator[tuple[Block, Stream, Stream]]:
+    """Each layer, with its inputs and its outputs' gradients, which the caller runs `backward`."""
+    layers, streams = graph.layers, [embed(graph, chunks[:: max(2, chunks.size // _TOKENS)])]
     for done, layer in enumerate(layers):
         report(done, 4 * len(layers))
-        context = chunk_context(chunks.shape[1])
-        streams.append(np.stack([reference.run(layer, context, x) for x in streams[-1]]))
-    random = np.random.default_rng(seed)
-    gradient = np.stack([head_gradient(graph.head, x, random) for x in streams.pop()])
+        streams.append(advanced(device, layer, streams[-1], graph.carried[done + 1]))
+    gradients = head_gradients(device, graph.head, streams.pop(), np.random.default_rng(seed))
     for done, layer in enumerate(reversed(layers), 1):
-        yield from _observe(layer, streams.pop(), gradient, wanted)
+        yield layer, streams.pop(), gradients
         report(len(layers) + 3 * done, 4 * len(layers))
 
 
-def head_gradient(head: Block, x: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The gradient at the end of the residual stream, for one chunk."""
-    live = reference.trace(head, chunk_context(len(x), float_bytes=0), x)
-    odds = live[head.output]  # no backward function of a head reads this, so it is reused
-    for row in odds:
-        np.exp(row - row.max(), out=row)
-        mass = np.cumsum(row, dtype=np.float64)
-        row /= np.float32(mass[-1])
-        row[min(int(np.searchsorted(mass, random.random() * mass[-1])), len(row) - 1)] -= 1
+def head_gradients(
+    device: NumpyDevice, head: Block, stream: Stream, random: np.random.Generator
+) -> Stream:
+    """The gradients at the end of the residual stream."""
 
-    def transposed(gradient: np.ndarray, projection: Projection) -> np.ndarray:
-        total, start = np.zeros_like(x), 0
-        for part in float_slices(projection, x.shape[1]):
-            total += gradient[:, start : start + len(part)] @ part
-            start += len(part)
-        return total
+    def seed(live: Live) -> Live:
+        odds = to_numpy(live[head.output]).copy()
+        for row in odds:
+            np.exp(row - row.max(), out=row)
+            mass = np.cumsum(row, dtype=np.float64)
+            row /= np.float32(mass[-1])
+            row[min(int(np.searchsorted(mass, random.random() * mass[-1])), len(row) - 1)] -= 1
+        return {head.output: device.put(odds)}
 
-    return reference.backpropagate(head, live, odds, transposed)[head.input]
+    context = device.context(length_of(stream), cached=False)
+    found = (device.differentiate(head, context, inputs_on(device, head, x), seed) for x in stream)
+    return [{head.input: to_numpy(gradients[head.input])} for _, gradients in found]
+
+
+def backward(
+    device: NumpyDevice, layer: Block, stream: Stream, gradients: Stream
+) -> Iterator[tuple[Live, Live]]:
+    """Yields each chunk's values and their gradients, and moves `gradients` before the layer."""
+    context = device.context(length_of(stream))
+
+    def seed(later: Live, live: Live) -> Live:
+        return {value: device.put(each) for value, each in later.items() if value in live}
+
+    for index, (inputs, later) in enumerate(zip(stream, gradients, strict=True)):
+        given = inputs_on(device, layer, inputs)
+        live, found = device.differentiate(layer, context, given, partial(seed, later))
+        gradients[index] = {v: to_numpy(found[v]) if v in found else later[v] for v in inputs}
+        yield live, found
 
 
 def _observe(
-    layer: Block, stream: np.ndarray, gradient: np.ndarray, wanted: Collection[InputGroup]
+    device: NumpyDevice, layer: Block, groups: list[InputGroup], stream: Stream, gradients: Stream
 ) -> Iterator[Observed]:
-    """Yields one layer's statistics, and moves `gradient` from its output to its input."""
-    ops, context = layer.find(Linear), chunk_context(stream.shape[1])
-    floats = {op.projection: float_weights(op.projection, op.inputs[0].width) for op in ops}
-    hessians = {g: np.zeros((input_of(g).width,) * 2, np.float32) for g in layer.input_groups}
-    squares = {op: np.zeros(op.out.width, np.float32) for op in ops}
-    for index, x in enumerate(stream):
-        live = reference.trace(layer, context, x)
-        found = reference.backpropagate(layer, live, gradient[index], lambda g, p: g @ floats[p])
+    origin = device.put(np.zeros(0, np.float32))
+    hessians = {group: arrays.zeros(origin, (width_of(group),) * 2) for group in groups}
+    squares = {op: np.zeros(op.projection.rows, np.float32) for group in groups for op in group}
+    for live, found in backward(device, layer, stream, gradients):
         for group, hessian in hessians.items():
-            inputs = live[input_of(group)] * token_gains(layer, group, live)
+            inputs = live[input_of(group)] * device.put(token_gains(layer, group, live))
+            inputs = inputs.reshape(-1, width_of(group))
             hessian += inputs.T @ inputs
-            energy = np.einsum("ij,ij->i", inputs, inputs)  # a token's error grows with its input
-            for op in group:
-                squares[op] += energy @ np.square(found[op.out])
-        gradient[index] = found[layer.input]
-    for group, hessian in hessians.items():
-        if group in wanted:
-            importances = [squares[op] / (2 * hessian.trace() or 1) for op in group]
-            matrices = [floats[op.projection] for op in group]
-            yield Observed(group, matrices, importances, hessian, len(stream) * stream.shape[1])
+            for op in group:  # a token's error grows with its input
+                squares[op] += to_numpy(_squares(op, energies(inputs), live, found[op.out]))
+    for group in groups:
+        hessian = hessians.pop(group)
+        total = 2 * float(hessian.diagonal().sum()) or 1
+        importances = [_smoothed(op, squares[op]) / total for op in group]
+        matrices = [device.put(float_weights(op.projection, op.input_width)) for op in group]
+        yield Observed(group, matrices, importances, hessian, len(stream) * length_of(stream))
+
+
+def _squares(op: Linear, energy: Array, live: dict[Value, Array], gradient: Array) -> Array:
+    """Each row's squared gradients, weighted by `energy` and summed over the tokens it got."""
+    if not isinstance(op, ExpertMatmul):
+        return energy @ (gradient * gradient)
+    ids = chosen_ids(live[op.inputs[1]])
+    squares = (gradient * gradient).reshape(*ids.shape, -1) * energy.reshape(len(ids), -1, 1)
+    owners = np.eye(op.experts.count, dtype=np.float32)[:, ids.ravel()]
+    return (like(gradient, owners) @ squares.reshape(ids.size, -1)).ravel()
+
+
+def _smoothed(op: Linear, squares: np.ndarray) -> np.ndarray:
+    if not isinstance(op, ExpertMatmul):
+        return squares
+    return (1 - _MEAN_EXPERT_SHARE) * squares + _MEAN_EXPERT_SHARE * squares.mean()

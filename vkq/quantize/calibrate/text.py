@@ -1,9 +1,11 @@
 """Calibration text, as chunks of token ids: from a file, or written by the model itself."""
 
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
@@ -12,16 +14,17 @@ from vkq.checkpoints import Tokenizer
 from vkq.engine import checks, perplexity
 from vkq.errors import InputError, ModelError
 from vkq.graph.graph import Graph
+from vkq.quantize.calibrate.openings import openings
 from vkq.weights.packed import ceil_div
 
-_TOKENS = 9216  # a ninth of them is held out
-MAX_CHARACTERS = 64 * _TOKENS  # that are read of a corpus; no token is this long on average
+TOKENS = {"normal": 18_432, "high": 73_728}  # by effort; a ninth of them is held out
+MAX_CHARACTERS = 16 * max(TOKENS.values())  # that are read; text has far fewer to a token
 _HELD_OUT = 9
 _MIN_CHUNKS = 3  # two halves to calibrate on, and one to hold out
 _MIN_TOKENS = 48
 _ENOUGH_TOKENS = 2048
-_FILE_CHUNK = 512
-_SAMPLED_CHUNK = 256  # more and shorter texts make a wider batch, and cover more subjects
+_CHUNK = 512
+_BATCH = 36  # chunks that are sampled at once
 _MIN_P = 0.001  # keeps the text varied, yet spares it the rare token that derails a small model
 
 _log = logging.getLogger(__name__)
@@ -40,14 +43,14 @@ class Text:
         return self.chunks[len(self.calibration) :]
 
 
-def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
+def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph, tokens: int) -> Text:
     """Calibration chunks from the start of a text."""
     if tokenizer is None:
         raise ModelError("this model has no tokenizer.json to read text: leave out --calibration")
-    ids = checks.token_ids(tokenizer.encode(text[:MAX_CHARACTERS])[:_TOKENS], graph.vocabulary)
+    ids = checks.token_ids(tokenizer.encode(text[:MAX_CHARACTERS])[:tokens], graph.vocabulary)
     if len(ids) < _MIN_TOKENS:
         raise InputError(
-            f"the calibration text has only {len(ids)} tokens: give about {_TOKENS}, "
+            f"the calibration text has only {len(ids)} tokens: give about {tokens}, "
             "or leave out --calibration"
         )
     if len(ids) < _ENOUGH_TOKENS:
@@ -55,32 +58,58 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph) -> Text:
             "the calibration text has only %d tokens: %d give a better model, "
             "as may leaving out --calibration",
             len(ids),
-            _TOKENS,
+            tokens,
         )
-    length = min(_FILE_CHUNK, graph.max_context, len(ids) // _MIN_CHUNKS)
+    length = min(_CHUNK, graph.max_context, len(ids) // _MIN_CHUNKS)
     return Text(perplexity.split(ids, length, None, tokenizer.bos_id))
 
 
 def sample(
-    graph: Graph, backend: Backend, bos: int | None, seed: int, report: Callable[[int, int], None]
+    graph: Graph,
+    backend: Backend,
+    tokenizer: Tokenizer | None,
+    tokens: int,
+    seed: int,
+    report: Callable[[int, int], None],
 ) -> Text:
-    """Has the model write the chunks, all in one batch, each from a random first token."""
-    length = min(_SAMPLED_CHUNK, graph.max_context)
-    count, pages = _TOKENS // _SAMPLED_CHUNK, ceil_div(length, PAGE)
-    random = np.random.default_rng(seed)
-    columns = [] if bos is None else [np.full(count, bos, np.int32)]
-    columns.append(random.integers(graph.vocabulary, size=count, dtype=np.int32))
-    seeds = random.integers(2**32, size=count).tolist()
+    """Has the model go on from vkq's openings, or with no tokenizer from random tokens."""
+    random, length = np.random.default_rng(seed), min(_CHUNK, graph.max_context)
+    if tokenizer:
+        prompts = (checks.token_ids(ids, graph.vocabulary) for ids in openings(tokenizer, random))
+    else:
+        prompts = (random.integers(graph.vocabulary, size=1).tolist() for _ in repeat(None))
+    stops, count = tokenizer.stop_ids if tokenizer else (), tokens // _CHUNK
+    batches, columns = ceil_div(count, _BATCH), []
+    for _ in range(batches):
+        seeds = random.integers(2**32, size=min(count, _BATCH)).tolist()
+        for column in _write(graph, backend, prompts, stops, seeds, length):
+            columns.append(column)
+            report(len(columns), batches * length)
+    return Text(np.reshape(columns, (batches, length, -1)).swapaxes(1, 2).reshape(-1, length))
+
+
+def _write(
+    graph: Graph,
+    backend: Backend,
+    prompts: Iterator[Sequence[int]],
+    stops: Collection[int],
+    seeds: list[int],
+    length: int,
+) -> Iterator[np.ndarray]:
+    """Yields each position's tokens, for one batch. After a stop token comes another prompt."""
+    count, pages = len(seeds), ceil_div(length, PAGE)
     sampling = [Sampling(temperature=1, min_p=_MIN_P, seed=each) for each in seeds]
     sequences = np.arange(count, dtype=np.int32)
     table = np.arange(count * pages, dtype=np.int32).reshape(count, pages)
+    waiting = [deque(next(prompts)) for _ in seeds]
     with closing(backend.load(graph, CacheShape(count, length, table.size))) as runner:
-        for position, tokens in enumerate(columns):
-            runner.forward(Step(tokens, sequences, np.full_like(sequences, position), table))
-        with closing(runner.generate(range(count), sampling, length - len(columns))) as steps:
-            for drawn in steps:
-                if NOT_FINITE in drawn:
-                    raise ModelError("the logits hold NaN or infinity: get an undamaged checkpoint")
-                columns.append(np.array(drawn, np.int32))
-                report(len(columns), length)
-    return Text(np.stack(columns, 1))
+        for position in range(length):
+            column = np.array([queue.popleft() for queue in waiting], np.int32)
+            yield column
+            runner.forward(Step(column, sequences, np.full_like(sequences, position), table))
+            (drawn,) = runner.generate(range(count), sampling, 1)
+            if NOT_FINITE in drawn:
+                raise ModelError("the logits hold NaN or infinity: get an undamaged checkpoint")
+            for queue, token in zip(waiting, drawn, strict=True):
+                if not queue:
+                    queue += [token, *(next(prompts) if token in stops else ())]
