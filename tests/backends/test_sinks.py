@@ -16,7 +16,7 @@ from vkq.backends.base import CacheShape, Step
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.graph import reference
 from vkq.graph.builder import Builder
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 
 SINKS = np.float32([7, -200, 2, 9])
 
@@ -34,7 +34,7 @@ def graph_with(size):
 def test_the_reference_and_its_gradients_match_transformers():
     (layer,), rng = graph_with(8).layers, np.random.default_rng(0)
     x, of_out = rng.normal(size=(2, 10, 32)).astype(np.float32)
-    live = reference.trace(layer, NumpyDevice().context(10), {layer.input: x})
+    live = reference.trace(layer, Device().context(10), {layer.input: x})
     gradient = reference.backpropagate(layer, live, {layer.output: of_out}, None)[layer.input]
 
     source = torch.tensor(x, requires_grad=True)

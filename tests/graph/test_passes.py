@@ -9,7 +9,7 @@ from vkq.graph.builder import Builder
 from vkq.graph.fused import FusedMatmul, RopeAndStore
 from vkq.graph.passes.fuse import fuse
 from vkq.graph.passes.simplify import simplify
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 
 WIDTH, CONTEXT = 64, 16
 
@@ -37,7 +37,7 @@ def names(graph):
 
 def output(graph, tokens):
     x = np.random.default_rng(1).normal(size=(tokens, WIDTH)).astype(np.float32)
-    return reference.run(graph.layers[0], NumpyDevice().context(tokens), x)
+    return reference.run(graph.layers[0], Device().context(tokens), x)
 
 
 def dense(rng, x, rows=WIDTH):

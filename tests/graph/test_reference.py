@@ -10,7 +10,7 @@ from tiny_models import EVERY_KIND, VOCABULARY, oracle_logits, write_kind
 from vkq.graph import functions, gradients, reference
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.calibrate.blocks import advanced, embed
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.statistics import backward, head_gradients
 from vkq.quantize.calibrate.torch_device import TorchDevice
 
@@ -24,9 +24,7 @@ def logits_and_gradient(device, graph, ids):
     streams = [embed(graph, ids[None])]
     for layer, carried in zip(graph.layers, graph.carried[1:], strict=True):
         streams.append(advanced(device, layer, streams[-1], carried))
-    logits = reference.run(
-        graph.head, NumpyDevice().context(len(ids)), streams[-1][0][graph.hidden]
-    )
+    logits = reference.run(graph.head, Device().context(len(ids)), streams[-1][0][graph.hidden])
     found = head_gradients(device, graph.head, streams.pop(), Middle())
     for layer in reversed(graph.layers):
         list(backward(device, layer, streams.pop(), found))
@@ -40,7 +38,7 @@ def test_blocks_and_their_gradients_match_transformers(tmp_path, monkeypatch, ki
     folder = write_kind(tmp_path, kind)
     graph = build_graph(open_checkpoint(folder))
     ids = np.random.default_rng(0).integers(VOCABULARY, size=70)
-    results = [logits_and_gradient(NumpyDevice(), graph, ids)]
+    results = [logits_and_gradient(Device(), graph, ids)]
     with as_on_a_gpu():
         results.append(logits_and_gradient(TorchDevice("cpu"), graph, ids))
     logits = oracle_logits(folder, ids)

@@ -7,29 +7,36 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 import vkq
-from environment import ON_GPU, ROOT
+from environment import ROOT
 from gguf_files import bpe_metadata, convert
 from matrices import mean_kl
-from strict_torch import as_on_a_gpu
+from quantizing import (
+    command,
+    facts,
+    files_of,
+    graph_of,
+    logits_of,
+    matrices_of,
+    median_error,
+    quantize,
+    quick_on_numpy,
+    refusal,
+)
 from tiny_formats import CASES, write_case
-from tiny_models import ARCHITECTURES, EVERY_KIND, VOCABULARY, write_kind, write_llama
-from vkq import backends
+from tiny_models import ARCHITECTURES, EVERY_KIND, write_kind, write_llama
 from vkq.backends import open_backend
-from vkq.cli import main
 from vkq.graph.passes.fuse import fuse
-from vkq.models import build_graph, open_checkpoint
+from vkq.models import open_checkpoint
 from vkq.quantize.basis import float_weights
-from vkq.quantize.calibrate import job, layers, text
+from vkq.quantize.calibrate import job, layers, stages, text
 from vkq.quantize.calibrate.output import Output
 from vkq.quantize.options import QuantizeOptions
 from vkq.tools.plots.mode_map import mode_maps
 from vkq.weights.modes import BINARY, TERNARY
 
-IDS = np.random.default_rng(0).integers(0, VOCABULARY, 70).tolist()
 PROSE = (ROOT / "LICENSE").read_text()
 CHAT = [{"role": "user", "content": "why is the sky blue?"}]
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -37,11 +44,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick_and_on_numpy():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends, "BACKENDS", {"numpy": "vkq.backends.numpy"})
-        patch.setattr(text, "TOKENS", {"normal": 1024, "high": 2048})
-        patch.setattr(text, "_ENOUGH_TOKENS", 1024)
-        patch.setattr(text, "_CHUNK", 64)
+    with quick_on_numpy():
         yield
 
 
@@ -69,48 +72,6 @@ def out(tmp_path):
     return tmp_path / "modèle à moi"
 
 
-def command(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def facts(*arguments):
-    return json.loads(command(*arguments, "--json").stdout)
-
-
-def quantize(model, folder, *options):
-    return facts("quantize", model, "-o", folder, *options)
-
-
-def refusal(model, folder, *options):
-    return command("quantize", model, "-o", folder, *options, status=1).stderr
-
-
-def logits_of(model, **settings):
-    with vkq.load(model, **settings) as loaded:
-        return loaded.logits(IDS)
-
-
-def median_error(original, model):
-    """Of the positions' logits. A few are far off wherever a rounding changes a token's experts."""
-    expected = logits_of(original)
-    errors = np.linalg.norm(logits_of(model) - expected, axis=1)
-    return np.median(errors / np.linalg.norm(expected, axis=1))
-
-
-def graph_of(model):
-    return build_graph(open_checkpoint(model))
-
-
-def matrices_of(model):
-    return {p.name: (p, inputs) for p, inputs in graph_of(model).block_projections()}
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def edited(source, folder, change):
     shutil.copytree(source, folder)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
@@ -125,57 +86,6 @@ def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, kind):
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
     assert median_error(source, out) < (0.06 if kind in ARCHITECTURES else 0.08)
     assert len(fuse(graph_of(out)).body.ops) == len(fuse(graph_of(source)).body.ops)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("gpt2", ("--bits", 4, "--act-bits", 4, "--act-sparsity", 0.5)),
-        ("qwen3_5_moe_text", ("--bits", 4)),
-        ("gpt_oss", ("--format", "sq")),
-        ("E2B", ("--mode", "bipolar4")),
-    ],
-)
-def test_pytorch_does_as_well_as_numpy(tmp_path, out, monkeypatch, kind, options):
-    source = write_kind(tmp_path / "float", kind)
-    expected, error = quantize(source, out, *options), median_error(source, out)
-    monkeypatch.setenv("VKQ_CALIBRATION_DEVICE", "cuda" if ON_GPU else "cpu")
-    with as_on_a_gpu():
-        found = quantize(source, out, *options)
-    assert found["bits_per_weight"] == pytest.approx(expected["bits_per_weight"], abs=0.02)
-    assert median_error(source, out) == pytest.approx(error, rel=0.1)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("llama", ("--bits", 2.3)),
-        ("qwen3_5_moe_text", ("--mode", "ternary", "--act-bits", 4)),
-        ("gpt2", ("--mode", "quaternary")),
-    ],
-)
-def test_learning_beats_fitting_alone_at_the_same_size(tmp_path, out, monkeypatch, kind, options):
-    odd = {"hidden_size": 80, "intermediate_size": 203, "head_dim": 24} if kind == "llama" else {}
-    source, fitted = write_kind(tmp_path / "float", kind, **odd), tmp_path / "fitted"
-    monkeypatch.setenv("VKQ_CALIBRATION_DEVICE", "cuda" if ON_GPU else "cpu")
-    monkeypatch.setattr(text, "TOKENS", {"normal": 4096, "high": 4096})
-    expected = quantize(source, fitted, *options)
-    with as_on_a_gpu():
-        found = quantize(source, out, *options, "--effort", "high")
-    print(
-        found["kl_divergence"],
-        expected["kl_divergence"],
-        median_error(source, out),
-        median_error(source, fitted),
-    )
-    assert found["kl_divergence"] < expected["kl_divergence"]
-    assert (found["modes"], found["bits_per_weight"]) == (
-        expected["modes"],
-        expected["bits_per_weight"],
-    )
-    pairs = zip(*(matrices_of(model).values() for model in (fitted, out)), strict=True)
-    before, after = (projection.matrix for projection, _ in next(pairs))
-    assert 0 < np.mean(before.values() != after.values()) < 0.2
 
 
 @pytest.mark.parametrize("bits", [1.2, 2.06, 5.5])
@@ -396,8 +306,9 @@ def test_a_second_run_into_one_folder_is_refused(llama, saved, out, monkeypatch,
 
     if exists:  # as a new disk is
         (out / "lost+found").mkdir(parents=True)
-    for stage in "quantize_layers", "divergence":  # before the model is there, and after
-        monkeypatch.setattr(job, stage, with_a_rival(getattr(job, stage)))
+    # Before the model is there, and after.
+    for module, stage in (stages, "quantize_layers"), (job, "divergence"):
+        monkeypatch.setattr(module, stage, with_a_rival(getattr(module, stage)))
     quantize(llama, out, "--bits", 4)
     if exists:
         (out / "lost+found").rmdir()
@@ -453,6 +364,7 @@ def test_other_folders_are_never_written(llama, saved, tmp_path):
         ((), "give a budget"),
         (("--bits", 4, "--mode", "binary"), "not both"),
         (("--bits", "nan"), "finite"),
+        (("--format", "sq", "--effort", "high"), "does not learn SQ"),
         (("--bits", 4, "--seed", -1), "seed"),
         (("--bits", 4, "--act-bits", 9), "activation bits"),
         (("--bits", 4, "--calibration", "-"), "only 0 tokens"),

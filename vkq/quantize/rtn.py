@@ -111,11 +111,12 @@ def _check_settings(bits: float | None, mode: str | None, head_bits: int | None)
 
 def _block_jobs(graph: Graph, bits: float | None, mode: str | None) -> Iterator[_Job]:
     every = [projection for projection, _ in graph.block_projections()]
-    matrices = [projection.matrix for projection in every if not projection.keeps_floats]
+    rounded = {op.projection for b in graph.layers for group in b.input_groups for op in group}
+    matrices = [projection.matrix for projection in every if projection in rounded]
     all_packed = all(isinstance(matrix, LowBitMatrix) for matrix in matrices)
     if bits is not None and all_packed and describe(graph)[0] <= bits:
         return
-    if bits is not None and (kept := [p for p in every if p.keeps_floats]):
+    if bits is not None and (kept := [p for p in every if p not in rounded]):
         excess = 8 * stored_bytes(kept) - bits * sum(p.rows * p.columns for p in kept)
         bits -= excess / sum(math.prod(matrix.shape) for matrix in matrices)
     budgeted = None if bits is None else plan_for_budget(bits, [m.shape for m in matrices])

@@ -12,7 +12,7 @@ from vkq.graph.functions import nan_unless_finite
 from vkq.graph.graph import Block, Graph, InputGroup
 from vkq.graph.ops import Binary, Linear, Value
 from vkq.graph.reference import Context, Live
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 from vkq.weights.float_cache import FloatCache, cache_cap
 from vkq.weights.projection import Projection
 
@@ -47,11 +47,11 @@ def embed(graph: Graph, chunks: np.ndarray) -> Stream:
     return [{value: live[value] for value in graph.carried[0]} for live in lives]
 
 
-def inputs_on(device: NumpyDevice, block: Block, live: Live) -> Live:
+def inputs_on(device: Device, block: Block, live: Live) -> Live:
     return {value: device.put(x) for value, x in live.items() if value in block.readers}
 
 
-def advanced(device: NumpyDevice, block: Block, stream: Stream, carried: Sequence[Value]) -> Stream:
+def advanced(device: Device, block: Block, stream: Stream, carried: Sequence[Value]) -> Stream:
     """The stream after the block, which is these values."""
     context, after = device.context(length_of(stream)), []
     for live in stream:

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
+from importlib import metadata
 
 import numpy as np
 
@@ -19,12 +18,14 @@ from vkq.weights.float_cache import FloatCache, row_slices
 from vkq.weights.projection import Projection
 
 VARIABLE = "VKQ_CALIBRATION_DEVICE"
+_OLDEST_TORCH = 2, 13  # as in the `quantize` extra
 
 
-class NumpyDevice:
-    """The CPU, with the reference's own gradients. `TorchDevice` overrides all of it."""
+class Device:
+    """NumPy, with the reference's own gradients. `TorchDevice` overrides it for PyTorch."""
 
     name, is_cpu = "NumPy", True
+    out_of_memory: tuple[type[Exception], ...] = ()  # the errors after which the CPU takes over
 
     def put(self, values: np.ndarray) -> Array:
         return values
@@ -54,23 +55,29 @@ class NumpyDevice:
         live = reference.trace(block, context, inputs)
         return live, reference.backpropagate(block, live, seed(live), transposed)
 
-    def explained(self) -> AbstractContextManager[None]:
-        """Turns a want of memory into an error that names the cure."""
-        return nullcontext()
+    def on_cpu(self, needs_torch: bool) -> "Device":
+        return self
 
 
-def open_device(needs_torch: bool) -> NumpyDevice:
+def open_device(needs_torch: bool) -> Device:
     asked = os.environ.get(VARIABLE, "").strip()
     if needs_torch and asked == "numpy":
         raise InputError(f"--effort high runs on PyTorch: unset {VARIABLE}, or set it to cpu")
     if asked == "numpy":
-        return NumpyDevice()
-    if not find_spec("torch"):
+        return Device()
+    if _torch_version() < _OLDEST_TORCH:
         if needs_torch or asked:
             cause = "--effort high" if needs_torch else f"{VARIABLE}={asked}"
-            raise InputError(f"{cause} needs PyTorch: run {install_command('quantize')}")
-        return NumpyDevice()
+            raise InputError(f"{cause} needs a recent PyTorch: run {install_command('quantize')}")
+        return Device()
     from vkq.quantize.calibrate.torch_device import TorchDevice
 
     device = TorchDevice(asked)
-    return NumpyDevice() if device.is_cpu and not (needs_torch or asked) else device
+    return device.on_cpu(needs_torch) if device.is_cpu and not asked else device
+
+
+def _torch_version() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, metadata.version("torch").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return ()

@@ -24,7 +24,7 @@ from vkq.quantize.calibrate.blocks import (
     token_gains,
     width_of,
 )
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 from vkq.quantize.gptq import Factor
 from vkq.weights.packed import PackedMatrix, round_up, stack_packed
 from vkq.weights.projection import Projection
@@ -47,7 +47,7 @@ class Recipe:
 
 
 def fit_layer(
-    device: NumpyDevice,
+    device: Device,
     layer: Block,
     floats: Stream,
     rounded: Stream,
@@ -81,7 +81,7 @@ def fit_layer(
     return fitted
 
 
-def _run(device: NumpyDevice, ops: Sequence[Op], stream: Stream) -> None:
+def _run(device: Device, ops: Sequence[Op], stream: Stream) -> None:
     """Runs ops that have the same inputs."""
     context = device.context(length_of(stream))
     for live in stream:
@@ -94,7 +94,7 @@ class _Fit:
 
     def __init__(
         self,
-        device: NumpyDevice,
+        device: Device,
         layer: Block,
         group: InputGroup,
         recipe: Recipe,

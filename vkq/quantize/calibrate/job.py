@@ -1,8 +1,8 @@
 """All that `vkq quantize` does, in order."""
 
-import hashlib
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,20 +13,19 @@ import numpy as np
 from vkq.backends.base import Backend
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.finite import require_finite_weights
-from vkq.checkpoints.safetensors.tokenizer_files import tokenizer_files
 from vkq.checkpoints.saved import file_names, write_saved
 from vkq.engine import Engine, checks
-from vkq.errors import DeviceError, InputError, ModelError
-from vkq.files import cache_dir
+from vkq.errors import InputError, ModelError
+from vkq.extras import install_command
 from vkq.graph.graph import Graph
 from vkq.models import build_graph, open_checkpoint
-from vkq.quantize import cache, describe, quantize_graph
+from vkq.quantize import describe
+from vkq.quantize.calibrate import duration
 from vkq.quantize.calibrate import text as texts
-from vkq.quantize.calibrate.device import NumpyDevice, open_device
-from vkq.quantize.calibrate.layers import quantize_layers
+from vkq.quantize.calibrate.device import open_device
 from vkq.quantize.calibrate.output import Output
 from vkq.quantize.calibrate.planning import Planner
-from vkq.quantize.calibrate.statistics import output_fishers
+from vkq.quantize.calibrate.stages import Bars, Stages
 from vkq.quantize.comparison import Divergence, divergence, scored_logits
 from vkq.quantize.options import Progress, QuantizeOptions, with_act_bits
 from vkq.quantize.outliers import Outliers
@@ -38,11 +37,10 @@ from vkq.weights.projection import Projection, stack
 from vkq.weights.sq import SqFormat
 from vkq.weights.transform import InputTransform
 
-_METHOD_VERSION = 4  # raise it with any change to what is cached or resumed
-_HEAD_BITS = 8
+_LONG_SECONDS = 120
 _NARROW_BITS = 4  # of activations in SQ-format, unless asked otherwise
 
-Bars = Callable[[str], AbstractContextManager[Progress]]  # a progress bar for each label
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def quantize_model(
 ) -> Result:
     """Writes a calibrated low-bit copy of a model to `folder`.
 
-    `backend` writes the default text and checks the result. The rest runs on the CPU.
+    `backend` writes the default text and checks the result. `open_device` says where the rest runs.
     `sq` puts the weights in SQ-format, and `outliers` the activations.
     """
     if outliers and options.act_bits is None:
@@ -98,39 +96,15 @@ def quantize_model(
     )
     device = open_device(needs_torch=learn)
     bars = _watching(checkpoint, bars)
+    stages = Stages(checkpoint, planner, output, seed, learn, bars)
     with output.reserved(file_names(checkpoint)):
         output.begin()
-        text = text or _sampled_text(checkpoint, graph, backend, tokens, seed, bars)
-
-        names = [group[0].projection.name for group in planner.wanted]
-        inputs = [checkpoint.fingerprint, text.chunks.tobytes(), seed, options.act_bits, names]
-        inputs.append(device.name)  # its roundings differ, and a seed must repeat its model
-        if outliers and not outliers.dynamic:  # their permutation changes the estimates
-            inputs.append(outliers)
-        # Overflow is reported where it reaches a projection.
-        with np.errstate(all="ignore"), device.explained():
-            with bars("Measuring sensitivity") as report:
-                recipes = planner.recipes(
-                    device, text.calibration, seed, _cache_path(*inputs), report
-                )
-            fishers = []
-            if learn and recipes:
-                path = _cache_path(*inputs, "outputs")
-                fishers = _fishers(device, graph, text.calibration, seed, path, bars)
-            with bars("Quantizing the embedding") as report:
-                head_bits = options.head_bits or _HEAD_BITS
-                start = quantize_graph(
-                    graph,
-                    fingerprint=checkpoint.fingerprint,
-                    head_bits=head_bits,
-                    report=report,
-                    origin=checkpoint.origin,
-                )
-            with bars("Quantizing") as report, output.explained():
-                work = output.work / _key(*inputs, options, sq, outliers, effort)
-                graph = quantize_layers(
-                    device, graph, start, text.calibration, recipes, fishers, work, report
-                )
+        if device.is_cpu and planner.wanted:
+            sampled_on_cpu = not text and backend.name == "numpy"
+            count = text.chunks.size if text else tokens
+            _announce(duration.cpu_seconds(graph, count, learn, sampled_on_cpu))
+        text = text or stages.sampled_text(backend, tokens)
+        graph = stages.calibrated(device, text.calibration)
         if options.act_bits is not None:
             graph = with_act_bits(graph, options.act_bits)
         with output.publishing() as draft, checkpoint.watched():
@@ -147,6 +121,15 @@ def quantize_model(
             found = _logits(result, backend, text.held_out)
             held_out = divergence(expected, found, text.held_out.tolist(), report)
     return Result(*describe(result), describe_formats(result), held_out)
+
+
+def _announce(seconds: float) -> None:
+    if seconds > _LONG_SECONDS:
+        _log.warning(
+            "on this CPU, a first run takes about %s: a GPU is used if PyTorch sees one (%s)",
+            duration.in_words(seconds),
+            install_command("quantize"),
+        )
 
 
 def _watching(checkpoint: Checkpoint, bars: Bars) -> Bars:
@@ -201,48 +184,6 @@ def _require_storable(graph: Graph) -> None:
                 f"not multiples of {BLOCK_ROWS} rows: use `vkq run --bits`"
             )
     require_finite_weights([*blocks, *graph.vocabulary_projections()])
-
-
-def _sampled_text(
-    checkpoint: Checkpoint, graph: Graph, backend: Backend, tokens: int, seed: int, bars: Bars
-) -> texts.Text:
-    tokenizer = checkpoint.tokenizer
-    vocabulary = tokenizer and tokenizer_files(tokenizer)
-    path = _cache_path(
-        checkpoint.fingerprint, backend.name, backend.device, tokens, seed, vocabulary
-    )
-    if found := cache.read(path):
-        return texts.Text(found[1]["chunks"])
-    with bars("Sampling calibration text") as report:
-        try:
-            text = texts.sample(graph, backend, tokenizer, tokens, seed, report)
-        except (DeviceError, InputError) as error:  # a small device may not take the whole batch
-            raise DeviceError(
-                f"cannot sample calibration text on {backend.device} ({error}): "
-                "give --calibration FILE, or use --backend numpy"
-            ) from None
-    cache.try_to_write(path, None, {"chunks": text.chunks}, "the calibration text")
-    return text
-
-
-def _fishers(
-    device: NumpyDevice, graph: Graph, chunks: np.ndarray, seed: int, path: Path, bars: Bars
-) -> list[np.ndarray]:
-    if found := cache.read(path):
-        return [found[1][str(at)] for at in range(len(graph.layers))]
-    with bars("Weighing the layers' outputs") as report:
-        fishers = output_fishers(device, graph, chunks, seed, report)
-    by_name = {str(at): fisher for at, fisher in enumerate(fishers)}
-    cache.try_to_write(path, None, by_name, "the layers' Fisher information")
-    return fishers
-
-
-def _key(*inputs: object) -> str:
-    return hashlib.sha256(ascii((_METHOD_VERSION, inputs)).encode()).hexdigest()[:32]
-
-
-def _cache_path(*inputs: object) -> Path:
-    return cache_dir() / "calibration" / f"{_key(*inputs)}.safetensors"
 
 
 def _whole_name(projection: Projection) -> str:

@@ -11,13 +11,13 @@ from vkq.graph.graph import Graph, InputGroup
 from vkq.graph.ops import Value
 from vkq.quantize import cache
 from vkq.quantize.calibrate.blocks import Stream, advanced, embed, projections_of, with_projections
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.fitting import Recipe, fit_layer
 from vkq.weights.projection import Projection
 
 
 def quantize_layers(
-    device: NumpyDevice,
+    device: Device,
     original: Graph,
     start: Graph,
     chunks: np.ndarray,

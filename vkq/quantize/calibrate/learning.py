@@ -4,8 +4,9 @@ Fitting sees one matrix at a time. This sees through attention and the activatio
 weighs the layer's error by what it would do to the model's predictions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -140,7 +141,8 @@ def learn_layer(
 ) -> list[Projection]:
     """Projections that bring the quantized model's inputs closer to the float model's outputs.
 
-    Those are the fitted ones if learning gains nothing, as happens with a short text.
+    A short text cannot teach so many codes. Then only the scales and the smoothing are learned,
+    and if those gain nothing either, the fitted projections stay.
     """
     metric = device.put(fisher + np.eye(len(fisher), dtype=np.float32) * np.float32(_DAMPING))
 
@@ -155,20 +157,34 @@ def learn_layer(
         layer, weights = with_projections(original, projections), TorchWeights()
         return sum(float(loss(layer, weights, at)) for at in range(0, len(inputs), _JUDGING))
 
-    layer, learner = with_projections(original, fitted), _Learner(device, original, fitted)
-    chunks, random = np.flatnonzero(np.arange(len(inputs)) % _JUDGING), np.random.default_rng(0)
+    layer, before = with_projections(original, fitted), judged(fitted)
+    chunks = np.flatnonzero(np.arange(len(inputs)) % _JUDGING)
+    for code_rate in _CODE_RATE, 0:
+        learner = _Learner(device, original, fitted)
+        finite = _descend(learner, partial(loss, layer), chunks, code_rate)
+        if finite and judged(learned := learner.projections()) < before:
+            return learned
+        del learner  # the device need not hold two
+    return fitted
+
+
+def _descend(
+    learner: _Learner,
+    loss: Callable[[TorchWeights, int], Tensor],
+    chunks: np.ndarray,
+    code_rate: float,
+) -> bool:
+    """Runs Adam, a chunk at a step. Returns whether all stayed finite."""
+    random = np.random.default_rng(0)
     order = np.concatenate([random.permutation(chunks) for _ in range(_EPOCHS)]).tolist()
     groups = [{"params": learner.codes}, {"params": learner.scales}]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
     for step, chunk in enumerate(order):
         share = min(1, (step + 1) / _WARM_UP) * (1 - step / len(order))
-        for group, rate in zip(optimizer.param_groups, (_CODE_RATE, _SCALE_RATE), strict=True):
+        for group, rate in zip(optimizer.param_groups, (code_rate, _SCALE_RATE), strict=True):
             group["lr"] = rate * share
-        optimizer.zero_grad()
         learner.renew()
-        loss(layer, learner, chunk).backward()
+        loss(learner, chunk).backward()
         optimizer.step()
-    if not all(each.isfinite().all() for each in (*learner.codes, *learner.scales)):
-        return fitted
-    learned = learner.projections()
-    return learned if judged(learned) < judged(fitted) else fitted
+        optimizer.zero_grad()
+    return all(each.isfinite().all() for each in (*learner.codes, *learner.scales))

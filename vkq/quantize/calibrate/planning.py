@@ -16,7 +16,7 @@ from vkq.graph.graph import Graph, InputGroup
 from vkq.quantize import cache, describe
 from vkq.quantize.allocation import allocate, min_bits, uniform_layouts
 from vkq.quantize.calibrate.blocks import projections_of, width_of
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
 from vkq.quantize.calibrate.statistics import collect_statistics
 from vkq.quantize.error_estimate import ErrorEstimate, estimate_error
@@ -47,7 +47,7 @@ class Planner:
         sq: SqFormat | None = None,
         outliers: Outliers | None = None,
     ) -> None:
-        self._options, self._sq, self._outliers = options, sq, outliers
+        self.options, self._sq, self._outliers = options, sq, outliers
         self.graph = graph = graph if options.bits is None else graph.map_projections(_narrowed)
         every = [group for layer in graph.layers for group in layer.input_groups]
         all_fit = self._meets(every) and describe(graph)[0] <= (options.bits or math.inf)
@@ -72,9 +72,19 @@ class Planner:
                 describe(graph)[0],
             )
 
+    @property
+    def settings(self) -> object:
+        return self.options, self._sq, self._outliers
+
+    @property
+    def estimate_settings(self) -> object:
+        """Those that change the error estimates, as the permutation of static masks does."""
+        static = None if not self._outliers or self._outliers.dynamic else self._outliers
+        return self.options.act_bits, [group[0].projection.name for group in self.wanted], static
+
     def recipes(
         self,
-        device: NumpyDevice,
+        device: Device,
         chunks: np.ndarray,
         seed: int,
         path: Path,
@@ -83,7 +93,7 @@ class Planner:
         """A recipe for each group. Error estimates serve any budget, so `path` caches them."""
         if not self.wanted:
             return {}
-        act_bits, outliers = self._options.act_bits or 8, self._outliers
+        act_bits, outliers = self.options.act_bits or 8, self._outliers
         if (estimates := _load(path, self.wanted)) is None:
             found = {
                 seen.group: estimate_error(
@@ -112,10 +122,10 @@ class Planner:
                 rounding = partial(_round_sq, sq=self._sq, width=each.width, scale_type=scale_type)
                 yield [rounding] * len(each.rows)
             return
-        if self._options.mode is None:
+        if self.options.mode is None:
             layouts = allocate(estimates, self._budget)
         else:
-            layouts = [uniform_layouts(e, mode_named(self._options.mode)) for e in estimates]
+            layouts = [uniform_layouts(e, mode_named(self.options.mode)) for e in estimates]
         for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
             yield [partial(_round_rows, layout=one, columns=columns) for one in chosen]
@@ -126,9 +136,9 @@ class Planner:
             return False
         if self._sq:
             return all(isinstance(m, SqMatrix) and m.sq == self._sq for m in matrices)
-        if self._options.bits is not None:
-            return _stored_bits(some) <= self._options.bits * _weights(some)
-        return all(has_mode(matrix, mode_named(str(self._options.mode))) for matrix in matrices)
+        if self.options.bits is not None:
+            return _stored_bits(some) <= self.options.bits * _weights(some)
+        return all(has_mode(matrix, mode_named(str(self.options.mode))) for matrix in matrices)
 
 
 def _round_rows(

@@ -30,7 +30,7 @@ from vkq.quantize.calibrate.blocks import (
     token_gains,
     width_of,
 )
-from vkq.quantize.calibrate.device import NumpyDevice
+from vkq.quantize.calibrate.device import Device
 
 _TOKENS = 8192  # are enough to rank the blocks, and so is half of a shorter text
 _MEAN_EXPERT_SHARE = 0.2  # of each expert's importance, as other texts will choose other experts
@@ -48,7 +48,7 @@ class Observed:
 
 
 def collect_statistics(
-    device: NumpyDevice,
+    device: Device,
     graph: Graph,
     chunks: np.ndarray,
     wanted: Collection[InputGroup],
@@ -62,7 +62,7 @@ def collect_statistics(
 
 
 def output_fishers(
-    device: NumpyDevice,
+    device: Device,
     graph: Graph,
     chunks: np.ndarray,
     seed: int,
@@ -80,7 +80,7 @@ def output_fishers(
 
 
 def _from_the_last(
-    device: NumpyDevice,
+    device: Device,
     graph: Graph,
     chunks: np.ndarray,
     seed: int,
@@ -98,7 +98,7 @@ def _from_the_last(
 
 
 def head_gradients(
-    device: NumpyDevice, head: Block, stream: Stream, random: np.random.Generator
+    device: Device, head: Block, stream: Stream, random: np.random.Generator
 ) -> Stream:
     """The gradients at the end of the residual stream."""
 
@@ -117,7 +117,7 @@ def head_gradients(
 
 
 def backward(
-    device: NumpyDevice, layer: Block, stream: Stream, gradients: Stream
+    device: Device, layer: Block, stream: Stream, gradients: Stream
 ) -> Iterator[tuple[Live, Live]]:
     """Yields each chunk's values and their gradients, and moves `gradients` before the layer."""
     context = device.context(length_of(stream))
@@ -133,7 +133,7 @@ def backward(
 
 
 def _observe(
-    device: NumpyDevice, layer: Block, groups: list[InputGroup], stream: Stream, gradients: Stream
+    device: Device, layer: Block, groups: list[InputGroup], stream: Stream, gradients: Stream
 ) -> Iterator[Observed]:
     origin = device.put(np.zeros(0, np.float32))
     hessians = {group: arrays.zeros(origin, (width_of(group),) * 2) for group in groups}

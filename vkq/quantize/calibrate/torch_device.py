@@ -1,18 +1,17 @@
 """Calibration on a PyTorch device: the reference's forward functions, and autograd."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vkq.arrays import like
-from vkq.errors import DeviceMemoryError, InputError
+from vkq.errors import InputError
 from vkq.graph import reference
 from vkq.graph.graph import Block
 from vkq.graph.reference import Context, Live
-from vkq.quantize.calibrate.device import VARIABLE, NumpyDevice
+from vkq.quantize.calibrate.device import VARIABLE, Device
 from vkq.weights.float_cache import row_slices
 from vkq.weights.projection import Projection
 
@@ -47,7 +46,9 @@ def decoded(projection: Projection, beside: Tensor) -> Tensor:
     return floats
 
 
-class TorchDevice(NumpyDevice):
+class TorchDevice(Device):
+    out_of_memory = (torch.OutOfMemoryError,)
+
     def __init__(self, name: str) -> None:
         """The device of this name, or with none the best."""
         best = torch.accelerator.current_accelerator(check_available=True)
@@ -91,12 +92,5 @@ class TorchDevice(NumpyDevice):
         found = torch.autograd.grad(outputs, list(varying.values()), list(given.values()))
         return live, dict(zip(varying, found, strict=True))
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise DeviceMemoryError(
-                f"one layer's calibration does not fit {self._anchor.device}: close other programs "
-                f"that use it, or set {VARIABLE}=cpu"
-            ) from None
+    def on_cpu(self, needs_torch: bool) -> Device:
+        return TorchDevice("cpu") if needs_torch else Device()
