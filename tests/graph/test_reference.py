@@ -11,6 +11,7 @@ from vkq.graph import functions, gradients, reference
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.calibrate.blocks import advanced, embed
 from vkq.quantize.calibrate.device import Device
+from vkq.quantize.calibrate.first_tokens import FirstTokens
 from vkq.quantize.calibrate.statistics import backward, head_gradients
 from vkq.quantize.calibrate.torch_device import TorchDevice
 
@@ -61,3 +62,14 @@ def test_blocks_and_their_gradients_match_transformers(tmp_path, monkeypatch, ki
     for own_logits, gradient in results:
         assert np.allclose(own_logits, logits, atol=2e-3)
         assert np.linalg.norm(gradient - expected) < 5e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_5_text", "gpt_oss", "E2B"])
+def test_first_tokens_each_begin_a_text(tmp_path, kind):
+    folder, ids = write_kind(tmp_path, kind), np.array([[5, 80, 211]])
+    graph = build_graph(open_checkpoint(folder))
+    stream = embed(graph, ids, [FirstTokens])
+    for layer, carried in zip(graph.layers, graph.carried[1:], strict=True):
+        stream = advanced(Device(), layer, stream, carried)
+    logits = reference.run(graph.head, Device().context(3), stream[0][graph.hidden])
+    assert np.allclose(logits, [oracle_logits(folder, one)[0] for one in ids.T], atol=2e-3)

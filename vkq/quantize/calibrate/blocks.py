@@ -13,6 +13,7 @@ from vkq.graph.graph import Block, Graph, InputGroup
 from vkq.graph.ops import Binary, Linear, Value
 from vkq.graph.reference import Context, Live
 from vkq.quantize.calibrate.device import Device
+from vkq.quantize.calibrate.first_tokens import GAIN, FirstTokens, context_for
 from vkq.weights.float_cache import FloatCache, cache_cap
 from vkq.weights.projection import Projection
 
@@ -41,10 +42,14 @@ def with_projections(block: Block, projections: Sequence[Projection]) -> Block:
     return block.edited({op: replace(op, projection=new[op.projection.name]) for op in ops})
 
 
-def embed(graph: Graph, chunks: np.ndarray) -> Stream:
+def embed(graph: Graph, chunks: np.ndarray, kinds: Sequence[type[Live]] = ()) -> Stream:
     weights, positions = FloatCache(cache_cap()), np.arange(chunks.shape[1])
-    lives = (reference.trace(graph.embedding, Context(c, positions, weights), {}) for c in chunks)
-    return [{value: live[value] for value in graph.carried[0]} for live in lives]
+    stream = [kind() for kind in kinds] or [{} for _ in chunks]
+    for chunk, live in zip(chunks, stream, strict=True):
+        context = context_for(live, Context(chunk, positions, weights))
+        found = reference.trace(graph.embedding, context, {})
+        live |= {value: found[value] for value in graph.carried[0]}
+    return stream
 
 
 def inputs_on(device: Device, block: Block, live: Live) -> Live:
@@ -55,8 +60,8 @@ def advanced(device: Device, block: Block, stream: Stream, carried: Sequence[Val
     """The stream after the block, which is these values."""
     context, after = device.context(length_of(stream)), []
     for live in stream:
-        found = reference.trace(block, context, inputs_on(device, block, live))
-        after.append({v: live[v] if v in live else to_numpy(found[v]) for v in carried})
+        found = reference.trace(block, context_for(live, context), inputs_on(device, block, live))
+        after.append(type(live)({v: live[v] if v in live else to_numpy(found[v]) for v in carried}))
     return after
 
 
@@ -75,24 +80,38 @@ def residual_of(block: Block, op: Linear) -> Value | None:
     return None
 
 
-def token_gains(block: Block, group: InputGroup, live: Live) -> np.ndarray:
-    """A weight for each token, by the group's input and the sums that its outputs go into."""
-    sums = [live[x] + live[op.out] for op in group if (x := residual_of(block, op))]
-    gains = np.min([gains_of(rows) for rows in (live[input_of(group)], *sums)], 0)
-    if np.isnan(gains).any():
+def token_gains(block: Block, group: InputGroup, stream: Stream) -> list[np.ndarray]:
+    """Each chunk's `gains_of` the group's input, and of the sums that its outputs go into."""
+    terms = [(x, op.out) for op in group if (x := residual_of(block, op))]
+    found = [stream_gains(stream, *values) for values in [(input_of(group),), *terms]]
+    if np.isnan(gains := np.min(found, 0)).any():
         raise ModelError(
             f"activations overflow at {group[0].projection.name}: get an undamaged checkpoint"
         )
-    return gains
+    return list(gains)
 
 
-def gains_of(rows: Array) -> np.ndarray:
+def stream_gains(stream: Stream, first: Value, *added: Value) -> list[np.ndarray]:
+    """Each chunk's `gains_of` the sum of these values. First tokens are judged by ordinary ones."""
+
+    def rows(live: Live) -> Array:
+        return sum((live[value] for value in added), live[first])
+
+    return [
+        gains_of(rows(live), rows(stream[1])) * GAIN
+        if isinstance(live, FirstTokens)
+        else gains_of(rows(live))
+        for live in stream
+    ]
+
+
+def gains_of(rows: Array, ordinary: Array = None) -> np.ndarray:
     """A weight for each token, as [tokens, 1], which is at most 1, or NaN after an overflow.
 
     A few tokens hold huge activations, and would drown the rest.
     """
     energy = to_numpy(energies(rows))[:, None]
-    limit = _MAX_ENERGY * np.median(energy)
+    limit = _MAX_ENERGY * np.median(energy if ordinary is None else to_numpy(energies(ordinary)))
     gains = np.sqrt(limit / np.maximum(energy, limit)) if limit else np.ones_like(energy)
     return nan_unless_finite(gains, energy)
 

@@ -25,6 +25,7 @@ from vkq.quantize.calibrate.blocks import (
     width_of,
 )
 from vkq.quantize.calibrate.device import Device
+from vkq.quantize.calibrate.first_tokens import context_for
 from vkq.quantize.gptq import Factor
 from vkq.weights.packed import PackedMatrix, round_up, stack_packed
 from vkq.weights.projection import Projection
@@ -86,7 +87,7 @@ def _run(device: Device, ops: Sequence[Op], stream: Stream) -> None:
     context = device.context(length_of(stream))
     for live in stream:
         inputs = {value: device.put(live[value]) for value in ops[0].inputs}
-        live |= {op.out: to_numpy(evaluate(op, context, inputs)) for op in ops}
+        live |= {op.out: to_numpy(evaluate(op, context_for(live, context), inputs)) for op in ops}
 
 
 class _Fit:
@@ -102,7 +103,7 @@ class _Fit:
         rounded: Stream,
     ) -> None:
         self._device, self._layer, self._group, self._recipe = device, layer, group, recipe
-        gains = (token_gains(layer, group, ideal) for ideal in floats)
+        gains = token_gains(layer, group, floats)
         self._chunks = list(zip(floats, rounded, gains, strict=True))
         self._columns = round_up(width_of(group), recipe.width)
 

@@ -9,9 +9,11 @@ from vkq.checkpoints.packed_tensors import encode
 from vkq.errors import InputError
 from vkq.graph.graph import Graph, InputGroup
 from vkq.graph.ops import Value
+from vkq.graph.reference import Live
 from vkq.quantize import cache
 from vkq.quantize.calibrate.blocks import Stream, advanced, embed, projections_of, with_projections
 from vkq.quantize.calibrate.device import Device
+from vkq.quantize.calibrate.first_tokens import with_first_tokens
 from vkq.quantize.calibrate.fitting import Recipe, fit_layer
 from vkq.weights.projection import Projection
 
@@ -41,17 +43,18 @@ def quantize_layers(
         wanted = [p for g in layers[index].input_groups if g in recipes for p in projections_of(g)]
         return cache.load(layer_path(index), wanted)
 
+    chunks, kinds = with_first_tokens(chunks)
     done, state = cache.read(streams_path) or (0, {})
     results = [load(index) for index in range(done)]
     if results and None not in results:
-        streams = _unstacked(state, original.carried[done])
+        streams = _unstacked(state, original.carried[done], kinds)
     else:
-        results, streams = [], (embed(original, chunks), embed(start, chunks))
+        results, streams = [], (embed(original, chunks, kinds), embed(start, chunks, kinds))
     state.clear()
     for index in range(len(results), len(layers)):
         report(index, len(layers))
         carried = original.carried[index + 1]
-        inputs = [dict(live) for live in streams[1]] if fishers else []
+        inputs = [type(live)(live) for live in streams[1]] if fishers else []
         projections = fit_layer(device, layers[index], *streams, carried, recipes)
         if fishers and projections:
             from vkq.quantize.calibrate.learning import learn_layer
@@ -79,12 +82,14 @@ def _stacked(streams: Sequence[Stream], values: Sequence[Value]) -> dict[str, np
     }
 
 
-def _unstacked(stored: Mapping[str, np.ndarray], values: Sequence[Value]) -> tuple[Stream, Stream]:
+def _unstacked(
+    stored: Mapping[str, np.ndarray], values: Sequence[Value], kinds: Sequence[type[Live]]
+) -> tuple[Stream, Stream]:
     """Copies the streams out, since Windows cannot replace a file that is mapped."""
     floats, rounded = (
         [
-            {value: stored[str(at)][side, chunk].copy() for at, value in enumerate(values)}
-            for chunk in range(stored["0"].shape[1])
+            kind({value: stored[str(at)][side, chunk].copy() for at, value in enumerate(values)})
+            for chunk, kind in enumerate(kinds)
         ]
         for side in (0, 1)
     )

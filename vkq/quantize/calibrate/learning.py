@@ -17,7 +17,14 @@ from vkq.graph import reference
 from vkq.graph.graph import Block
 from vkq.graph.ops import Linear
 from vkq.quantize.basis import float_weights, in_basis
-from vkq.quantize.calibrate.blocks import Stream, gains_of, inputs_on, length_of, with_projections
+from vkq.quantize.calibrate.blocks import (
+    Stream,
+    inputs_on,
+    length_of,
+    stream_gains,
+    with_projections,
+)
+from vkq.quantize.calibrate.first_tokens import context_for
 from vkq.quantize.calibrate.torch_device import TorchDevice, TorchWeights
 from vkq.quantize.gptq import STEPS, TOPS
 from vkq.weights.pack import pack_codes
@@ -145,12 +152,13 @@ def learn_layer(
     and if those gain nothing either, the fitted projections stay.
     """
     metric = device.put(fisher + np.eye(len(fisher), dtype=np.float32) * np.float32(_DAMPING))
+    gains = stream_gains(targets, original.output)
 
     def loss(layer: Block, weights: TorchWeights, chunk: int) -> Tensor:
         context = replace(device.context(length_of(inputs)), weights=weights)
-        out = reference.trace(layer, context, inputs_on(device, layer, inputs[chunk]))[layer.output]
-        target = device.put(targets[chunk][layer.output])
-        error = (out - target) * device.put(gains_of(target))
+        given = inputs_on(device, layer, inputs[chunk])
+        out = reference.trace(layer, context_for(inputs[chunk], context), given)[layer.output]
+        error = (out - device.put(targets[chunk][layer.output])) * device.put(gains[chunk])
         return (error @ metric * error).mean()
 
     def judged(projections: list[Projection]) -> float:

@@ -140,7 +140,7 @@ def _observe(
     squares = {op: np.zeros(op.projection.rows, np.float32) for group in groups for op in group}
     for live, found in backward(device, layer, stream, gradients):
         for group, hessian in hessians.items():
-            inputs = live[input_of(group)] * device.put(token_gains(layer, group, live))
+            inputs = live[input_of(group)] * device.put(token_gains(layer, group, [live])[0])
             inputs = inputs.reshape(-1, width_of(group))
             hessian += inputs.T @ inputs
             for op in group:  # a token's error grows with its input
