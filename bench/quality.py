@@ -4,7 +4,8 @@
 
 Each case is `file` or `sampled`, a colon, and a budget, a mode or `sq`. More options of
 `vkq quantize` may follow after commas, as in `file:sq,sparsity=0.75`. Cases that the results file
-already holds are not run again. Times and memory are measured as on Linux.
+already holds are not run again. Times and memory are measured as on Linux. Beside the perplexity
+stand KL divergences from the float model: on held-out text, on code and on chat.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from vkq.files import atomic_write
 from vkq.models import open_checkpoint
 
 BUDGETS = ("4.5", "3.44", "2.63", "2.06")
-CASES = [f"sampled:{bits}" for bits in BUDGETS] + [f"file:{bits},effort=high" for bits in BUDGETS]
+CASES = [f"sampled:{bits}" for bits in BUDGETS]
 LABELS = {"file": "vkq, calibration file", "sampled": "vkq, default calibration"}
 # None of these is among the openings of the default calibration text.
 REQUESTS = (

@@ -317,7 +317,13 @@ def quality(run: Run) -> Rows:
 @benchmark
 def quality_cost(run: Run) -> Rows:
     """Time and memory of vkq quantize. Needs both texts, and an empty VKQ_CACHE."""
-    yield from _calibrated(run, SMOL, "--cases", "file:4.5", "sampled:4.5")
+    yield from _calibrated(run, SMOL, "--cases", "sampled:4.5")
+
+
+@benchmark
+def quality_high(run: Run) -> Rows:
+    """Perplexity with a calibration file and high effort. Needs both texts, and PyTorch."""
+    yield from _calibrated(run, SMOL, "--cases", "file:4.5,effort=high", "file:2.63,effort=high")
 
 
 @benchmark
