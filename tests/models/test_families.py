@@ -159,7 +159,7 @@ def test_an_unknown_language_model_is_refused_before_its_weights_are_read(tmp_pa
 
 @pytest.mark.parametrize("source", ["gguf", "multimodal"])
 def test_a_saved_gemma_adds_the_norms_one_exactly_once(tmp_path, monkeypatch, tiny, source):
-    for name, value in {"_TOKENS": 256, "_ENOUGH_TOKENS": 256, "_SAMPLED_CHUNK": 32}.items():
+    for name, value in {"TOKENS": {"normal": 256}, "_ENOUGH_TOKENS": 256, "_CHUNK": 32}.items():
         monkeypatch.setattr(text, name, value)
     folder, expected = tiny("gemma3_text")
     if source == "gguf":

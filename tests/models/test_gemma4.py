@@ -17,6 +17,7 @@ from vkq.backends.base import CacheShape, Sampling
 from vkq.dispatch.footprint import footprint, host_bytes
 from vkq.engine import Engine
 from vkq.errors import ModelError
+from vkq.quantize import describe
 from vkq.quantize.options import QuantizeOptions
 from vkq.tools.inspection import inspect_model
 
@@ -67,7 +68,9 @@ def test_gguf_files_give_transformers_logits(tiny, tmp_path, form):
 
 
 def test_quantizing_at_load(tiny):
-    assert 5e-3 < error_of(*tiny("E2B"), bits=8) < 0.2
+    assert 5e-3 < error_of(*tiny("E2B"), bits=9) < 0.2
+    # The budget counts the embedding's own matrix, which stays in floats.
+    assert describe(graph_of(tiny("E2B")[0], bits=8))[0] <= 8
 
 
 @pytest.mark.parametrize("backend", ["vulkan"], indirect=True)

@@ -165,7 +165,7 @@ def test_a_rotated_twin_gives_the_same_logits_and_can_be_saved(tmp_path, monkeyp
     file = converted.write(tmp_path / "model.gguf", *rotated(converted, tied))
     expected = converted.logits(IDS[:40])
     assert worst(logits_of(file), expected) < 1e-2
-    for name, value in {"_TOKENS": 256, "_ENOUGH_TOKENS": 256, "_SAMPLED_CHUNK": 32}.items():
+    for name, value in {"TOKENS": {"normal": 256}, "_ENOUGH_TOKENS": 256, "_CHUNK": 32}.items():
         monkeypatch.setattr(text, name, value)
     arguments = ["quantize", file, "-o", tmp_path / "saved", "--bits", 9, "--backend", "numpy"]
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

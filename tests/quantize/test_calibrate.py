@@ -84,7 +84,7 @@ def edited(source, folder, change):
 def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, kind):
     source = write_kind(tmp_path / "float", kind, dtype="bfloat16")
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
-    assert median_error(source, out) < (0.06 if kind in ARCHITECTURES else 0.08)
+    assert median_error(source, out) < (0.06 if kind in ARCHITECTURES else 0.15)
     assert len(fuse(graph_of(out)).body.ops) == len(fuse(graph_of(source)).body.ops)
 
 

@@ -74,8 +74,8 @@ def test_matrices_that_are_lifted_together_still_stack(models):
 
 @pytest.mark.parametrize("sq", [None, SqFormat.of()], ids=["modes", "sq"])
 def test_calibration_loses_little_more_within_its_budget(models, tmp_path, monkeypatch, sq):
-    monkeypatch.setattr(text, "_TOKENS", 512)
-    monkeypatch.setattr(text, "_SAMPLED_CHUNK", 64)
+    monkeypatch.setattr(text, "TOKENS", {"normal": 512})
+    monkeypatch.setattr(text, "_CHUNK", 64)
     options, errors = QuantizeOptions(bits=None if sq else 7), []
     for edit in None, shrink_a_group:
         result = quantize_model(models[edit], tmp_path / "out", options, NUMPY, sq=sq)

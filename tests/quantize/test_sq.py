@@ -123,8 +123,8 @@ def test_dynamic_masks_follow_each_token():
 @pytest.fixture(scope="module", autouse=True)
 def _short_text():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_TOKENS", 1024)
-        patch.setattr(text, "_SAMPLED_CHUNK", 64)
+        patch.setattr(text, "TOKENS", {"normal": 1024})
+        patch.setattr(text, "_CHUNK", 64)
         yield
 
 
