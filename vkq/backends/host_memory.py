@@ -1,10 +1,9 @@
 """How much memory the system has to spare."""
 
 import math
-import os
 from pathlib import Path
 
-from vkq.errors import InputError
+from vkq.variables import size_setting
 
 _PINNABLE = 0.9  # of the available memory: the rest is for this process and the mapped file
 
@@ -25,10 +24,7 @@ def pinnable_on_host() -> float:
 
 def device_memory_setting() -> int | None:
     """The bytes that VKQ_MEMORY_MB gives in place of a device's free memory."""
-    setting = os.environ.get("VKQ_MEMORY_MB", "").strip()
-    if setting and not setting.isdecimal():
-        raise InputError(f"VKQ_MEMORY_MB must be a whole number of MiB, not {setting!r}")
-    return int(setting) << 20 if setting else None
+    return size_setting("VKQ_MEMORY_MB")
 
 
 def _meminfo(*names: str) -> int | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vkq.dispatch.steps import MAX_HEAD_ROWS, MAX_ROWS
 from vkq.graph.graph import Graph
-from vkq.graph.ops import Binary, Embed, ExpertMatmul, Linear, Rope, Value
+from vkq.graph.ops import Binary, Embed, ExpertMatmul, Linear, Rope
 from vkq.graph.state import PAGE, CacheShape
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection, stored_bytes
@@ -61,10 +61,8 @@ def host_bytes(graph: Graph) -> int:
 
 def expert_groups(graph: Graph) -> list[tuple[list[ExpertMatmul], int]]:
     """The experts' matmuls that may fuse into one, as gate and up do, and their bytes."""
-    groups: dict[tuple[Value, ...], list[ExpertMatmul]] = {}
-    for op in graph.body.find(ExpertMatmul):
-        groups.setdefault(op.inputs, []).append(op)
-    return [(ops, sum(device_bytes(op.projection) for op in ops)) for ops in groups.values()]
+    groups = ([op for op in g if isinstance(op, ExpertMatmul)] for g in graph.body.input_groups)
+    return [(ops, sum(device_bytes(op.projection) for op in ops)) for ops in groups if ops]
 
 
 def format_bytes(size: int) -> str:

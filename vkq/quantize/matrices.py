@@ -54,6 +54,11 @@ def quantize_matrix(projection: Projection, plan: Plan, transform: InputTransfor
     with np.errstate(over="ignore", invalid="ignore"):
         parts = (_quantize(part, plan, transform) for part in slices(projection))
         packed = _gather(parts, projection.rows)
+    return with_finite_scales(packed, projection)
+
+
+def with_finite_scales(packed: PackedMatrix, projection: Projection) -> PackedMatrix:
+    """The projection's rounded matrix, which is refused if a scale has overflowed."""
     if packed.scales is not None and not np.isfinite(packed.scales).all():
         raise ModelError(
             f"tensor {projection.name} holds weights too large for 16-bit scales: "

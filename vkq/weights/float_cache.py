@@ -1,13 +1,12 @@
 """NumPy matmuls with stored weights, and the capped cache of their float copies."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vkq.errors import InputError
+from vkq.variables import size_setting
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Matrix, Projection
 from vkq.weights.transform import InputTransform, rotate
@@ -20,10 +19,8 @@ Owner = TypeVar("Owner", bound=Matrix | InputTransform)
 
 def cache_cap() -> int:
     """The most bytes of float weights that one model keeps."""
-    setting = os.environ.get("VKQ_NUMPY_CACHE_MB", "").strip() or str(DEFAULT_CACHE_MB)
-    if not setting.isdecimal():
-        raise InputError(f"VKQ_NUMPY_CACHE_MB must be a whole number of MiB, not {setting!r}")
-    return int(setting) << 20
+    setting = size_setting("VKQ_NUMPY_CACHE_MB")
+    return DEFAULT_CACHE_MB << 20 if setting is None else setting
 
 
 class FloatCache:
@@ -51,10 +48,6 @@ class FloatCache:
                 out[:, columns] = _product(x, part.to_float())
         return out if bias is None else out + bias[own]
 
-    def holds(self, matrix: Matrix) -> bool:
-        """Whether the matrix has a float copy. It gets one now, if there is room."""
-        return self.cached(matrix) is not None
-
     def copy_of(self, matrix: Matrix) -> Matrix:
         """The matrix, read out of its file. Its float copy, if any, goes with it."""
         copy = unmapped(matrix)
@@ -66,7 +59,7 @@ class FloatCache:
         self._floats.clear()
 
     def cached(self, matrix: Matrix) -> np.ndarray | None:
-        """The matrix's float copy, if there is room for one."""
+        """The matrix's float copy. It gets one now, if there is room."""
         size = 4 * matrix.shape[0] * matrix.shape[1]
         if matrix not in self._floats and size <= self._room:
             floats = np.empty(matrix.shape, np.float32)

@@ -111,7 +111,7 @@ class NumpyRunner:
         graph, floats = self._graph, self._weights
         every = [*(p for p, _ in graph.block_projections()), *graph.vocabulary_projections()]
         # A matrix with a float copy is never read again, unless rows are looked up in it.
-        spared = {p.matrix for p in every if floats.holds(p.matrix)}
+        spared = {p.matrix for p in every if floats.cached(p.matrix) is not None}
         spared -= {op.table.matrix for op in graph.body.find(Embed)}
         if sum(p.matrix.nbytes for p in every if p.matrix not in spared) > (free_on_host() or inf):
             logging.getLogger("vkq").warning(

@@ -10,7 +10,6 @@ import numpy as np
 
 from vkq import arrays
 from vkq.arrays import Array, to_numpy
-from vkq.errors import ModelError
 from vkq.graph.experts import chosen_ids, rows_of
 from vkq.graph.graph import Block, InputGroup
 from vkq.graph.ops import ExpertMatmul, Linear, Op, Route, Value
@@ -20,6 +19,7 @@ from vkq.quantize.calibrate.blocks import (
     Stream,
     input_of,
     length_of,
+    projections_of,
     residual_of,
     token_gains,
     width_of,
@@ -27,6 +27,7 @@ from vkq.quantize.calibrate.blocks import (
 from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.first_tokens import context_for
 from vkq.quantize.gptq import Factor
+from vkq.quantize.matrices import with_finite_scales
 from vkq.weights.packed import PackedMatrix, round_up, stack_packed
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
@@ -119,8 +120,8 @@ class _Fit:
         else:
             matrices = self._fit(None, self._all_tokens(), 0, 0)
         return [
-            replace(op.projection, matrix=_checked(matrix, op), transform=self._recipe.transform)
-            for op, matrix in zip(self._group, matrices, strict=True)
+            replace(p, matrix=with_finite_scales(matrix, p), transform=self._recipe.transform)
+            for p, matrix in zip(projections_of(self._group), matrices, strict=True)
         ]
 
     def _all_tokens(self) -> Iterator[tuple[int, list[np.ndarray]]]:
@@ -203,15 +204,6 @@ class _Fit:
 def _rows(projection: Projection, rows: range) -> Projection:
     bias = None if projection.bias is None else projection.bias[rows.start : rows.stop]
     return replace(projection, matrix=projection.matrix.row_slice(rows.start, rows.stop), bias=bias)
-
-
-def _checked(matrix: PackedMatrix, op: Linear) -> PackedMatrix:
-    if matrix.scales is not None and not np.isfinite(matrix.scales).all():
-        raise ModelError(
-            f"tensor {op.projection.name} holds weights too large for 16-bit scales: "
-            "get an undamaged checkpoint, or run it unquantized"
-        )
-    return matrix
 
 
 def _agreed(first: Array, second: Array) -> Array:
