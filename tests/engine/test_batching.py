@@ -235,8 +235,8 @@ def test_threads_get_their_own_tokens_and_share_steps(sequences):
     with ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(talk, range(8)))
     assert answers == [continuation(scramble, IDS[n : n + 9], n, 150) for n in range(8)]
-    if sequences == 8:  # with fewer, it is up to the threads' timing how many share a step
-        assert 8 in {len(step.tokens) for step in engine.runner.steps}
+    if sequences != 3:  # there it is up to the threads' timing whether all share a step
+        assert sequences in {len(step.tokens) for step in engine.runner.steps}
     assert sequences < 8 or len(engine.runner.steps) < 2 * 150
 
 

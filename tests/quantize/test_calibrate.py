@@ -85,6 +85,9 @@ def test_every_architecture_is_saved_opened_and_fused(tmp_path, out, kind):
     source = write_kind(tmp_path / "float", kind, dtype="bfloat16")
     assert 7.8 < quantize(source, out, "--bits", 8)["bits_per_weight"] <= 8
     assert median_error(source, out) < (0.06 if kind in ARCHITECTURES else 0.15)
+    if kind in ARCHITECTURES:
+        expected = logits_of(source)
+        assert np.linalg.norm(logits_of(out) - expected) < 0.06 * np.linalg.norm(expected)
     assert len(fuse(graph_of(out)).body.ops) == len(fuse(graph_of(source)).body.ops)
 
 
