@@ -2,15 +2,13 @@
 
 import os
 from contextlib import closing
-from functools import cache
 
 import numpy as np
 import pytest
 
 from matrices import relative_error
-from op_cases import CASES, CONTEXT, TOKENS, graph_of
+from op_cases import CASES, expected, outputs
 from vkq.backends import open_backend
-from vkq.backends.base import CacheShape, Step
 from vkq.dispatch import model
 from vkq.dispatch.lowering import Lowering
 
@@ -28,22 +26,6 @@ def backend(request):
     else:
         with closing(open_backend(request.param)) as opened:
             yield opened
-
-
-def outputs(backend, name):
-    """Every row of a prompt, and of one token after it on another page."""
-    table, rows = np.array([[1, 0]], np.int32), []
-    with closing(backend.load(graph_of(name), CacheShape(1, CONTEXT, 2))) as runner:
-        for start, stop in (0, 40), (40, 80), (80, 81):
-            positions = np.arange(start, stop, dtype=np.int32)
-            runner.forward(Step(positions * 7 % TOKENS, positions * 0, positions, table))
-            rows += list(runner.logits(range(stop - start)))
-    return rows
-
-
-@cache
-def expected(name):
-    return outputs(open_backend("numpy"), name)
 
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])

@@ -1,8 +1,13 @@
 """A tiny graph for each op and each way of fusing. The "logits" are the case's own output."""
 
+from contextlib import closing
+from functools import cache
+
 import numpy as np
 
 from every_format import linear, norm, projection, rotary
+from vkq.backends import open_backend
+from vkq.backends.base import CacheShape, Step
 from vkq.graph.builder import Builder
 from vkq.graph.ops import DeltaHeads, Hadamard, Value
 
@@ -27,6 +32,22 @@ def graph_of(name):
     for _ in g.layers(1):
         x = layer(rng, x)
     return g.graph(x * -1.0, CONTEXT)
+
+
+def outputs(backend, name):
+    """Every row of a prompt, and of one token after it on another page."""
+    table, rows = np.array([[1, 0]], np.int32), []
+    with closing(backend.load(graph_of(name), CacheShape(1, CONTEXT, 2))) as runner:
+        for start, stop in (0, 40), (40, 80), (80, 81):
+            positions = np.arange(start, stop, dtype=np.int32)
+            runner.forward(Step(positions * 7 % TOKENS, positions * 0, positions, table))
+            rows += list(runner.logits(range(stop - start)))
+    return rows
+
+
+@cache
+def expected(name):
+    return outputs(open_backend("numpy"), name)
 
 
 def _by_position(rng, x, width):
