@@ -74,6 +74,7 @@ CASES = {
     "soft cap": (lambda rng, x, f: plant(x, f).soft_cap(30), []),
     "arithmetic": (lambda rng, x, f: x - x * (plant(x, f) * 0.5), []),
     "slice": (lambda rng, x, f: x * plant(x, f).columns(PLACE[1], 1), []),
+    "concat": (lambda rng, x, f: x.columns(0, 9).concat(plant(x, f).columns(9, WIDTH - 9)), []),
     "clamped gate": (lambda rng, x, f: plant(x, f).clamped_swiglu(x), []),
     "clamped up": (lambda rng, x, f: x.clamped_swiglu(plant(x, f)), []),
     "RMSNorm": (lambda rng, x, f: norm(rng, plant(x, f)), PAST_SQUARES),

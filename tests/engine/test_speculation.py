@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import vkq
 from tiny_models import VOCABULARY, write_llama
 from toy_backend import continuation, scramble, toy_engine
 from vkq.backends import open_backend
@@ -125,11 +124,15 @@ def test_a_devices_own_sampler_verifies_drafts(name, folder, open_vulkan, monkey
         assert engine.scheduler.drafted > engine.scheduler.accepted > 40
 
 
-def test_a_seed_turns_speculation_off(folder, monkeypatch):
-    followed = []
-    monkeypatch.setattr(Lookup, "follow", lambda lookup: followed.append(lookup))
-    with vkq.load(folder, backend="numpy") as model:
-        list(model.generate("the sky", max_tokens=9, temperature=0, seed=1))
-        assert not followed
-        list(model.generate("the sky", max_tokens=9, temperature=0))
-        assert followed
+def test_under_a_seed_the_same_is_drafted_whatever_it_costs():
+    rule, steps = copies(8), []
+    for cost in COSTS.values():
+        engine = toy_engine(1, rule, cost, context=600)
+        for _ in range(2):  # the second finds its prompt cached, and the device timed
+            request = engine.request(PROMPT, Sampling(), 300, speculate=True, repeatable=True)
+            engine.runner.steps.clear()
+            assert list(engine.stream(request)) == continuation(rule, PROMPT, 0, 300)
+            runs = (step.positions.tolist() for step in engine.runner.steps)
+            steps.append([run for run in runs if len(run) > 1 and run[0] >= len(PROMPT)])
+            speed_up(rule, cost, 100, engine)
+    assert len(steps[0]) > 10 and all(own == steps[0] for own in steps)

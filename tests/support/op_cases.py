@@ -149,6 +149,11 @@ def attention_with_sinks(rng, x):
 
 
 @case()
+def concatenations(rng, x):
+    return x.columns(3, 25).concat(_by_position(rng, x, 45))
+
+
+@case()
 def scaled_sums_and_clamped_gates(rng, x):
     return (x + norm(rng, (x * 6).clamped_swiglu(_by_position(rng, x, x.width) * 6))) * 0.3
 

@@ -1,11 +1,14 @@
 """Loads a model, by its name, into an engine that runs it."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from vkq.api.context import default_context, shortest_context
+from vkq.api.drafting import open_drafter
 from vkq.api.options import Options
 from vkq.backends import instead_of, open_backend
 from vkq.checkpoints import Tokenizer
@@ -41,10 +44,12 @@ class Loader:
             self._checkpoint = checkpoint = open_checkpoint(model)
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
-            self._origin, self.max_context = checkpoint.origin, self._stored.max_context
-            self._shortest = int(options.context or shortest_context(self._stored))
+            self._drafter = open_drafter(options.draft, checkpoint, self._stored, self.backend)
+            whole = self._drafter.joined(self._stored) if self._drafter else self._stored
+            self._origin, self.max_context = checkpoint.origin, whole.max_context
+            self._shortest = int(options.context or shortest_context(whole))
             may_shrink = any(v is not None for v in (options.bits, options.mode, options.head_bits))
-            self.context = self._fit_context(self._stored, with_weights=not may_shrink)
+            self.context = self._fit_context(whole, with_weights=not may_shrink)
             options.paired_layers(self._stored)  # a bad range is refused before quantizing
         except BaseException:
             self.close()
@@ -79,13 +84,15 @@ class Loader:
                 graph = self.options.quantize(
                     self._stored, self._fingerprint, progress, self._origin
                 )
+                self.bits_per_weight, self.modes = describe(graph)
+                if self._drafter:
+                    graph = self._drafter.quantized(graph, self.options, progress).joined(graph)
                 fitting = self._fit_context(graph, with_weights=True)
                 self.context = max(min(self.context, fitting), self._shortest)
-                self.bits_per_weight, self.modes = describe(graph)
                 self.engine = self._open_anywhere(graph)
                 # A GPU has its copy by now. The files may be overwritten while the model runs.
                 getattr(self.engine.runner, "copy_weights", lambda: None)()
-            del self._stored, self._checkpoint  # lets go of the checkpoint's files
+            del self._stored, self._checkpoint, self._drafter  # lets go of the checkpoints' files
         except BaseException:
             self.close()
             raise
@@ -124,9 +131,13 @@ class Loader:
         try:
             return self.options.open_engine(self.backend, graph, self.context)
         except DeviceMemoryError as error:
-            if self.options.parallel > 1:  # there is a second cure
-                error.args = (f"{error}. Or lower --parallel from {self.options.parallel}",)
-            raise
+            if not (graph.drafter and self.options.draft == "auto"):
+                if self.options.parallel > 1:  # there is a second cure
+                    error.args = (f"{error}. Or lower --parallel from {self.options.parallel}",)
+                raise
+        engine = self._open_engine(replace(graph, drafter=None))
+        logging.getLogger("vkq").warning("the MTP head is left out, as there is no room for it")
+        return engine
 
     def close(self) -> None:
         if not self._closed:

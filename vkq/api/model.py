@@ -43,6 +43,7 @@ def load(
     kv_bits: int = 16,
     parallel_layers: str | None = None,
     dispatch: DispatchOrder = "overlap",
+    draft: str | os.PathLike[str] = "auto",
     progress: Progress | None = None,
 ) -> "Model":
     """Load a Hugging Face id, a folder or a GGUF file onto a device.
@@ -50,6 +51,7 @@ def load(
     With `bits` (a budget) or `mode`, it is quantized once and cached; `progress(done, total)`
     follows that. With neither it runs as stored, but for a head that `head_bits` narrows.
     Up to `parallel` generations run as one batch, each with a KV cache of `context` tokens.
+    `draft` is what guesses tokens ahead: "auto", "none", "lookup", "mtp", or a smaller model.
     """
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of (done, total), not {progress!r}")
@@ -67,6 +69,7 @@ def load(
         kv_bits=kv_bits,
         parallel_layers=parallel_layers,
         dispatch=dispatch,
+        draft=draft,
     )
     loader = Loader(model, options)
     loader.start(progress)
@@ -83,6 +86,8 @@ class Statistics:
     prefill_tokens_per_s: float  # up to the first new token
     decode_tokens_per_s: float  # after the first new token; 0 if there were no more
     finish_reason: str  # "stop", "length", "context" or "cancelled"
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # drafted tokens that were right
 
 
 class Model:
@@ -217,8 +222,8 @@ class Model:
             checks.sampling_or_defaults(given, tokenizer.defaults.sampling),
             count,
             tokenizer.stop_ids,
-            # Timings decide what is drafted, and that can tip a near-tie. A seed must repeat.
-            speculate=given.get("seed") is None,
+            speculate=True,
+            repeatable=given.get("seed") is not None,
             guide=Guide.of(*checks.penalties(given), biases, constraint),
         )
         return self._stream(request, answer, count)
@@ -249,7 +254,10 @@ class Model:
             cached, generated = request.cached or 0, answer.generated
             prefill = _rate(prompt - cached, first - start)
             decode = _rate(generated - 1, last - first)
-            self.statistics = Statistics(prompt, cached, generated, prefill, decode, reason)
+            drafts = request.drafted, request.accepted
+            self.statistics = Statistics(
+                prompt, cached, generated, prefill, decode, reason, *drafts
+            )
         if rest:
             yield rest
 

@@ -1,16 +1,20 @@
 """Everything that a user can choose about how a model is loaded."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import get_args
 
 from vkq.backends.base import Backend, DispatchOrder
 from vkq.engine import Engine, checks
+from vkq.engine.engine import Drafting
 from vkq.errors import InputError
 from vkq.graph.graph import Graph
 from vkq.graph.passes.dense_precision import precision_rules, with_dense_precision
 from vkq.graph.passes.parallel_layers import layer_range, side_by_side
 from vkq.quantize.options import QuantizeOptions
+
+DRAFT_KINDS = ("auto", "none", "lookup", "mtp")  # any other `draft` is a model
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,15 @@ class Options(QuantizeOptions):
     kv_bits: int = 16
     parallel_layers: str | None = None
     dispatch: DispatchOrder = "overlap"
+    draft: str | os.PathLike[str] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dispatch not in get_args(DispatchOrder):
             raise InputError(f'dispatch must be "overlap" or "serial", not {self.dispatch!r}')
+        if not isinstance(self.draft, str | os.PathLike) or not self.draft:
+            kinds = ", ".join(DRAFT_KINDS)
+            raise InputError(f"draft must be {kinds} or a model, not {self.draft!r}")
         if self.context is not None:
             checks.whole_number(self.context, "context", 1)
         checks.parallel(self.parallel)
@@ -60,4 +68,6 @@ class Options(QuantizeOptions):
     def open_engine(self, backend: Backend, graph: Graph, context: int) -> Engine:
         """Rewrites the graph, and puts it on the backend."""
         sizes = int(self.parallel), int(self.kv_bits)
-        return Engine(backend, self.rewrite(graph), context, self.dispatch, *sizes)
+        kinds: dict[object, Drafting] = {"auto": "while it pays", "none": "never"}
+        drafting = kinds.get(self.draft, "always")
+        return Engine(backend, self.rewrite(graph), context, self.dispatch, *sizes, drafting)

@@ -94,6 +94,10 @@ class Checkpoint:
 
         return checked
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._weights.names
+
     def has(self, name: str) -> bool:
         return name in self._weights.names
 

@@ -116,7 +116,9 @@ def note_statistics(model: "Model", max_context: int) -> None:
         cure = f": --context takes up to {max_context}" if model.context < max_context else ""
         note(f"The context of {model.context} tokens is full{cure}")
     cached = f" ({last.cached_tokens} cached)" if last.cached_tokens else ""
+    drafts = f" Drafts: {last.accepted_tokens} of {last.drafted_tokens} accepted."
     note(
         f"Prompt: {last.prompt_tokens} tokens{cached}, {last.prefill_tokens_per_s:.1f} tokens/s. "
         f"Answer: {last.generated_tokens} tokens, {last.decode_tokens_per_s:.1f} tokens/s."
+        f"{drafts if last.drafted_tokens else ''}"
     )

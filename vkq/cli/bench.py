@@ -130,7 +130,7 @@ _Opened = Iterator[tuple["Backend", "Engine", dict[str, Any]]]
 def _real_model(model: str, settings: dict[str, Any]) -> _Opened:
     with ExitStack() as stack:
         try:
-            loader = stack.enter_context(open_loader(model, **settings))
+            loader = stack.enter_context(open_loader(model, draft="none", **settings))
         except ContextError as error:
             raise InputError(
                 f"this model holds {error.most} tokens: keep -p, and -d plus -n, below that"

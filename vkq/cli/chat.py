@@ -41,6 +41,7 @@ _ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
 @click.command()
 @click.argument("model")
 @options.generation_options
+@options.draft_option
 @options.model_options
 @options.device_options
 def chat(model: str, system: str | None, **settings: Any) -> None:

@@ -102,6 +102,15 @@ context_option = click.option(
     help="Most tokens in the KV cache.  [default: the model's, up to 32768]",
 )
 
+draft_option = click.option(
+    "--draft",
+    default="auto",
+    metavar="KIND|MODEL",
+    show_default=True,
+    help="What guesses tokens ahead: none, lookup (in the text so far), mtp (the model's own "
+    "head), or a smaller model. auto takes mtp or else lookup, and drafts only while that pays.",
+)
+
 # With `device_options`, these are the keywords of `loading.open_loader`.
 model_options = _together(precision_options, context_option, step_options)
 

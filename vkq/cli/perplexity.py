@@ -32,7 +32,7 @@ def perplexity(
 
     text = decode_pieces(file)
     first = next(text)  # a file that is no text is refused before any download
-    with open_loader(model, **settings) as loader:
+    with open_loader(model, draft="none", **settings) as loader:
         ids = encode_pieces(loader.tokenizer, chain([first], text))
         pieces = method.split(ids, loader.context, chunks, loader.tokenizer.bos_id)
         if chunks is not None and len(pieces) < chunks:

@@ -48,6 +48,7 @@ from vkq.text.reply import Reply
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @options.generation_options
 @trace_option
+@options.draft_option
 @options.model_options
 @options.device_options
 @options.json_option

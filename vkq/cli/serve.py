@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,7 @@ def _origins(context: object, option: object, values: tuple[str, ...]) -> tuple[
 @click.option("--ray-address", help="The Ray to run replicas on.  [default: a new local one]")
 @options.think_option
 @options.penalty_options
+@options.draft_option
 @options.model_options
 @options.device_options
 def serve(
@@ -119,7 +121,7 @@ def _alone(model: str, settings: "Settings", loading: dict[str, Any]) -> Iterato
 def _replicated(
     model: str, settings: "Settings", loading: dict[str, Any], replicas: int, address: str | None
 ) -> Iterator["BaseServer"]:
-    from vkq.api.options import Options
+    from vkq.api.options import DRAFT_KINDS, Options
     from vkq.models import open_checkpoint
     from vkq.server.replicas.cluster import deployed
     from vkq.server.replicas.router import Router
@@ -130,9 +132,13 @@ def _replicated(
     if find_spec("ray") is None:
         raise InputError(f"replicas need Ray: {install_command('ray')}")
     if address is None:
+        if chosen.draft not in DRAFT_KINDS:
+            open_checkpoint(chosen.draft)
         open_checkpoint(model)  # downloads it once, and finds a wrong name before Ray starts
     if os.path.exists(model):  # noqa: PTH110 (a name may be too long for Path.exists)
         model = str(Path(model).absolute())
+    if chosen.draft not in DRAFT_KINDS and os.path.exists(chosen.draft):  # noqa: PTH110
+        chosen = replace(chosen, draft=Path(chosen.draft).absolute())
     note(f"Starting on {address or 'a local Ray'}, with --replicas {replicas}")
     with deployed(model, chosen, settings, replicas, address) as deployment:
         yield Router(deployment, settings)

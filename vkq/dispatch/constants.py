@@ -23,7 +23,7 @@ _STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
 _ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2, "sigmoid": 3, "clamped_swiglu": 4}
 # The elementwise kernel's other functions. Its function 0 is the activation.
 _FUNCTIONS = {"scale": 1, "soft_cap": 2, "look_up": 3, "add": 4, "subtract": 5, "multiply": 6}
-_FUNCTIONS["slice"] = 7
+_FUNCTIONS |= {"slice": 7, "concat": 8}
 
 _CONSTANTS: OpTable[Callable[[Any], dict[str, int]]] = OpTable(
     "the table of epilogues",
@@ -47,7 +47,7 @@ def epilogue_constants(epilogue: Epilogue) -> dict[str, int]:
 
 
 def function_constants(function: str) -> dict[str, int]:
-    """The elementwise kernel's constants for a unary or binary function, "look_up" or "slice"."""
+    """The elementwise kernel's constants for a unary or binary function, or for a kind of copy."""
     if function == "clamped_swiglu":  # a product, with an activation that sees both factors
         return {"FUNCTION": _FUNCTIONS["multiply"], "ACTIVATION": _ACTIVATIONS[function]}
     if function in _ACTIVATIONS:

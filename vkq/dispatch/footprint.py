@@ -30,8 +30,8 @@ class Footprint:
 def footprint(graph: Graph, shape: CacheShape) -> Footprint:
     layers, slots = list(graph.block_projections()), shape.pages * PAGE
     hidden = graph.hidden.width
-    widest = max((op.out.width for op in graph.body.find(Linear)), default=0)
-    rope_tables = {op.rotary: 4 * op.head_size * shape.context for op in graph.body.find(Rope)}
+    widest = max((op.out.width for op in graph.bodies.find(Linear)), default=0)
+    rope_tables = {op.rotary: 4 * op.head_size * shape.context for op in graph.bodies.find(Rope)}
     caches = PAGE * sum(
         shape.pages_of(c) * c.kv_heads * c.head_bytes(shape.bits) for c in graph.caches
     )

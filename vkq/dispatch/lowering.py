@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache, cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,21 @@ class SamplerBuffers:
     settings: Range
     logits: Range
     ring: Range  # takes the sampled tokens for the host
+
+
+class Stage(IntEnum):
+    """What the `draft_cycle` kernel does between the parts of a cycle of speculation."""
+
+    GATHER = 0  # makes a step of the last token and the drafts
+    ACCEPT = 1  # finds how many drafts were right, and cuts the step to those rows
+    ADVANCE = 2  # moves the plan of recurrent state on to the next cycle
+
+
+class CycleBuffers(NamedTuple):
+    step: Range
+    cycle: Range  # the drafter's step of one row, and what ends an answer
+    drawn: Range  # the sampler's ring
+    results: Range  # for the host
 
 
 class Lowering(ABC, Generic[F]):
@@ -103,6 +119,9 @@ class Lowering(ABC, Generic[F]):
         self, tokens: int, logits: Value, step: Range, source: Range, records: Range
     ) -> tuple[Task, Task]:
         """The task that goes before any sampling, and the one that goes after it."""
+
+    @abstractmethod
+    def cycle_task(self, stage: Stage, rows: int, buffers: CycleBuffers) -> Task: ...
 
     @abstractmethod
     def ring_arrays(self) -> list[Range]:

@@ -14,7 +14,7 @@ from vkq.dispatch.overlap import ONE_AFTER_ANOTHER
 from vkq.dispatch.progress import report_load
 from vkq.dispatch.rows import ROW_BYTES, SETTINGS
 from vkq.dispatch.steps import StepKey
-from vkq.dispatch.tasks import Range, Task
+from vkq.dispatch.tasks import Buffer, Range, Task
 from vkq.dispatch.waves import Wave, interleave, schedule
 from vkq.graph.graph import Block, Graph
 from vkq.graph.passes.fuse import fuse
@@ -29,7 +29,9 @@ class DeviceModel:
         self.is_recurrent = bool(graph.states)
         self.limits = limits = lowering.begin(graph)
         # The embedding comes last, so that a tied one finds the head's weights there.
-        blocks = *graph.layers, graph.head, graph.embedding
+        blocks = [*graph.layers, graph.head, graph.embedding]
+        if drafter := graph.drafter:
+            blocks += [*drafter.links, drafter.graph.head, drafter.graph.body]
         ops, self._lowered = [op for block in blocks for op in block.ops], {}
         for op in ops:
             self._lowered[op] = lowering.load(op)
@@ -64,7 +66,7 @@ class DeviceModel:
         if key.kind != "body":
             source = self.hidden if key.kind == "decode" else self.picked
             places = {self.graph.hidden: source, self.graph.logits: self.logits}
-            head = self._tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
+            head = self.tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
         sampling, logits = [], self.graph.logits
         if key.kind in ("sample", "decode"):
             buffers = SamplerBuffers(self.step, self.settings, self.logits, ring)
@@ -84,11 +86,27 @@ class DeviceModel:
             waves = interleave(microbatches, key.stagger)
         return lowering.with_prefetch(waves + schedule(head), key.prefetch_bytes)
 
-    def _body_tasks(self, key: StepKey, first: int, lowering: Lowering[Any]) -> list[Task]:
-        size = self.hidden_bytes
-        places = {self.graph.hidden: self.hidden.part(first * size, key.microbatch_rows * size)}
-        frame, setup = lowering.body_frame(key, first, self.step, places)
-        return lowering.fuse_tasks(setup + self._tasks(self.graph.body, frame), frame)
-
-    def _tasks(self, block: Block, frame: Frame) -> list[Task]:
+    def tasks(self, block: Block, frame: Frame) -> list[Task]:
         return [task for op in block.ops for task in self._lowered[op](frame)]
+
+    def _body_tasks(self, key: StepKey, first: int, lowering: Lowering[Any]) -> list[Task]:
+        """A drafter takes in every token that the model does, so it is always ready to draft."""
+        size, rows, drafter = self.hidden_bytes, key.microbatch_rows, self.graph.drafter
+        places = {self.graph.hidden: (hidden := self.hidden.part(first * size, rows * size))}
+        if drafter and drafter.from_model:
+            places[drafter.from_model.input] = hidden
+        frame, tasks = lowering.body_frame(key, first, self.step, places)
+        tasks += self.tasks(self.graph.body, frame)
+        if drafter:
+            tasks += _lasting(self.tasks(Block(drafter.body_ops), frame))
+        return lowering.fuse_tasks(tasks, frame)
+
+
+def _lasting(tasks: list[Task]) -> list[Task]:
+    """The tasks that write more than scratch memory, such as a cache, and those that they need."""
+    kept, needed = [], set[Buffer]()
+    for task in reversed(tasks):
+        if any(at.buffer.place is not None or at.buffer in needed for at in task.writes):
+            kept.append(task)
+            needed.update(at.buffer for at in task.reads + task.writes)
+    return kept[::-1]

@@ -3,16 +3,18 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from itertools import count as counting
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from vkq.backends.base import Sampling, Step
 from vkq.dispatch.adjustments import Adjust, packed
-from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Program
+from vkq.dispatch.cycles import DeviceCycles
+from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Plan, Program
 from vkq.dispatch.model import DeviceModel
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.rows import (
@@ -24,6 +26,7 @@ from vkq.dispatch.rows import (
     with_count,
 )
 from vkq.dispatch.scores import RECORD, TakeScores, records_at
+from vkq.dispatch.speculation import Cycles, Speculation
 from vkq.dispatch.steps import Kind, StepKey, StepRows
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
@@ -41,6 +44,7 @@ class DeviceRunner(Generic[D]):
         self._lowering, self._memory = device.lowering, device.lowering.memory
         self.model = DeviceModel(graph, self._lowering)
         self.max_rows, self.max_sampled = self.model.limits.step, self.model.limits.head
+        self.has_drafter = graph.drafter is not None
         self._ring, self._read_ring = device.host_buffer(4 * RING * self.max_sampled)
         self._process = os.getpid()
         self._programs: dict[StepKey, Program] = {}
@@ -132,15 +136,29 @@ class DeviceRunner(Generic[D]):
                     take_scores(
                         records_at(self._records[1](), [at + index + 1 for at in positions])
                     )
-            try:
+            with self._waiting_if_closed(started):
                 yield tokens
-            except GeneratorExit:  # after an error or Ctrl-C, nothing waits for the step ahead
-                if self.is_inherited:
-                    raise
-                with suppress(DeviceError), self.device.using():  # the next call reports it
-                    for program, fence in started:
-                        program.wait(fence)
-                raise
+
+    def speculate(self, speculation: Speculation) -> Cycles:
+        rows, position = speculation.rows, int(speculation.step.positions[0])
+        with self.device.using():
+            self._memory.write(self._cycles.writes(speculation))
+        started: deque[tuple[Program, Any]] = deque()
+        for number in counting() if speculation.drafts else [0]:
+            with self.device.using():
+                if not started:
+                    program, live = self._cycle(speculation, position + rows)
+                    started.append((program, program.start(position + rows, live)))
+                if self._may_work_ahead(speculation, position):
+                    program, live = self._cycle(speculation, position + 2 * rows)
+                    if program.is_short(position + 2 * rows):
+                        started.append((program, program.start(position + 2 * rows, live)))
+                program, fence = started.popleft()
+                program.wait(fence)
+                tokens = self._cycles.tokens(number)
+            position += len(tokens)
+            with self._waiting_if_closed(started):
+                yield tokens
 
     def copy_rings(self, source: int, target: int) -> None:
         """Gives one sequence what another holds in its sliding layers."""
@@ -181,6 +199,10 @@ class DeviceRunner(Generic[D]):
     def _records(self) -> tuple[Range, Callable[[], np.ndarray]]:
         return self.device.host_buffer(RECORD.itemsize * RING * self.max_sampled)
 
+    @cached_property
+    def _cycles(self) -> DeviceCycles:
+        return DeviceCycles(self.model, self.device)
+
     def _program(
         self, kind: Kind, rows: StepRows, adjusted: bool = False, scored: bool = False
     ) -> tuple[Program, float]:
@@ -189,11 +211,48 @@ class DeviceRunner(Generic[D]):
         if adjusted or scored:
             key = key._replace(adjusted=adjusted, scored=scored)
         if key not in self._programs:
-            start, records = time.perf_counter(), self._records[0] if scored else None
-            plan = partial(self.model.waves, key, self._ring, records=records)
-            self._programs[key] = self.device.record(key, plan)
-            self.setup_seconds += time.perf_counter() - start
+            records = self._records[0] if scored else None
+            self._record(key, partial(self.model.waves, key, self._ring, records=records))
         return self._programs[key], rows.tokens / key.rows
+
+    def _cycle(self, speculation: Speculation, positions: int) -> tuple[Program, float]:
+        key = self.step_key("decode", speculation.rows, positions, contiguous=True)
+        key = key._replace(verifies=True, drafts=speculation.drafts)
+        if key not in self._programs:
+            draft_key = self.step_key("decode", 1, positions)
+            self._record(key, partial(self._cycles.waves, key, draft_key))
+        return self._programs[key], speculation.rows / key.rows
+
+    def _record(self, key: StepKey, plan: Plan) -> None:
+        start = time.perf_counter()
+        self._programs[key] = self.device.record(key, plan)
+        self.setup_seconds += time.perf_counter() - start
+
+    def _may_work_ahead(self, speculation: Speculation, position: int) -> bool:
+        """Whether the next cycle is wanted and has the same kernels, however this one ends."""
+        rows = speculation.rows
+        least, most = position + rows + 1, position + 2 * rows
+        if (
+            not speculation.drafts
+            or least >= speculation.end
+            or most > self._lowering.shape.context
+        ):
+            return False
+        return self.step_key("decode", rows, least, True) == self.step_key(
+            "decode", rows, most, True
+        )
+
+    @contextmanager
+    def _waiting_if_closed(self, started: Iterable[tuple[Program, Any]]) -> Iterator[None]:
+        """Surrounds a `yield`. After an error or Ctrl-C, nothing waits for the step ahead."""
+        try:
+            yield
+        except GeneratorExit:
+            if not self.is_inherited:
+                with suppress(DeviceError), self.device.using():  # the next call reports it
+                    for program, fence in started:
+                        program.wait(fence)
+            raise
 
     def _state(self, rows: Sequence[int]) -> tuple[Range, np.ndarray]:
         return self.model.step, with_count(self._rows[list(rows)])

@@ -39,6 +39,8 @@ class StepKey(NamedTuple):
     prefetch_bytes: int = 0
     adjusted: bool = False  # whether the logits get masks and biases
     scored: bool = False  # whether the rows' tokens get log-probabilities
+    verifies: bool = False  # whether it is a cycle of speculation
+    drafts: int = 0  # that such a cycle's drafter makes
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ import os
 import threading
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from vkq.backends.base import Backend, CacheShape, DispatchOrder, Sampling
 from vkq.dispatch.scores import ALTERNATIVES
+from vkq.dispatch.speculation import Speculator
 from vkq.engine import checks
+from vkq.engine.cycle_policy import CyclePolicy, Odds, draft_cost
 from vkq.engine.fair_lock import FairLock
 from vkq.engine.guide import Guide
 from vkq.engine.request import Request
@@ -21,11 +23,16 @@ from vkq.errors import AFTER_FORK, DeviceError, InputError, ModelError
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Rope
 
+Drafting = Literal["never", "while it pays", "always"]
+
 _AHEAD = 16  # tokens that a request may get before its reader; then it pauses
 
 
 class Engine:
-    """Up to `sequences` requests run as one batch, and others wait. Any thread may call it."""
+    """Up to `sequences` requests run as one batch, and others wait. Any thread may call it.
+
+    Drafts come from the graph's drafter, or else from prompt lookup.
+    """
 
     def __init__(
         self,
@@ -35,16 +42,22 @@ class Engine:
         order: DispatchOrder = "overlap",
         sequences: int = 1,
         kv_bits: int = 16,
+        drafting: Drafting = "while it pays",
     ) -> None:
         self.context = context
         self.vocabulary = graph.vocabulary
-        self._recurrent = bool(graph.states)
+        recurrent = bool(graph.states)
         shape = CacheShape.for_engine(sequences, context, kv_bits, ring_rows_of(backend))
         self.runner = backend.load(_with_rope_for(graph, context), shape, order)
         rings = None
         if shape.ring_rows and any(map(shape.ring_pages, graph.caches)):
             rings = Rings(shape, graph.caches, cast(Any, self.runner).copy_rings)
-        self.scheduler = Scheduler(self.runner, shape, self._recurrent, rings)
+        built_in, always = isinstance(self.runner, Speculator), drafting == "always"
+        self._has_drafter = built_in and cast(Speculator, self.runner).has_drafter
+        # A plugin's recurrent state could not go back to the last token that a draft got right.
+        self._drafts = drafting != "never" and (built_in or not recurrent)
+        cycles = CyclePolicy(draft_cost(graph) if self._has_drafter else 0.0, always)
+        self.scheduler = Scheduler(self.runner, shape, recurrent, rings, cycles)
         self._lock = FairLock()
         self._closed = False
         self._process = os.getpid()
@@ -72,16 +85,24 @@ class Engine:
         speculate: bool = False,
         guide: Guide | None = None,
         score_prompt: bool = False,
+        repeatable: bool = False,
     ) -> Request:
-        """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it."""
+        """A request for `stream`, or for `scheduler.add` and `step`. A full context ends it.
+
+        If it is `repeatable`, no timing decides what is drafted, as that could tip a near-tie.
+        """
         tokens = self._prompt(ids)
         if logprobs is not None:
             logprobs = min(logprobs, ALTERNATIVES, self.vocabulary)
-        # Recurrent state could not go back to the last token that a draft got right.
-        drafts = speculate and logprobs is None and guide is None and not self._recurrent
-        lookup = Lookup(tokens) if drafts else None
         end = min(len(tokens) + count, self.context)
-        return Request(tokens, sampling, end, stop_ids, logprobs, lookup, guide, score_prompt)
+        request = Request(tokens, sampling, end, stop_ids, logprobs, None, guide, score_prompt)
+        if speculate and self._drafts and logprobs is None and guide is None:
+            request.repeatable = repeatable
+            if self._has_drafter:
+                request.odds = Odds()
+            else:
+                request.lookup = Lookup(tokens)
+        return request
 
     def stream(self, request: Request) -> Generator[int, None, None]:
         """The request's new tokens. It joins the batch when the first is asked for."""

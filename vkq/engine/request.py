@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vkq.backends.base import Sampling
+from vkq.engine.cycle_policy import Odds
 from vkq.engine.guide import Guide
 from vkq.engine.speculation import Lookup
 
@@ -43,13 +44,18 @@ class Request:
     end: int  # the length at which it is done
     stop_ids: Collection[int] = ()
     logprobs: int | None = None  # how many alternatives each score lists
-    lookup: Lookup | None = None  # for speculation
+    lookup: Lookup | None = None  # for speculation by prompt lookup
     guide: Guide | None = None
     score_prompt: bool = False  # until the prompt's tokens have their scores
     pause_at: int = sys.maxsize  # a reader that may lag moves this along
     cached: int | None = None  # prompt tokens that were in the KV cache when it began
     scores: dict[int, Score] = field(default_factory=dict)  # by position
     error: BaseException | None = None
+    has_begun: bool = False  # whether it has its first new token
+    odds: Odds | None = None  # for speculation by the model's drafter
+    repeatable: bool = False  # whether no timing may decide what is drafted
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def done(self) -> bool:

@@ -13,6 +13,7 @@ from vkq.backends.base import NOT_FINITE, Runner
 from vkq.backends.numpy.sampler import adjusted, sample
 from vkq.dispatch.adjustments import Adjustment
 from vkq.dispatch.runner import DeviceRunner
+from vkq.dispatch.speculation import Cycles, Speculation, Speculator
 from vkq.engine.request import Request, Score
 from vkq.errors import Error, InputError
 
@@ -38,6 +39,12 @@ def open_steps(
     if guided or scored:
         return _step_on_host(runner, requests, rows), 1
     return runner.generate(rows, sampling, count), count
+
+
+def open_cycles(runner: Runner, speculation: Speculation) -> Cycles:
+    if isinstance(runner, Speculator):
+        return runner.speculate(speculation)
+    return _verify_on_host(runner, speculation)
 
 
 def score_rows(runner: Runner, tokens: list[int], alternatives: int) -> list[Score] | None:
@@ -74,6 +81,13 @@ def _step_on_host(runner: Runner, requests: list[Request], rows: Sequence[int]) 
         if request.logprobs is not None and tokens[index] != NOT_FINITE:
             request.scores[len(request.tokens)] = Score.of(tokens[index], logits, request.logprobs)
     yield tokens
+
+
+def _verify_on_host(runner: Runner, speculation: Speculation) -> Cycles:
+    runner.forward(speculation.step)
+    rows = speculation.rows
+    (drawn,) = runner.generate(range(rows), [speculation.sampling] * rows, 1)
+    yield speculation.accepted(speculation.step, drawn)
 
 
 def _adjustments(requests: list[Request]) -> list[Adjustment | None]:

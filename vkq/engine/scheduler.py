@@ -12,11 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from vkq.backends.base import NOT_FINITE, PAGE, CacheShape, Runner, Step
+from vkq.dispatch.speculation import Speculation
+from vkq.engine.cycle_policy import CyclePolicy, Odds
 from vkq.engine.request import Request
 from vkq.engine.rings import Rings
-from vkq.engine.sampling import open_steps, score_rows
+from vkq.engine.sampling import open_cycles, open_steps, score_rows
 from vkq.engine.slots import Slot, Slots
-from vkq.engine.speculation import DraftPolicy
+from vkq.engine.speculation import DraftPolicy, Lookup, fixed_draft
 from vkq.errors import Error, ModelError
 
 NOT_FINITE_MESSAGE = (
@@ -27,22 +29,29 @@ _MIN_CHUNK = 32  # a shorter prefill takes about as long as one of this many row
 
 @dataclass
 class _Stream:
-    """An open `runner.generate`. Steady decoding stays in it, as the device then works ahead."""
+    """Open steps or cycles. Steady decoding stays in them, as the device then works ahead."""
 
     requests: list[Request]
     steps: Generator[list[int], None, None]
-    left: int
+    count: int
+    drafts: int = 0  # in each cycle of speculation, which yields several tokens of one request
+    taken: int = 0
 
 
 class Scheduler:
     """Chooses and runs each step. Any thread may `add`; the rest is for one thread at a time."""
 
     def __init__(
-        self, runner: Runner, shape: CacheShape, recurrent: bool = False, rings: Rings | None = None
+        self,
+        runner: Runner,
+        shape: CacheShape,
+        recurrent: bool,
+        rings: Rings | None,
+        cycles: CyclePolicy,
     ) -> None:
         self.drafted = self.accepted = 0  # counts of tokens so far
         self.running: dict[Request, Slot] = {}
-        self._runner = runner
+        self._runner, self._context = runner, shape.context
         self._slots = Slots(shape, recurrent, rings)
         self._sampled = min(runner.max_sampled, runner.max_rows)
         self.width = min(shape.sequences, self._sampled)
@@ -50,7 +59,7 @@ class Scheduler:
         self._stream: _Stream | None = None
         self._prefilled = 0  # rows since the last decode step
         self._shortest_next = True  # whose turn it is, among the prompts
-        self._drafts = DraftPolicy()
+        self._drafts, self._cycles = DraftPolicy(), cycles  # for lookup, and for a drafter
         self._verified = False  # whether the last decode step verified a draft
 
     def add(self, request: Request) -> None:
@@ -183,7 +192,7 @@ class Scheduler:
         elif slot.length + len(chunk) < len(request.tokens):
             slot.length += len(chunk)
         else:
-            self._sample([request], [len(chunk) - 1], run_ahead=alone)
+            self._sample([request], [len(chunk) - 1], run_ahead=alone and not request.odds)
 
     def _score_prompt(self, request: Request, start: int, rows: int) -> bool:
         """Scores the prompt's tokens that follow these rows. Returns whether all were finite."""
@@ -196,66 +205,101 @@ class Scheduler:
 
     def _decode(self, requests: list[Request], run_ahead: bool) -> None:
         """Runs one decode step. `run_ahead` queues the next, which is likely to be the same."""
-        steady = self._stream is not None and self._stream.requests == requests
         # In a batch the weights are read for several rows already, and drafts would delay the rest.
-        lookup = requests[0].lookup if run_ahead and len(requests) == 1 else None
-        if lookup is not None and lookup.follow():
-            room = min(requests[0].end - len(requests[0].tokens), self._sampled)
-            if draft := self._drafts.best_draft(lookup, room, steady):
-                self._verify(requests[0], draft, steady)
-                return
-        start = self.clock()
-        if steady:
+        alone = requests[0] if run_ahead and len(requests) == 1 else None
+        if alone and not alone.has_begun:  # so a cached prompt is drafted for as a new one is
+            self._decode_plainly(requests, run_ahead=not alone.odds)
+        elif alone and alone.lookup:
+            self._decode_by_lookup(alone, alone.lookup)
+        elif alone and alone.odds:
+            self._decode_by_drafter(alone, alone.odds)
+        else:
+            self._decode_plainly(requests, run_ahead)
+
+    def _decode_plainly(self, requests: list[Request], run_ahead: bool = True) -> None:
+        self._verified = False
+        if self._is_steady(requests):
             self._collect()
         else:
             self._forward({self.running[request]: request.tokens[-1:] for request in requests})
             self._sample(requests, range(len(requests)), run_ahead)
-        if lookup is not None and steady:
-            self._drafts.stepped(self.clock() - start)
-        elif lookup is not None and self._verified:
-            self._drafts.resumed(self.clock() - start)
-        self._verified = False
 
-    def _verify(self, request: Request, draft: list[int], steady: bool) -> None:
-        """Sample after each token of the draft. Draws depend only on the seed and the position, so
-        they are the tokens that plain steps would give, up to the first that the draft missed."""
-        start = self.clock()
-        self.stop()
+    def _decode_by_lookup(self, request: Request, lookup: Lookup) -> None:
+        room = min(request.end - len(request.tokens), self._sampled) if lookup.follow() else 0
+        if not (request.repeatable or self._cycles.always):
+            self._decode_by_timed_lookup(request, lookup, room)
+        elif room and (draft := fixed_draft(lookup, room, self._cycles.always)):
+            self._speculate(request, draft, 0)
+        else:
+            self._decode_plainly([request])
+
+    def _decode_by_timed_lookup(self, request: Request, lookup: Lookup, room: int) -> None:
+        steady, verified = self._is_steady([request]), self._verified
+        draft, start = room and self._drafts.best_draft(lookup, room, steady), self.clock()
+        if draft:
+            self.stop()
+            if steady:
+                self._drafts.left(self.clock() - start)
+            start = self.clock()
+            self._speculate(request, draft, 0)
+            self._drafts.verified(len(draft) + 1, self.clock() - start)
+            self._verified = True
+            return
+        self._decode_plainly([request])
         if steady:
-            self._drafts.left(self.clock() - start)
-        start, rows = self.clock(), len(draft) + 1
-        self._forward({self.running[request]: [request.tokens[-1], *draft]})
-        (drawn,) = self._runner.generate(range(rows), [request.sampling] * rows, 1)
-        self._drafts.verified(rows, self.clock() - start)
-        self._verified = True
-        self.drafted += len(draft)
-        for token, guess in zip(drawn, [*draft, None], strict=True):
-            self._append(request, token)
-            self.accepted += token == guess
-            if token != guess or request.done:
-                break
+            self._drafts.stepped(self.clock() - start)
+        elif verified:
+            self._drafts.resumed(self.clock() - start)
 
-    def _forward(self, runs: Mapping[Slot, list[int]]) -> None:
-        """Runs each slot's tokens, from its length on."""
+    def _decode_by_drafter(self, request: Request, odds: Odds) -> None:
+        position = len(request.tokens) - 1
+        room = min(self._context - position, self._sampled)
+        drafts = self._cycles.choose(odds, position, room, request.repeatable)
+        steady, start = self._is_steady([request], drafts), self.clock()
+        if steady:
+            self._collect()
+            self._cycles.took(position, drafts, self.clock() - start)
+        elif drafts:
+            self._speculate(request, [], drafts)
+        else:
+            self._decode_plainly([request])
+        odds.score(drafts, max(len(request.tokens) - position - 2, 0))
+
+    def _is_steady(self, requests: list[Request], drafts: int = 0) -> bool:
+        stream = self._stream
+        return stream is not None and (stream.requests, stream.drafts) == (requests, drafts)
+
+    def _speculate(self, request: Request, draft: list[int], drafts: int) -> None:
+        """Verifies a draft; or opens a stream of cycles, in which the drafter makes `drafts`."""
+        step = self._plan({self.running[request]: [request.tokens[-1], *draft]}, only_first=True)
+        speculation = Speculation(step, drafts, request.sampling, request.end, request.stop_ids)
+        cycles, most = open_cycles(self._runner, speculation), self._context if drafts else 1
+        self._stream = _Stream([request], cycles, most, drafts + len(draft))
+        self._collect()
+
+    def _plan(self, runs: Mapping[Slot, list[int]], only_first: bool = False) -> Step:
+        """The step that runs each slot's tokens, from its length on.
+
+        With `only_first`, no more than the first token of a run is sure to count.
+        """
         self.stop()
-        ends, states = (
-            {slot: slot.length + len(run) for slot, run in runs.items()},
-            self._slots.states,
-        )
-        step = Step(
-            np.concatenate(list(runs.values()), dtype=np.int32),
-            np.repeat([slot.sequence for slot in runs], list(map(len, runs.values()))).astype(
-                np.int32
-            ),
-            np.concatenate([np.arange(slot.length, ends[slot]) for slot in runs], dtype=np.int32),
-            self._slots.pages.table,
-            states.plan(ends, self.running.values()) if states else None,
-        )
+        ends = {slot: slot.length + len(run) for slot, run in runs.items()}
+        sure = {slot: slot.length + 1 for slot in runs} if only_first else ends
         if rings := self._slots.rings:
             for slot, end in ends.items():
                 rings.writing(slot.sequence, end)
-        self._runner.forward(step)
-        if states:
+        sequences = np.array([slot.sequence for slot in runs], np.int32)
+        return Step(
+            np.concatenate(list(runs.values()), dtype=np.int32),
+            sequences.repeat(list(map(len, runs.values()))),
+            np.concatenate([np.arange(slot.length, ends[slot]) for slot in runs], dtype=np.int32),
+            self._slots.pages.table,
+            states.plan(sure, self.running.values()) if (states := self._slots.states) else None,
+        )
+
+    def _forward(self, runs: Mapping[Slot, list[int]]) -> None:
+        self._runner.forward(self._plan(runs))
+        if states := self._slots.states:
             states.ran()
 
     def _sample(self, requests: list[Request], rows: Sequence[int], run_ahead: bool) -> None:
@@ -269,15 +313,31 @@ class Scheduler:
         if states:
             states.decoding()
         if rings := self._slots.rings:
-            for request in stream.requests:  # the runner may feed the token that it yields
-                rings.writing(self.running[request].sequence, len(request.tokens) + 1)
-        for request, token in zip(stream.requests, next(stream.steps), strict=True):
-            self._append(request, token)
-        if states:
-            states.decoded()
-        stream.left -= 1
-        if stream.left == 0:
+            for request in stream.requests:  # the runner may work a step or a cycle ahead
+                ahead = 1 + 2 * stream.drafts
+                rings.writing(self.running[request].sequence, len(request.tokens) + ahead)
+        tokens, took_all = next(stream.steps), True
+        if stream.drafts:
+            took_all = self._accept(stream.requests[0], tokens, stream.drafts)
+        else:
+            for request, token in zip(stream.requests, tokens, strict=True):
+                self._append(request, token)
+        if states and took_all:
+            states.decoded(stream.taken)
+        stream.taken += 1
+        if stream.taken == stream.count:
             self.stop()
+
+    def _accept(self, request: Request, tokens: list[int], drafts: int) -> bool:
+        """Appends a cycle's tokens. Returns whether the request lasted for them all."""
+        self.drafted, request.drafted = self.drafted + drafts, request.drafted + drafts
+        self._append(request, tokens[0])
+        for token in tokens[1:]:
+            if request.done:
+                return False
+            self.accepted, request.accepted = self.accepted + 1, request.accepted + 1
+            self._append(request, token)
+        return True
 
     def _append(self, request: Request, token: int) -> None:
         slot = self.running[request]
@@ -288,4 +348,5 @@ class Scheduler:
         if token in request.stop_ids:
             request.end = len(request.tokens) + 1
         request.tokens.append(token)
+        request.has_begun = True
         slot.length = len(request.tokens) - 1

@@ -13,11 +13,14 @@ _PRIOR_WEIGHT, _MAX_WEIGHT = 4, 32  # in observations
 _VERIFY_ROWS = (4, 8, 16)  # verifying fills a recorded step: the last token, then the draft
 _ASSUMED_VERIFY_COST = 2.0  # in plain steps, until the smallest size has been timed
 _ASSUMED_COST_GROWTH = 1.3  # an untimed size's cost, over that of the size before it
-_MARGIN = 1.15  # for the noise in timings
-_MIN_STEPS = 3  # plain steps to time first, as they are the unit of every other cost
+MARGIN = 1.15  # for the noise in timings
+MIN_STEPS = 3  # plain steps to time first, as they are the unit of every other cost
 # A timing may have been bad luck. Each plain step takes this much off the cost of each size of
 # draft, until that is timed again. So trying again costs under 1% of the time, all sizes together.
 _COST_DECAY = 0.003
+# Verifying runs other kernels than a plain step, whose rounding can tip a near-tie. So under a seed
+# no timing may decide what is drafted, and these are the costs of so many rows, in plain steps.
+FIXED_COSTS = {2: 1.4, 4: 1.8, 8: 2.5, 16: 3.5}
 
 
 class Lookup:
@@ -75,6 +78,14 @@ class Lookup:
         self._source, self._matched = source, matched
 
 
+def fixed_draft(lookup: Lookup, room: int, always: bool) -> list[int]:
+    """The best draft by `FIXED_COSTS`. Unless `always`, none if plain steps would give more."""
+    expected = lookup.expected(_VERIFY_ROWS[-1] - 1)
+    rates = {rows: expected[rows - 1] / FIXED_COSTS[rows] for rows in _VERIFY_ROWS if rows <= room}
+    rates[1] = 0.0 if always else MARGIN
+    return lookup.draft(max(rates, key=rates.__getitem__) - 1)
+
+
 class DraftPolicy:
     """Chooses a draft's length from what verifying costs on this device, in plain decode steps.
 
@@ -107,11 +118,11 @@ class DraftPolicy:
 
     def best_draft(self, lookup: Lookup, room: int, steady: bool) -> list[int]:
         """The draft with the most tokens for its time; none if plain steps would give more."""
-        if self._count < _MIN_STEPS:
+        if self._count < MIN_STEPS:
             return []
         expected = lookup.expected(_VERIFY_ROWS[-1] - 1)
         detour = median_low(self._leaving) + median_low(self._resuming) if steady else 0.0
-        best, best_rate, assumed = 0, _MARGIN, _ASSUMED_VERIFY_COST
+        best, best_rate, assumed = 0, MARGIN, _ASSUMED_VERIFY_COST
         for rows, timed in self._verifies.items():
             # One slow timing is not believed, as a step's first run is often slow.
             cost = min(timed if len(timed) > 1 else [assumed, *timed])

@@ -88,11 +88,14 @@ class States:
             for index in slots.target, slots.spare:
                 self._states[index].length = self._states[index].used = 0
 
-    def decoded(self) -> None:
-        """Notes which slot of each pair gave the latest token. The other may be a step ahead."""
+    def decoded(self, earlier: int) -> None:
+        """Notes which slot of each pair gave the latest token, after so many earlier steps.
+
+        The other may be a step ahead.
+        """
         for text, slots, end in self._step:
             if text.length >= end:
-                index = slots.spare if (text.length - end) % 2 else slots.target
+                index = slots.spare if earlier % 2 else slots.target
                 self._hold(index, text.tokens, text.length)
 
     def clear(self) -> None:

@@ -13,6 +13,7 @@ from vkq.graph.ops import (
     Binary,
     BinaryFunction,
     Combine,
+    Concat,
     DeltaHeads,
     Embed,
     EmbedPosition,
@@ -48,6 +49,17 @@ class Builder:
 
     def embed_position(self, table: np.ndarray) -> "Tensor":
         return self.add(EmbedPosition((), Value(table.shape[1]), table))
+
+    def input(self, width: int) -> "Tensor":
+        """A value that no op of this graph writes. Only a drafter has one."""
+        self._visible.add(value := Value(width))
+        self._lasting.add(value)
+        return Tensor(self, value)
+
+    def link(self, to: "Tensor") -> Block:
+        """The ops so far, as a block that writes the `input` of another graph."""
+        *ops, last = self._blocks[-1]
+        return Block((*ops, replace(last, out=to.value)))
 
     def layers(self, count: int) -> Iterator[int]:
         """Counts the layers. The ops of each turn of the loop make one block."""
@@ -115,6 +127,9 @@ class Tensor:
         if not 0 <= start <= self.width - width:
             raise ValueError(f"a width of {self.width} has no {width} columns from {start}")
         return self.builder.add(Slice((self.value,), Value(width), start))
+
+    def concat(self, other: "Tensor") -> "Tensor":
+        return self.builder.add(Concat((self.value, other.value), Value(self.width + other.width)))
 
     def norm(self, gain: np.ndarray, eps: float, bias: np.ndarray | None = None) -> "Tensor":
         self._require_heads(len(gain))

@@ -82,11 +82,17 @@ class Graph:
     layers: tuple[Block, ...]
     head: Block
     max_context: int
+    drafter: "Drafter | None" = None  # only for backends that say they take one
 
     @cached_property
     def body(self) -> Block:
         """The embedding and the layers, as one block."""
         return Block(tuple(op for block in (self.embedding, *self.layers) for op in block.ops))
+
+    @cached_property
+    def bodies(self) -> Block:
+        """The body, and then any drafter's: every op that keeps something of a token."""
+        return Block(self.body.ops + self.drafter.body_ops) if self.drafter else self.body
 
     @property
     def hidden(self) -> Value:
@@ -103,11 +109,11 @@ class Graph:
 
     @property
     def caches(self) -> list[KVCache]:
-        return list(dict.fromkeys(op.cache for op in self.body.find(Attention)))
+        return list(dict.fromkeys(op.cache for op in self.bodies.find(Attention)))
 
     @property
     def states(self) -> list[RecurrentState]:
-        return [op.state for op in self.body.find(Recurrent)]
+        return [op.state for op in self.bodies.find(Recurrent)]
 
     @cached_property
     def carried(self) -> list[list[Value]]:
@@ -121,16 +127,19 @@ class Graph:
 
     def block_projections(self) -> Iterator[tuple[Projection, int]]:
         """The layers' projections, each with the width of its input."""
-        return ((op.projection, op.input_width) for op in self.body.find(Linear))
+        return ((op.projection, op.input_width) for op in self.bodies.find(Linear))
 
     def vocabulary_projections(self) -> list[Projection]:
         """The embedding's and the head's projections: one entry if they are tied."""
         tables = [op.table for op in self.body.find(Embed)]
-        return list(dict.fromkeys([*tables, *(op.projection for op in self.head.find(Matmul))]))
+        tables += [op.projection for op in self.head.find(Matmul)]
+        tables += self.drafter.graph.vocabulary_projections() if self.drafter else []
+        return list(dict.fromkeys(tables))
 
     def map_blocks(self, change: Callable[[Block], Block]) -> "Graph":
         layers = tuple(map(change, self.layers))
-        return Graph(change(self.embedding), layers, change(self.head), self.max_context)
+        drafter = self.drafter and self.drafter.map_blocks(change)
+        return Graph(change(self.embedding), layers, change(self.head), self.max_context, drafter)
 
     def map_projections(self, change: Callable[[Projection], Projection]) -> "Graph":
         """A graph with each projection replaced. Tied ones are changed once and stay tied."""
@@ -143,3 +152,26 @@ class Graph:
             return replace(op, projection=changed[op.projection]) if isinstance(op, Linear) else op
 
         return self.map_blocks(lambda block: Block(tuple(map(visit, block.ops))))
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A small model that guesses a model's next tokens. Its caches share the model's pages.
+
+    An MTP head has an input: the hidden state of the position before. It has both links.
+    """
+
+    graph: Graph
+    from_model: Block | None = None  # makes that input from the model's `hidden`, a token late
+    from_draft: Block | None = None  # or from the drafter's own, of the draft before
+
+    @property
+    def links(self) -> list[Block]:
+        return [link for link in (self.from_model, self.from_draft) if link]
+
+    @property
+    def body_ops(self) -> tuple[Op, ...]:
+        return (self.from_model.ops if self.from_model else ()) + self.graph.body.ops
+
+    def map_blocks(self, change: Callable[[Block], Block]) -> "Drafter":
+        return Drafter(self.graph.map_blocks(change), *map(change, self.links))

@@ -142,6 +142,11 @@ class Slice(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Concat(Op):
+    """Copies the first input's columns, and then the second's."""
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     """RoPE's settings: pair i turns by position * frequencies[i], and grows by the magnitude."""
 

@@ -19,6 +19,7 @@ from vkq.graph.ops import (
     Attention,
     Binary,
     Combine,
+    Concat,
     Embed,
     EmbedPosition,
     ExpertMatmul,
@@ -120,6 +121,10 @@ MEANINGS = OpTable(
         Slice: Meaning(
             lambda op, c, x: x[:, op.start : op.start + op.out.width],
             lambda op, b, x: [gradients.through_slice(op, b.gradient)],
+        ),
+        Concat: Meaning(
+            lambda op, c, x, y: arrays.library(x).concatenate([x, y], 1),
+            lambda op, b, x, y: np.hsplit(b.gradient, [x.shape[1]]),
         ),
         Rope: Meaning(
             lambda op, c, x: functions.apply_rope(op, x, c.positions),

@@ -1,13 +1,14 @@
 """One file for each family of architectures: a checkpoint in, a graph out."""
 
 import os
+from dataclasses import replace
 
 from vkq import checkpoints
 from vkq.checkpoints import Checkpoint
 from vkq.checkpoints.config import Config
 from vkq.checkpoints.saved import is_saved
 from vkq.errors import ModelError
-from vkq.graph.graph import Graph
+from vkq.graph.graph import Drafter, Graph
 from vkq.models import (
     bitnet,
     gemma2,
@@ -33,7 +34,7 @@ from vkq.models.layers import Weights
 from vkq.models.rope import require_no_null_theta
 from vkq.models.rotation import with_rotations
 
-__all__ = ["build_graph", "open_checkpoint"]
+__all__ = ["build_graph", "build_mtp", "open_checkpoint"]
 
 _FAMILIES: tuple[Family, ...] = (
     llama.FAMILY,
@@ -56,6 +57,7 @@ _FAMILIES: tuple[Family, ...] = (
     gpt_oss.FAMILY,
 )
 _BUILDS = {name: build for family in _FAMILIES for name, build in family.builds.items()}
+_MTP_BUILDS = {name: build for family in _FAMILIES for name, build in family.mtp.items()}
 _LAYOUTS = {name: family.safetensors for family in _FAMILIES for name in family.builds}
 _ARCHITECTURES = [architecture for family in _FAMILIES for architecture in family.gguf]
 
@@ -78,6 +80,14 @@ def build_graph(checkpoint: Checkpoint) -> Graph:
     # Old checkpoints store RoPE's frequencies, which follow from the config.
     checkpoint.require_all_used(except_endings=(".rotary_emb.inv_freq",))
     return with_rotations(graph, checkpoint.config)
+
+
+def build_mtp(checkpoint: Checkpoint, graph: Graph) -> Drafter | None:
+    """The head for multi-token prediction of this checkpoint's graph, if it has one."""
+    build = _MTP_BUILDS.get(checkpoint.config.text("model_type"))
+    if not (mtp := build and build(checkpoint.config, Weights(checkpoint), graph)):
+        return None
+    return replace(mtp, graph=with_rotations(mtp.graph, checkpoint.config, is_mtp=True))
 
 
 def _require_runnable(config: Config) -> None:

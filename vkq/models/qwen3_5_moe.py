@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vkq.checkpoints.config import Config
 from vkq.graph.builder import Tensor
-from vkq.graph.graph import Graph
+from vkq.graph.graph import Drafter, Graph
 from vkq.models import experts, qwen3_5
 from vkq.models.family import Family
 from vkq.models.layers import Weights, gated_mlp
@@ -15,6 +15,10 @@ _SHARED_SIZE = "shared_expert_intermediate_size"
 
 def build(c: Config, w: Weights) -> Graph:
     return qwen3_5.build(c.with_defaults(moe_intermediate_size=512), w, _add_mixture)
+
+
+def build_mtp(c: Config, w: Weights, model: Graph) -> Drafter | None:
+    return qwen3_5.build_mtp(c.with_defaults(moe_intermediate_size=512), w, model, _add_mixture)
 
 
 def _add_mixture(x: Tensor, h: Tensor, w: Weights, c: Config) -> Tensor:
@@ -48,4 +52,8 @@ FAMILY = Family(
     {"qwen3_5_moe_text": build, "qwen3_5_moe": lambda c, w: build(text_config(c, tied=False), w)},
     (_GGUF,),
     qwen3_5.FAMILY.safetensors,
+    {
+        "qwen3_5_moe_text": build_mtp,
+        "qwen3_5_moe": lambda c, w, model: build_mtp(text_config(c, tied=False), w, model),
+    },
 )

@@ -8,13 +8,13 @@ from vkq.checkpoints.config import Config
 from vkq.errors import ModelError
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import HADAMARD_BLOCKS, Embed, GatedDelta, Hadamard, Matmul, Op, Value
-from vkq.models.qwen3_5 import MERGED
+from vkq.models.qwen3_5 import MERGED, is_of_mtp
 from vkq.weights.projection import Projection
 
 _DELTA_OUTPUT = ".linear_attn.out_proj.weight"
 
 
-def with_rotations(graph: Graph, config: Config) -> Graph:
+def with_rotations(graph: Graph, config: Config, is_mtp: bool = False) -> Graph:
     """The graph with the transforms that the config's `hadamard` section lists."""
     section = config.section("hadamard")
     if not section.values:
@@ -26,7 +26,8 @@ def with_rotations(graph: Graph, config: Config) -> Graph:
             f"from {HADAMARD_BLOCKS[0]} to {HADAMARD_BLOCKS[-1]}, not {size}"
         )
     matmuls = [op for block in (*graph.layers, graph.head) for op in block.find(Matmul)]
-    if left := listed.difference(*(_names(op.projection) for op in matmuls)):
+    left = listed.difference(*(_names(op.projection) for op in matmuls))
+    if not is_mtp and (left := {name for name in left if not is_of_mtp(name, config)}):
         raise ModelError(
             f"{section.source} lists {min(left)}, which the model does not multiply by"
         )

@@ -50,7 +50,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("vkq_requests_running", "Requests with a slot.", running)
         yield GaugeMetricFamily("vkq_requests_waiting", "Requests without a slot.", waiting)
         yield CounterMetricFamily(
-            "vkq_drafted_tokens", "Tokens drafted by prompt lookup.", scheduler.drafted
+            "vkq_drafted_tokens", "Tokens drafted for speculation.", scheduler.drafted
         )
         yield CounterMetricFamily(
             "vkq_accepted_tokens", "Drafted tokens that were accepted.", scheduler.accepted

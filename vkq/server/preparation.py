@@ -86,8 +86,8 @@ class Preparer:
                 engine.context if asked.max_tokens is None else max(asked.max_tokens, 1),
                 tokenizer.stop_ids,
                 asked.logprobs,
-                # Timings decide what is drafted, and that can tip a near-tie. A seed must repeat.
-                speculate="seed" not in given,
+                speculate=True,
+                repeatable="seed" in given,
                 guide=Guide.of(*checks.penalties(given), biases, constraint and constraint.copy()),
                 score_prompt=asked.echo and asked.logprobs is not None,
             )

@@ -32,6 +32,7 @@ from vkq.weights.transform import INT8
 
 class CudaBackend:
     name = "cuda"
+    takes_drafters = True
     ring_rows = MAX_ROWS
 
     def __init__(self, gpu: Gpu) -> None:

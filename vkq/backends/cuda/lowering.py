@@ -14,7 +14,7 @@ from vkq.backends.cuda.memory import Heap
 from vkq.backends.cuda.problem import DECODE_TOKENS, F32, format_constants
 from vkq.backends.cuda.recurrent import CudaState
 from vkq.backends.cuda.tasks import cuda_task
-from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
+from vkq.dispatch.lowering import CycleBuffers, Lowered, Lowering, SamplerBuffers, Stage
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.recurrent import StateBuffer
 from vkq.dispatch.rows import SAMPLE_CHUNK
@@ -33,12 +33,14 @@ from vkq.graph.fused import (
     GatePair,
     Merge,
     RopeAndStore,
+    Store,
 )
 from vkq.graph.graph import Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
     Combine,
+    Concat,
     Embed,
     EmbedPosition,
     ExpertMatmul,
@@ -71,6 +73,7 @@ class CudaLowering(Lowering[CudaFrame]):
         super().__init__(heap, shape)
         self._heap, self.choose = heap, choose
         self._weights: dict[Matrix, CudaWeights] = {}  # which a tied embedding shares
+        self._heads: dict[Matrix, CudaWeights] = {}  # which an MTP head shares
 
     def supports(self, op: Op) -> bool:
         if isinstance(op, FusedExperts) and isinstance(op.projections[0].matrix, DenseMatrix):
@@ -178,11 +181,30 @@ class CudaLowering(Lowering[CudaFrame]):
         )
         return [scan, draw]
 
+    def cycle_task(self, stage: Stage, rows: int, buffers: CycleBuffers) -> Task:
+        return cuda_task(
+            "draft_cycle",
+            {"STAGE": int(stage)},
+            (1, 1, 1),
+            32,
+            step=Out(buffers.step),
+            cycle=Out(buffers.cycle),
+            drawn=buffers.drawn,
+            results=Out(buffers.results),
+            plans=Out(self.runs),
+            history=self.history,
+            pages=self.pages,
+            rows=rows,
+            pages_per_sequence=self.shape.pages_per_sequence,
+        )
+
     def _matmul(self, op: FusedMatmul) -> Lowered[CudaFrame]:
         rope = self._rope(op.epilogue) if isinstance(op.epilogue, RopeAndStore) else None
-        loaded = CudaMatmul(op, self._heap, rope=rope, repacker=self.repacker)
+        matrix = op.projections[0].matrix
+        heads = self._heads if isinstance(op.epilogue, Store) else {}
+        loaded = CudaMatmul(op, self._heap, False, heads.get(matrix), rope, self.repacker)
         if len(op.projections) == 1:
-            self._weights[op.projections[0].matrix] = loaded.weights
+            self._weights[matrix] = heads[matrix] = loaded.weights
         return lambda frame: loaded.tasks(frame, self.choose)
 
     def _experts(self, op: FusedExperts) -> Lowered[CudaFrame]:
@@ -218,6 +240,7 @@ class CudaLowering(Lowering[CudaFrame]):
         table = self._weights.get(op.table.matrix) or CudaWeights(
             [op.table], self._heap.on_host() if op.on_host else self._heap, repacker=self.repacker
         )
+        self._weights[op.table.matrix] = table
         constants = format_constants(table.format) | {
             "OUTPUTS": op.out.width,
             "ROTATE": op.table.transform.rotate,
@@ -260,6 +283,7 @@ class CudaLowering(Lowering[CudaFrame]):
             Unary: lambda self, op: partial(plain.unary_tasks, op),
             Binary: lambda self, op: partial(plain.binary_tasks, op),
             Slice: lambda self, op: partial(plain.slice_tasks, op),
+            Concat: lambda self, op: partial(plain.concat_tasks, op),
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,

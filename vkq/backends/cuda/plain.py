@@ -6,7 +6,7 @@ from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge, factor_of
-from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
+from vkq.graph.ops import Binary, Concat, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
 from vkq.weights.packed import ceil_div, round_up
 
 _THREADS = 256
@@ -23,6 +23,10 @@ def binary_tasks(op: Binary, frame: CudaFrame) -> list[Task]:
 def slice_tasks(op: Slice, frame: CudaFrame) -> list[Task]:
     (source,) = op.inputs
     return _elementwise("slice", op.out, frame, frame[source], source, op.start)
+
+
+def concat_tasks(op: Concat, frame: CudaFrame) -> list[Task]:
+    return _elementwise("concat", op.out, frame, frame[op.inputs[0]], op.inputs[1])
 
 
 def position_tasks(op: EmbedPosition, table: Range, frame: CudaFrame) -> list[Task]:

@@ -16,6 +16,8 @@ _ALIGNMENT = 256
 _GEMM = "cublas"
 # Stands for cuBLAS's workspace. Every call writes it, so no two share a wave.
 _GEMM_WORKSPACE = Buffer(1).whole()
+# Kernels read a step's rows before they wait, so none may start while one of these still runs.
+_CHANGING_ROWS = ("sample", "draft_cycle")
 
 
 def cuda_task(
@@ -88,9 +90,10 @@ class Program:
                 int(task.constants["THREADS"]),
             )
             starts_early = early and len(before) <= 1
+            starts_early &= not any(tasks[index].kernel in _CHANGING_ROWS for index in before)
             return Launch(kernel, task.grid, threads, values, task.shared_bytes, starts_early)
 
-        tasks = (task for wave in self._waves for task in wave)
+        tasks = [task for wave in self._waves for task in wave]
         return [work(task, before) for task, before in zip(tasks, self.edges, strict=True)]
 
 

@@ -25,6 +25,7 @@ from vkq.weights.transform import InputTransform
 
 class KomputeBackend:
     name = "kompute"
+    takes_drafters = True
     ring_rows = MAX_ROWS
 
     def __init__(self, index: int, capabilities: Capabilities) -> None:

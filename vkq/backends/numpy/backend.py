@@ -17,6 +17,7 @@ from vkq.weights.projection import Projection, converted
 class NumpyBackend:
     name = "numpy"
     device = "CPU"
+    takes_drafters = True
     ring_rows = 1024  # as on a GPU, so that a prompt can resume as far back
 
     def free_bytes(self) -> int:

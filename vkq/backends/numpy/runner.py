@@ -7,18 +7,20 @@ from math import inf
 
 import numpy as np
 
-from vkq.backends.base import PAGE, CacheShape, Sampling, Step
+from vkq.backends.base import PAGE, CacheShape, Sampling, StateSlots, Step
 from vkq.backends.host_memory import free_on_host
 from vkq.backends.numpy.sampler import sample
+from vkq.dispatch.speculation import Cycles, Speculation
 from vkq.errors import DeviceMemoryError
 from vkq.graph import functions, reference
-from vkq.graph.graph import Graph
+from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Attention, Embed, Recurrent, StoreKV
 from vkq.graph.state import KVCache, RecurrentState
 from vkq.weights.float_cache import FloatCache, unmapped
 
 Caches = Mapping[KVCache, Mapping[str, np.ndarray]]  # "k" and "v", each [slots, width]
 States = Mapping[RecurrentState, np.ndarray]  # [slots, size]
+Recurrence = tuple[Recurrent, reference.Rule, tuple[np.ndarray, ...]]  # with its inputs
 
 
 class _PagedContext(reference.Context):
@@ -30,6 +32,7 @@ class _PagedContext(reference.Context):
         super().__init__(step.tokens, step.positions, weights)
         self._step, self._caches, self._states, self._shape = step, caches, states, shape
         self.slots = _slots(step, step.sequences, step.positions)
+        self.kept: list[Recurrence] | None = None  # if a list, it gets all that `recur` is given
 
     def store(self, op: StoreKV, x: np.ndarray) -> np.ndarray:
         stored = self._caches[op.cache][op.part]
@@ -55,6 +58,8 @@ class _PagedContext(reference.Context):
 
     def recur(self, op: Recurrent, rule: reference.Rule, *inputs: np.ndarray) -> np.ndarray:
         step, stored = self._step, self._states[op.state]
+        if self.kept is not None:
+            self.kept.append((op, rule, inputs))
         out = np.empty((len(step.tokens), op.out.width), np.float32)
         for sequence, rows in step.runs().items():
             slots, start = step.state_slots(sequence), step.positions[rows[0]]
@@ -83,6 +88,7 @@ class NumpyRunner:
 
     def __init__(self, graph: Graph, shape: CacheShape, weights: FloatCache) -> None:
         self._graph, self._shape, self._weights = graph, shape, weights
+        self.has_drafter = graph.drafter is not None
         # A slot is one position of one page. Keys and values are rounded to float16, as on a
         # device, but held as float32: converting them at every step would cost more than attention.
         slots = shape.pages * PAGE
@@ -112,7 +118,7 @@ class NumpyRunner:
         every = [*(p for p, _ in graph.block_projections()), *graph.vocabulary_projections()]
         # A matrix with a float copy is never read again, unless rows are looked up in it.
         spared = {p.matrix for p in every if floats.cached(p.matrix) is not None}
-        spared -= {op.table.matrix for op in graph.body.find(Embed)}
+        spared -= {op.table.matrix for op in graph.bodies.find(Embed)}
         if sum(p.matrix.nbytes for p in every if p.matrix not in spared) > (free_on_host() or inf):
             logging.getLogger("vkq").warning(
                 "the weights do not fit in memory, so they are read from their files at every "
@@ -128,11 +134,7 @@ class NumpyRunner:
         )
 
     def forward(self, step: Step) -> None:
-        self._step = step
-        context = _PagedContext(step, self._caches, self._states, self._shape, self._weights)
-        self._tokens[context.slots] = step.tokens
-        with np.errstate(all="ignore"):  # overflow reaches the logits, and is reported there
-            self._hidden = reference.run(self._graph.body, context)
+        self._forward(step, self._context(step))
 
     def logits(self, rows: Sequence[int]) -> np.ndarray:
         rows, step = list(rows), self._step
@@ -156,6 +158,26 @@ class NumpyRunner:
                 self.forward(step.following(rows, fed))
                 rows = list(range(len(rows)))
 
+    def speculate(self, speculation: Speculation) -> Cycles:
+        step, sampling = speculation.step, speculation.sampling
+        while True:
+            if speculation.drafts:
+                step = self._with_drafts(step, speculation.drafts, sampling)
+            context = self._context(step)
+            context.kept = []
+            self._forward(step, context)
+            (drawn,) = self.generate(range(speculation.rows), [sampling] * speculation.rows, 1)
+            tokens = speculation.accepted(step, drawn)
+            if len(tokens) < len(drawn):
+                replay = self._context(_run_of(step, step.tokens[: len(tokens)].tolist()))
+                with np.errstate(all="ignore"):
+                    for op, rule, inputs in context.kept:
+                        replay.recur(op, rule, *(x[: len(tokens)] for x in inputs))
+            yield tokens
+            if not speculation.drafts:
+                return
+            step = step.following([len(tokens) - 1], np.array(tokens[-1:], np.int32).clip(0))
+
     def copy_rings(self, source: int, target: int) -> None:
         for cache in filter(self._shape.ring_pages, self._caches):
             for stored in self._caches[cache].values():
@@ -166,6 +188,48 @@ class NumpyRunner:
         self._caches.clear()
         self._states.clear()
         self._weights.clear()
+
+    def _context(self, step: Step) -> _PagedContext:
+        context = _PagedContext(step, self._caches, self._states, self._shape, self._weights)
+        self._tokens[context.slots] = step.tokens
+        return context
+
+    @np.errstate(all="ignore")  # overflow reaches the logits, and is reported there
+    def _forward(self, step: Step, context: _PagedContext) -> None:
+        self._step, self._hidden = step, reference.run(self._graph.body, context)
+        if drafter := self._graph.drafter:
+            # It takes in every token that the model does, as far as its last cache or state.
+            ops, link = drafter.graph.body.ops, drafter.from_model
+            last = max(at for at, op in enumerate(ops) if isinstance(op, StoreKV | Recurrent))
+            previous = reference.run(link, context, self._hidden) if link else None
+            reference.run(Block(ops[: last + 1]), context, previous)
+
+    @np.errstate(all="ignore")
+    def _with_drafts(self, first: Step, count: int, sampling: Sampling) -> Step:
+        """A step of one row, with the drafter's tokens after it."""
+        drafter, step, tokens = self._graph.drafter, first, first.tokens.tolist()
+        assert drafter is not None
+        # The first link gives the hidden state that it holds, whatever it takes in.
+        link, hidden = drafter.from_model, np.zeros((1, self._graph.hidden.width), np.float32)
+        target = first.state_slots(int(first.sequences[0])).target
+        in_place = {int(first.sequences[0]): StateSlots(target, target, target)}
+        for _ in range(count):
+            context = self._context(step)
+            previous = reference.run(link, context, hidden) if link else None
+            link, hidden = drafter.from_draft, reference.run(drafter.graph.body, context, previous)
+            (logits,) = reference.run(drafter.graph.head, context, hidden)
+            tokens.append(max(sample(logits, self._tokens[_slots_until(step, 0)], sampling), 0))
+            step = replace(step.following([0], np.array(tokens[-1:], np.int32)), states=in_place)
+        return _run_of(first, tokens)
+
+
+def _run_of(step: Step, tokens: list[int]) -> Step:
+    """A step of these tokens, which starts where this one does."""
+    offsets = np.arange(len(tokens), dtype=np.int32)
+    sequences, positions = step.sequences[:1].repeat(len(tokens)), step.positions[0] + offsets
+    return replace(
+        step, tokens=np.array(tokens, np.int32), sequences=sequences, positions=positions
+    )
 
 
 def as_cached(heads: np.ndarray, bits: int) -> np.ndarray:

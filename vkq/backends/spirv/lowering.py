@@ -17,7 +17,7 @@ from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
 from vkq.backends.spirv.prefetch import with_prefetch
 from vkq.backends.spirv.recurrent import SpirvState
 from vkq.backends.spirv.tasks import spirv_task
-from vkq.dispatch.lowering import Lowered, Lowering, SamplerBuffers
+from vkq.dispatch.lowering import CycleBuffers, Lowered, Lowering, SamplerBuffers, Stage
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.recurrent import StateBuffer
 from vkq.dispatch.rows import ROW_BYTES, SAMPLE_CHUNK
@@ -46,12 +46,14 @@ from vkq.graph.fused import (
     GatedConv,
     Merge,
     RopeAndStore,
+    Store,
 )
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import (
     Attention,
     Binary,
     Combine,
+    Concat,
     Embed,
     EmbedPosition,
     ExpertMatmul,
@@ -102,6 +104,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
         self.caps, self.choose, self._binds_parts = caps, choose, binds_parts
         self.matmuls: list[SpirvMatmul] = []
         self._weights: dict[Matrix, Weights] = {}  # which a tied embedding shares
+        self._heads: dict[Matrix, Weights] = {}  # which an MTP head shares
         self._paired_queries: set[Value] = set()  # in the order that attention reads
         self._first_readers: dict[KVCache, Attention] = {}
 
@@ -119,6 +122,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
         self._is_recurrent = bool(graph.states)
         self._merges = graph.body.find(Merge) if self._binds_parts else []
         self._rows_beside = _rows_beside(graph.body)
+        self._rows_beside |= _rows_beside(graph.drafter.graph.body) if graph.drafter else {}
         self._hidden_bytes = 4 * SpirvFrame.stride(graph.hidden)
         self._limits = self._row_limits(graph)
         return self._limits
@@ -222,6 +226,17 @@ class SpirvLowering(Lowering[SpirvFrame]):
             for name, size, own, grid in stages
         ]
 
+    def cycle_task(self, stage: Stage, rows: int, buffers: CycleBuffers) -> Task:
+        bound = buffers._asdict() | {
+            "plans": self.runs,
+            "history": self.history,
+            "pages": self.pages,
+        }
+        push = {"rows": rows, "pages_per_sequence": self.shape.pages_per_sequence}
+        return spirv_task(
+            "draft_cycle", {"THREADS": 64, "STAGE": int(stage)}, bound, (1, 1, 1), push
+        )
+
     def rope_table(self, rotary: Rotary) -> Range:
         if self.shape.context >= (most := self.caps.binding_bytes // (8 * len(rotary.frequencies))):
             raise DeviceError(
@@ -232,11 +247,15 @@ class SpirvLowering(Lowering[SpirvFrame]):
 
     def _matmul(self, op: FusedMatmul) -> Lowered[SpirvFrame]:
         rope = self._rope(op.epilogue, op.out) if isinstance(op.epilogue, RopeAndStore) else None
-        loaded = SpirvMatmul(op, self.memory, self.caps, rope=rope, repacker=self.repacker)
+        matrix = op.projections[0].matrix
+        heads = self._heads if isinstance(op.epilogue, Store) else {}
+        loaded = SpirvMatmul(
+            op, self.memory, self.caps, None, rope, self.repacker, heads.get(matrix)
+        )
         loaded.rows_beside = self._rows_beside.get(op, 0)
         self.matmuls.append(loaded)
         if len(op.projections) == 1:
-            self._weights[op.projections[0].matrix] = loaded.weights
+            self._weights[matrix] = heads[matrix] = loaded.weights
         return lambda frame: loaded.tasks(frame, self.choose)
 
     def _experts(self, op: FusedExperts) -> Lowered[SpirvFrame]:
@@ -288,6 +307,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             self.caps,
             repacker=self.repacker,
         )
+        self._weights[op.table.matrix] = table
         constants = table.format.constants()
         constants |= {"THREADS": 64, "OUTPUTS": op.out.width, "ROTATE": op.table.transform.rotate}
         tables = {"history": self.history}
@@ -328,6 +348,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             Unary: lambda self, op: partial(plain.unary_tasks, op),
             Binary: lambda self, op: partial(plain.binary_tasks, op),
             Slice: lambda self, op: partial(plain.slice_tasks, op),
+            Concat: lambda self, op: partial(plain.binary_tasks, op),
             Rope: lambda self, op: partial(plain.rope_tasks, op, self.rope_table(op.rotary)),
             StoreKV: lambda self, op: self._rope_and_store(FusedRope.of(op)),
             Attention: _attention,
@@ -366,8 +387,8 @@ class SpirvLowering(Lowering[SpirvFrame]):
         return self._binds_parts and aligned and not on_matrix_units
 
     def _row_limits(self, graph: Graph) -> RowLimits:
-        widths = [op.out.width for op in graph.body.ops]
-        widths += [op.rows for op in graph.body.find(FusedMatmul)]
+        widths = [op.out.width for op in graph.bodies.ops]
+        widths += [op.rows for op in graph.bodies.find(FusedMatmul)]
         microbatch = self._rows_that_fit(4 * (round_up(max(widths), 128) + 128), ROW_BUCKETS[-1])
         # Two full microbatches make a wavefront, if the head's input has room for both.
         roomy = self._binds_parts and MAX_ROWS * self._hidden_bytes <= self.caps.binding_bytes

@@ -79,6 +79,7 @@ class SpirvMatmul:
         grid: Mode | None = None,
         rope: SpirvRope | None = None,
         repacker: Repacker | None = None,
+        weights: Weights | None = None,
     ) -> None:
         self.op, self._rope = op, rope
         self.rows_beside = 0  # of the matmuls that share its waves
@@ -94,7 +95,7 @@ class SpirvMatmul:
         self._grid = grid
         self._gate_pairs = isinstance(op.epilogue, GatePair)
         self._gap = rope.epilogue.cache.head_size // 2 if rope else BLOCK_ROWS
-        self.weights = self._upload(memory, caps, repacker)
+        self.weights = weights or self._upload(memory, caps, repacker)
         self._table = upload_transform(op, self.weights.format, memory)
 
     def problem(self, tokens: int) -> MatmulProblem:

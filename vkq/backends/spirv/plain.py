@@ -5,7 +5,7 @@ from vkq.backends.spirv.tasks import Constants, spirv_task
 from vkq.dispatch.constants import function_constants, hadamard_constants
 from vkq.dispatch.tasks import Range, Task
 from vkq.graph.fused import Merge, factor_of
-from vkq.graph.ops import Binary, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
+from vkq.graph.ops import Binary, Concat, EmbedPosition, Hadamard, Norm, Rope, Slice, Unary, Value
 from vkq.weights.packed import ceil_div
 
 _THREADS = 64
@@ -16,11 +16,12 @@ def unary_tasks(op: Unary, frame: SpirvFrame) -> list[Task]:
     return _elementwise(op.function, op.out, frame, bindings, {"constant": float(op.constant)})
 
 
-def binary_tasks(op: Binary, frame: SpirvFrame) -> list[Task]:
+def binary_tasks(op: Binary | Concat, frame: SpirvFrame) -> list[Task]:
     source, operand = op.inputs
     bindings = {"source": frame[source], "operand": frame[operand]}
     push: Constants = {"operand_stride": frame.stride(operand), "operand_width": operand.width}
-    return _elementwise(op.function, op.out, frame, bindings, push)
+    function = op.function if isinstance(op, Binary) else "concat"
+    return _elementwise(function, op.out, frame, bindings, push)
 
 
 def slice_tasks(op: Slice, frame: SpirvFrame) -> list[Task]:

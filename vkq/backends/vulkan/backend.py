@@ -35,6 +35,7 @@ class VulkanBackend:
     """An open Vulkan device. `capabilities` may hold it to less than it can do."""
 
     name = "vulkan"
+    takes_drafters = True
     ring_rows = MAX_ROWS
 
     def __init__(self, physical: PhysicalDevice, capabilities: Capabilities | None = None) -> None:

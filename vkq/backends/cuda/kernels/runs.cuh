@@ -21,6 +21,7 @@ INLINE Run run_from(const Step* step, const Plan* plans, int row) {
     Run run = {own.position, 1, plan.source, plan.target, plan.snapshot, plan.snapshot_at - own.position};
     if (own.position < plan.end) {
         run.rows = min(step->count - row, plan.end - own.position);
+        if (own.position != plan.start) run.source = plan.target;  // a draft goes on from the one before
     } else {  // The sampler has moved the row on. Such steps write two slots in turn.
         bool odd = (own.position - plan.end) % 2;
         run.source = odd ? plan.spare : plan.target, run.target = odd ? plan.target : plan.spare;
