@@ -108,11 +108,13 @@ def http_speeds(
 ) -> dict[str, float]:
     """One stream, in turn from the engine as bare ids and from the server as text."""
     endless = Tokenizer(tokenizer.copy_of_core(), tokenizer.bos_id, frozenset(), None)
-    body = {"prompt": [1], "max_tokens": tokens, **asdict(SAMPLING)}  # its seed rules out drafts
+    body = {"prompt": [1], "max_tokens": tokens, **asdict(SAMPLING)}
 
     def direct() -> float:
+        """The seed gives both ways the same drafts."""
         begin = time.perf_counter()
-        return len(list(engine.generate([1], SAMPLING, tokens))) / (time.perf_counter() - begin)
+        request = engine.request([1], SAMPLING, tokens, speculate=True, repeatable=True)
+        return len(list(engine.stream(request))) / (time.perf_counter() - begin)
 
     pairs = []
     with client_process() as client:

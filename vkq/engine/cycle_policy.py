@@ -13,6 +13,7 @@ _PRIOR_ODDS, _PRIOR_WEIGHT, _MAX_WEIGHT = 0.75, 4, 48  # weights are in observat
 _LEAST_ROW_COST = 0.1  # in plain steps. An untimed cycle is taken to be so cheap, and gets tried.
 # Bad odds and slow timings fade by this much with each step, so that drafts are tried again.
 _DECAY = 0.001
+_RECOVERED = 0.7  # a cycle that takes this share of its former time ends a slow spell for all sizes
 _BAND = 2048  # positions. Timings hold within this, and then within each doubling of the context.
 
 
@@ -57,6 +58,9 @@ class CyclePolicy:
 
     def took(self, position: int, drafts: int, seconds: float) -> None:
         timings = self._at(position)
+        if drafts and seconds < _RECOVERED * min(timings.seconds[drafts], default=0):
+            for size in _DRAFTS:
+                timings.seconds[size].clear()
         timings.seconds[drafts].append(seconds)
         timings.count += 1
         timings.timed_at[drafts] = timings.count
@@ -70,7 +74,8 @@ class CyclePolicy:
         rates = {n: odds.expected(n) / cost for n, cost in costs.items() if n < max_rows}
         if not (rates and self.always):
             rates[0] = 1.0
-        if odds.drafts in rates:  # a change wastes the work that the device has done ahead
+        # A change wastes the work that the device has done ahead, but that excuses no loss.
+        if rates.get(odds.drafts, 0) >= rates.get(0, 1e-9):
             rates[odds.drafts] *= MARGIN
         odds.drafts = max(rates, key=rates.__getitem__)
         return odds.drafts
