@@ -5,6 +5,8 @@ after `vkq quantize --bits 4.5`.
 """
 
 import json
+import mmap
+import os
 import shutil
 
 import numpy as np
@@ -14,6 +16,7 @@ import safetensors.numpy
 import vkq
 from environment import DATA
 from vkq.checkpoints import packed_tensors, saved
+from vkq.checkpoints.safetensors.tensor_file import map_tensors
 from vkq.errors import ModelError
 from vkq.models import build_graph, open_checkpoint
 
@@ -105,3 +108,17 @@ def test_parts_that_disagree_are_refused_despite_their_checksum(
 
 def test_the_safetensors_package_reads_it():
     assert safetensors.numpy.load_file(FIXTURE / "model.safetensors")[f"{UP}.words"].dtype == "u4"
+
+
+def test_tensors_are_found_where_mapping_a_file_rewinds_it(monkeypatch):
+    """As it does on Windows."""
+    real = mmap.mmap
+
+    def rewinding(descriptor, *arguments, **settings):
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        return real(descriptor, *arguments, **settings)
+
+    monkeypatch.setattr(mmap, "mmap", rewinding)
+    tensors, _ = map_tensors(FIXTURE / "model.safetensors")
+    for name, array in safetensors.numpy.load_file(FIXTURE / "model.safetensors").items():
+        np.testing.assert_array_equal(tensors[name].array(), array)

@@ -28,7 +28,8 @@ class _Commands(click.Group):
 
     def main(self, *arguments: Any, **settings: Any) -> Any:
         with guarded_output():
-            return super().main(*arguments, **settings)
+            # On Windows, Click would expand wildcards and %VARIABLES%, even in a quoted prompt.
+            return super().main(*arguments, windows_expand_args=False, **settings)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -5,6 +5,7 @@ window, rewrite the screen or set the clipboard.
 """
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -51,6 +52,9 @@ def guarded_output() -> Iterator[None]:
     """Covers all that a command writes to standard output, which is not buffered meanwhile."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
         sys.stdout.reconfigure(errors="replace")
+        # There a file or a pipe would get a code page, which lacks most of the world's letters.
+        if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     with redirect_stdout(_GuardedOutput(sys.stdout or io.StringIO())):  # type: ignore[type-var]
         yield
 

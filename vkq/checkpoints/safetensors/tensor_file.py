@@ -43,8 +43,9 @@ def map_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         except safetensors.SafetensorError as error:
             raise damaged(path, error) from None
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()  # first, since mapping a file rewinds it on Windows
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        data = np.frombuffer(mapped, np.uint8)[file.tell() :]
+        data = np.frombuffer(mapped, np.uint8)[start:]
     metadata = header.pop("__metadata__", None) or {}
     tensors = {
         name: Tensor(entry["dtype"], tuple(entry["shape"]), data[slice(*entry["data_offsets"])])
