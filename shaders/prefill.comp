@@ -27,27 +27,32 @@ uvec4 activation(uint token, uint block, uint index) { return tile[in_tile(token
 uint activation_word(uint token, uint block, uint index) { return tile[in_tile(token) * VECTORS + index / 4][index % 4]; }
 uvec2 act_scale(uint token, uint block, uint group) { return tile_act_scales[in_tile(token) * GROUPS + group]; }
 
+void stage_tokens(uint first, uint count, uint block) {
+    barrier();
+    for (uint i = THREAD; i < TILE_TOKENS * VECTORS; i += THREADS) {
+        uint token = min(first + i / VECTORS, count - 1);
+        tile[i] = prepared.data[(token * BLOCKS + block) * VECTORS + i % VECTORS];
+    }
+#ifndef FLOATS
+    for (uint i = THREAD; i < TILE_TOKENS * GROUPS; i += THREADS) {
+        uint token = min(first + i / GROUPS, count - 1);
+        tile_act_scales[i] = act_scales.data[(token * BLOCKS + block) * GROUPS + i % GROUPS];
+    }
+#endif
+    barrier();
+}
+
 void main() {
     uint first = gl_WorkGroupID.y * TILE_TOKENS, count = step.count;
     if (first >= count || !choose_expert(first)) return;
     uint pair = gl_WorkGroupID.x * PAIRS + THREAD % ACROSS;
 
     UNROLLED(token, TOKENS) UNROLLED(side, SIDES) sums[token][side] = 0;
-    for (uint block = 0; block < BLOCKS; ++block) {
+    for (uint round = 0; round < BLOCKS * PARTS + (BY_WORD ? push.zero : 0); ++round) {
+        uint block = round / PARTS;
         Strip strips[SIDES];
-        UNROLLED(side, SIDES) strips[side] = load_strip(row_to_load(pair + side / 2 * ACROSS, side % 2), block);
-        barrier();
-        for (uint i = THREAD; i < TILE_TOKENS * VECTORS; i += THREADS) {
-            uint token = min(first + i / VECTORS, count - 1);
-            tile[i] = prepared.data[(token * BLOCKS + block) * VECTORS + i % VECTORS];
-        }
-#ifndef FLOATS
-        for (uint i = THREAD; i < TILE_TOKENS * GROUPS; i += THREADS) {
-            uint token = min(first + i / GROUPS, count - 1);
-            tile_act_scales[i] = act_scales.data[(token * BLOCKS + block) * GROUPS + i % GROUPS];
-        }
-#endif
-        barrier();
+        UNROLLED(side, SIDES) strips[side] = load_part(row_to_load(pair + side / 2 * ACROSS, side % 2), block, round % PARTS);
+        if (round % PARTS == 0) stage_tokens(first, count, block);
         if (first + in_tile(0) < count) {
             if (SQ) multiply_highs(strips, block);
             multiply(strips, block);

@@ -13,12 +13,16 @@
 layout(constant_id = 2) const uint TOKENS = 1;
 layout(constant_id = 3) const uint PAIRS = 16;
 layout(constant_id = 4) const uint AHEAD = 1;  // blocks that a thread has in flight
+// If not, a thread loads a block only once it is done with the last, and others hide the wait. AHEAD is 1.
+layout(constant_id = 5) const bool LOADS_EARLY = true;
+layout(constant_id = 58) const bool FEW_REGISTERS = false;
 
 #define SIDES 2
 #include "matmul.glsl"
 
 const uint SLICES = THREADS / PAIRS;
-const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES);
+const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES) * PARTS;
+const uint LEAD = LOADS_EARLY ? AHEAD : 0;  // rounds from a load to its use
 
 // For experts, TOKENS is 1, and each row of the table has its own workgroups.
 #define FIRST_TOKEN (EXPERT_ROWS > 0 ? gl_WorkGroupID.y : 0)
@@ -47,10 +51,12 @@ void take_input() {
 float input_factor(uint token) { return 1.0; }
 #endif
 
-void load_pair(uint pair, uint block, out Strip strips[2]) {
+uint block_in(uint round) { return round / PARTS * SLICES + THREAD / PAIRS; }
+
+void load_pair(uint pair, uint round, out Strip strips[2]) {
     // Clamping is cheaper than a branch, which would also keep loads from being issued together.
-    if (BLOCKS % SLICES != 0) block = min(block, BLOCKS - 1);
-    UNROLLED(side, 2) strips[side] = load_strip(row_to_load(pair, side), block);
+    uint block = BLOCKS % SLICES != 0 ? min(block_in(round), BLOCKS - 1) : block_in(round);
+    UNROLLED(side, 2) strips[side] = load_part(row_to_load(pair, side), block, round % PARTS);
 }
 
 Strip held[AHEAD][2];
@@ -59,15 +65,16 @@ Strip held[AHEAD][2];
 // while `take_input` quantizes it.
 void request_operands(uint pair) {
     request_input(0, 0);
-    UNROLLED(i, AHEAD) if (i < ROUNDS) load_pair(pair, i * SLICES + THREAD / PAIRS, held[i]);
+    UNROLLED(i, LEAD) if (i < ROUNDS) load_pair(pair, i, held[i]);
     stage_grid();
 }
 
 void multiply_held(uint pair, uint round) {
     UNROLLED(i, AHEAD) {
-        uint block = (round + i) * SLICES + THREAD / PAIRS;
+        uint block = block_in(round + i);
         Strip strips[2] = held[i];
-        if (round + i + AHEAD < ROUNDS) load_pair(pair, block + AHEAD * SLICES, held[i]);
+        if (round + i + LEAD < ROUNDS || !LOADS_EARLY) load_pair(pair, round + i + LEAD, held[i]);
+        if (!LOADS_EARLY) strips = held[i];
         if (BLOCKS % (SLICES * AHEAD) == 0 || block < BLOCKS) {
             if (SQ) multiply_highs(strips, block);
             multiply(strips, block);
@@ -78,8 +85,9 @@ void multiply_held(uint pair, uint round) {
 void multiply_pair(uint pair) {
     UNROLLED(token, TOKENS) UNROLLED(side, 2) sums[token][side] = 0;
     // For several tokens, or SQ-format, unrolled code outgrows the instruction cache and takes twice
-    // as long. NVIDIA's compiler ignores [[dont_unroll]], so the count is hidden from it.
-    uint rounds = ROUNDS + ((TOKENS > 1 || SQ) && ROUNDS > AHEAD ? push.rows >> 31 : 0);
+    // as long. NVIDIA's compiler ignores [[dont_unroll]], so the count is hidden from it. With few
+    // registers, a compiler would fill them with the loads of unrolled rounds.
+    uint rounds = ROUNDS + ((TOKENS > 1 || SQ || FEW_REGISTERS) && ROUNDS > AHEAD ? push.rows >> 31 : 0);
 #ifndef SUBGROUPS
     [[dont_unroll]]
 #endif

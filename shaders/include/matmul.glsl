@@ -2,6 +2,14 @@
 // The including kernel defines activation(), activation_word() and act_scale(), by token, block and index.
 #include "sq.glsl"
 
+// A strip holds one word of each plane in place of a whole block, which leaves registers for many
+// tokens. multiply() then gets a block's words in their order. Not for popcount, nor for SQ-format.
+layout(constant_id = 55) const bool BY_WORD = false;
+const uint PARTS = BY_WORD ? WORDS : 1, PART_WORDS = WORDS / PARTS;  // of a block
+
+Strip load_part(uint row, uint block, uint part) { return load_words(row, block, locate(row, block), !BY_WORD, part); }
+#define FIRST_WORD (BY_WORD ? strips[0].first_word : 0)
+
 #if defined(POPCOUNT)
 #define VECTORS POPCOUNT_VECTORS  // uvec4s of activations for one token and block
 #elif defined(FLOATS)

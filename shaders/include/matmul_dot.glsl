@@ -1,5 +1,11 @@
 // The packed-dot tier: four unsigned weight codes times four int8 activations in one instruction.
 
+// Some GPUs have it only for two signed operands, and would take a dozen instructions for ours.
+layout(constant_id = 56) const bool SIGNED_DOT = false;
+
+// A group's sums so far, by how far its codes were shifted. A group may be longer than a strip.
+int dots[TOKENS][SIDES][8];
+
 #define MULTIPLY_FIELDS multiply_uniform
 #define CODES codes_of
 #define LINE_OF line_of

@@ -13,14 +13,14 @@ vec4 decode_quad(Strip strip, uint codes[8], uint word, uint j) {
 }
 
 void multiply(Strip strips[SIDES], uint block) {
-    UNROLLED(word, WORDS) {
+    UNROLLED(word, PART_WORDS) {
         uint codes[SIDES][8];
         UNROLLED(side, SIDES) codes[side] = codes_of(strips[side], word);
         UNROLLED(j, 8) {
             vec4 w[SIDES];
             UNROLLED(side, SIDES) w[side] = decode_quad(strips[side], codes[side], word, j);
             UNROLLED(token, TOKENS) {
-                vec4 a = uintBitsToFloat(activation(token, block, word * 8 + j));
+                vec4 a = uintBitsToFloat(activation(token, block, (FIRST_WORD + word) * 8 + j));
                 UNROLLED(side, SIDES)
                     sums[token][side] = floatBitsToInt(intBitsToFloat(sums[token][side]) + dot(a, w[side]));
             }

@@ -18,9 +18,24 @@ uint activation_word(uint token, uint block, uint index) {
 uvec2 act_scale(uint token, uint block, uint group) {
     return input_act_scales[(token * BLOCKS + block) * GROUPS + group];
 }
+#ifdef POPCOUNT
+// Eight lanes hold a word's columns. They transpose their bits, so that each ends with one plane.
+void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live) {
+    uint first = (token * BLOCKS + block) * VECTORS;
+    uint bits = pack_bytes((values + act_zero(block)) >> act_step(block) - 1);
+    UNROLLED(level, 3) {
+        uint span = 1u << level, low = uvec3(0x55555555u, 0x33333333u, 0x0f0f0f0fu)[level];
+        uint other = subgroupShuffleXor(bits, span);
+        bits = (quad & span) == 0 ? SELECT_BITS(low, bits, other << span) : SELECT_BITS(low, other >> span, bits);
+    }
+    if (live && quad % 8 < PLANE_VECTORS) input_bytes[first + quad % 8][quad / 8] = bits;
+    if (live && SQ) input_bytes[first + PLANE_VECTORS + quad / 4][quad % 4] = pack_bytes(values);
+}
+#else
 void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live) {
     if (live) input_bytes[(token * BLOCKS + block) * VECTORS + quad / 4][quad % 4] = pack_bytes(values);
 }
+#endif
 void store_act_scale(uint token, uint block, uint group, uvec2 act_scale) {
     input_act_scales[(token * BLOCKS + block) * GROUPS + group] = act_scale;
 }

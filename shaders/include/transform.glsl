@@ -14,6 +14,8 @@ layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all b
 // If not 0, the input is merged as it is read, from three parts this many vec4s apart: see merge.comp.
 layout(constant_id = 49) const uint UNMERGED = 0;
 
+layout(constant_id = 57) const bool ANY_ROUNDING = false;  // adds may round towards zero
+
 // If not 0, a workgroup has one row of a table of experts, and so many choices share an input.
 layout(constant_id = 77) const uint CHOICES_PER_INPUT = 0;
 uint chosen_input;
@@ -133,6 +135,7 @@ float block_scale(vec4 x[4], uint block) {
 ivec4 round_quad(vec4 x, float scale, uint quad) {
     vec4 steps = x * (1.0 / max(scale, 1.0e-37));
     if (act_step(quad / (WIDTH / 4)) == 2) steps = clamp(2.0 * floor(0.5 * steps) + 1.0, -float(ACT_TOP), ACT_TOP);
+    if (ANY_ROUNDING) steps = roundEven(steps);
     // Adding 1.5 * 2^23 rounds to even and leaves the integer in the low bits. It is much
     // cheaper than a conversion.
     ivec4 values = floatBitsToInt(steps + 12582912.0) - 0x4b400000;

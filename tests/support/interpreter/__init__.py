@@ -14,7 +14,7 @@ import numpy as np
 from interpreter import machine
 from interpreter.compiler import compiled
 from interpreter.machine import HISTORY, POISON, Fault
-from vkq.backends.spirv.limits import require_within, specialization
+from vkq.backends.spirv.limits import require_within, specialization, subgroup_of
 from vkq.backends.spirv.overlap import default_overlap
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.tasks import push_bytes, slots_of
@@ -45,7 +45,8 @@ class InterpretedBackend(VulkanBackend):
     def kernel_for(self, task):
         constants = specialization(task, self.capabilities)
         require_within(task, constants, self.capabilities)
-        return compiled(pipeline(task.kernel).code, constants, self.capabilities.subgroup or 32)
+        size = subgroup_of(task, self.capabilities) or 32
+        return compiled(pipeline(task.kernel).code, constants, size)
 
     def _execute(self, waves):
         scratch = {}

@@ -5,6 +5,7 @@ from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.limits import shared_bytes, specialization
 from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.registers import threads_with
 from vkq.backends.spirv.tasks import Constants, bindings_of, spirv_task
 from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.steps import AttentionKey
@@ -18,7 +19,8 @@ _MAX_SPLITS = 32
 _MATRIX_SUBGROUPS = 4
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
 _MAX_FUSED_WEIGHTS = 200_000
-_FUSED_THREADS = 512
+_FUSED_THREADS, _FUSED_REGISTERS = 512, 128
+_ROW_REGISTERS, _HEAD_REGISTERS = 48, 36  # of a thread of the row kernels, and more for each head
 
 
 def attention_tasks(
@@ -89,27 +91,31 @@ def fuse_qkv_attention(tasks: list[Task], device: Capabilities) -> list[Task]:
 
 
 def _fused(matmul: Task, attention: Task, device: Capabilities) -> Task | None:
-    if (matmul.kernel, attention.kernel) != ("decode_fused", "attention_subgroup"):
+    if not matmul.kernel.startswith("decode_fused") or attention.kernel != "attention_subgroup":
         return None
     heads, kv_heads, size = (
         int(attention.constants[n]) for n in ("QUERY_HEADS", "KV_HEADS", "HEAD_SIZE")
     )
     own, pairs = matmul.constants, 3 * size // 2
+    most = threads_with(_FUSED_REGISTERS, device.family, min(device.threads, _FUSED_THREADS))
     if (
         not device.is_gpu  # where a barrier costs little, and repeated work much
         or "sinks" in attention.arguments  # the fused kernel has no binding to spare
+        or "SUBGROUP" in attention.constants  # a wider one than the matmul has the registers for
         or matmul.cost.rows > 1
         or matmul.arguments["rows"] != (heads + 2 * kv_heads) * size
         or matmul.arguments.get("cache") != attention.arguments["cache"]
         or 2 * pairs * own["COLUMNS"] > _MAX_FUSED_WEIGHTS
         or pairs % device.subgroup
-        or pairs > min(device.threads, _FUSED_THREADS)
+        or pairs > most
+        or device.family.registers < _FUSED_REGISTERS
     ):
         return None
     blocks = ceil_div(int(own["COLUMNS"]), int(own["WIDTH"]))
-    slices = ceil_div(blocks, ceil_div(blocks, min(device.threads, _FUSED_THREADS) // pairs))
+    slices = ceil_div(blocks, ceil_div(blocks, most // pairs))
     constants = {**own, "THREADS": pairs * slices, "PAIRS": pairs}
-    constants["AHEAD"] = 2 if blocks > slices and own["MAX_PLANES"] * own["WIDTH"] <= 256 else 1
+    narrow = own["MAX_PLANES"] * own["WIDTH"] <= 256 and not device.family.has_few_registers
+    constants["AHEAD"] = 2 if blocks > slices and narrow else 1
     shared = attention.constants.keys() & {"HEAD_LANES", "WINDOW", "CAP"}
     constants |= {name: attention.constants[name] for name in shared}
     constants |= {
@@ -117,7 +123,7 @@ def _fused(matmul: Task, attention: Task, device: Capabilities) -> Task | None:
     }
     bindings = bindings_of(matmul)
     task = spirv_task(
-        "decode_attention",
+        matmul.kernel.replace("decode_fused", "decode_attention"),
         constants,
         bindings | {name: attention.arguments[name] for name in ("pages", "result")},
         (heads, 1, 1),
@@ -150,22 +156,29 @@ def _row_kernel(
     op: Attention, tokens: int, key: AttentionKey, device: Capabilities
 ) -> tuple[str, dict[str, int]]:
     lanes = 1 << (op.cache.head_size // 8 - 1).bit_length()
-    shuffles = "subgroups" in device.features and lanes <= device.subgroup
+    family, subgroup = device.family, device.subgroup
+    if subgroup < lanes <= device.widest_subgroup:
+        family, subgroup = family.in_subgroups_of(lanes), lanes
+    shuffles = "subgroups" in device.features and lanes <= subgroup
     # Heads that share keys share a workgroup, unless that would leave processors idle.
     group = op.heads // op.cache.kv_heads
     plenty = key.split_kv or tokens * op.cache.kv_heads >= 0.9 * device.units
     most = 1 if not plenty else 4 if tokens > 1 else 2
+    most = max(1, min(most, (family.registers - _ROW_REGISTERS) // _HEAD_REGISTERS))
     heads = max(n for n in range(1, most + 1) if group % n == 0)
     threads = 64
     if shuffles and device.is_gpu:
         # With few workgroups, each takes up to 256 positions at once to cut the trips to memory.
         few = not plenty and tokens * op.heads <= device.units
         wanted = 128 if tokens > 32 else 64 * lanes if few else 512
-        threads = min(device.threads, max(wanted, 64))
-    while shuffles and threads // device.subgroup * heads * (32 * lanes + 8) > device.shared_bytes:
+        needed = _ROW_REGISTERS + _HEAD_REGISTERS * heads
+        threads = threads_with(needed, family, min(device.threads, max(wanted, 64)))
+    while shuffles and threads // subgroup * heads * (32 * lanes + 8) > device.shared_bytes:
         threads //= 2
     splits = 1
     if key.split_kv:
         splits = max(1, min(device.units * heads // (tokens * op.heads), _MAX_SPLITS))
     constants = {"THREADS": threads, "HEAD_LANES": lanes, "HEADS": heads, "SPLITS": splits}
+    if shuffles and subgroup != device.subgroup:
+        constants["SUBGROUP"] = subgroup
     return "attention_subgroup" if shuffles else "attention", constants

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from vkq.backends.spirv.families import GENERAL, GpuFamily
+
 # The features that each tier adds to the one before it.
 TIER_FEATURES = {
     "portable": frozenset[str](),
@@ -36,6 +38,8 @@ class Capabilities:
     is_gpu: bool = True
     dispatch_base: bool = True  # a dispatch can be split; false only if the self-test says so
     flushes_halves: bool = False  # it may read a subnormal f16 as zero
+    family: GpuFamily = GENERAL
+    widest_subgroup: int = 0  # that a pipeline may ask for, if that is above `subgroup`
 
     @property
     def tiers(self) -> tuple[str, ...]:
@@ -55,5 +59,8 @@ class Capabilities:
 
     def at_floor(self) -> "Capabilities":
         return Capabilities(
-            units=self.units, is_gpu=self.is_gpu, flushes_halves=self.flushes_halves
+            units=self.units,
+            is_gpu=self.is_gpu,
+            flushes_halves=self.flushes_halves,
+            family=self.family,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.pipelines import pipeline
+from vkq.backends.spirv.registers import weights_in_flight
 from vkq.dispatch.tuning import KernelConfig
 from vkq.weights.format import Format
 
@@ -50,7 +51,7 @@ def _launch(config: KernelConfig, problem: MatmulProblem, device: Capabilities) 
     elif config.pipeline == "decode_matrix":
         found = _matrix_decode_launch(settings, problem, device)
     elif config.pipeline.startswith("prefill"):
-        found = _prefill_launch(config.pipeline, settings, problem)
+        found = _prefill_launch(config.pipeline, settings, problem, device)
     else:
         found = _decode_launch(config.pipeline, settings, problem, device)
     if found is None or found.shared_bytes > device.shared_bytes:
@@ -69,17 +70,24 @@ def candidates(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelC
 
 
 def pipelines_for(problem: MatmulProblem, device: Capabilities) -> list[str]:
-    decode = problem.tokens <= DECODE_TOKENS
+    decode, family = problem.tokens <= DECODE_TOKENS, device.family
+    by_popcount = problem.format.max_planes <= family.popcount_planes
     if problem.act_planes == FLOATS:
         names = ["decode_float" if decode else "prefill_float"]
     elif decode:
-        names = ["decode_fused"] * problem.can_fuse_input + ["decode_dot", "decode_popcount"]
+        dot = ["decode_fused"] * problem.can_fuse_input + ["decode_dot"]
+        popcount = ["decode_fused_popcount"] * problem.can_fuse_input + ["decode_popcount"]
+        names = popcount + dot if by_popcount else dot + popcount[-1:]
     else:
         names = ["prefill_matrix", "prefill_dot", "prefill_popcount"]
+        if by_popcount:
+            names.append(names.pop(1))
         if problem.act_group and problem.format.fits_halves:
             # A CPU emulates both kinds of matrix unit, and its int8 is no slower.
             names.insert(0 if device.is_gpu else 2, "prefill_half")
-    if problem.act_planes != FLOATS and 4 < problem.tokens <= _MAX_MATRIX_DECODE_TOKENS:
+    # A subgroup of `decode_matrix` holds two blocks of all its rows, besides its matrices.
+    is_small_batch = 4 < problem.tokens <= _MAX_MATRIX_DECODE_TOKENS
+    if problem.act_planes != FLOATS and is_small_batch and not family.has_few_registers:
         # A prefill tile unpacks less often, which pays once such tiles can fill the device.
         outputs = problem.rows * problem.tokens / device.units
         fills = problem.tokens >= 32 and outputs > (3500 if problem.format.max_planes > 6 else 5000)
@@ -102,14 +110,15 @@ def _decode_launch(
     form, tokens = problem.format, problem.tokens
     threads = settings["PAIRS"] * settings.pop("SLICES")
     shared = 8 * tokens * threads
-    if name == "decode_fused":
+    if name.startswith("decode_fused"):
         lanes = settings["LANES"]
         if threads % device.subgroup or lanes > min(device.subgroup, form.width // 4):
             return None
-        shared += tokens * (
-            form.blocks * (form.width + 8 * form.groups) + 8 * threads // device.subgroup
-        )
+        block = activation_bytes(name, problem) + 8 * form.groups
+        shared += tokens * (form.blocks * block + 8 * threads // device.subgroup)
     constants = {**settings, "THREADS": threads, "TOKENS": tokens}
+    if settings["AHEAD"] == 1:
+        constants |= weights_in_flight(name, form, tokens, device.family)
     return _with_grid(Launch(constants, tokens, shared), form, device)
 
 
@@ -121,12 +130,15 @@ def _with_grid(plan: Launch, form: Format, device: Capabilities) -> Launch:
     return Launch(plan.constants | {"SHARED_GRID": size // 8}, plan.tile_tokens, before + size)
 
 
-def _prefill_launch(name: str, settings: dict[str, int], problem: MatmulProblem) -> Launch:
+def _prefill_launch(
+    name: str, settings: dict[str, int], problem: MatmulProblem, device: Capabilities
+) -> Launch:
     slices = settings.pop("SLICES")
     tile_tokens = slices * settings["TOKENS"]
     shared = tile_tokens * (activation_bytes(name, problem) + 8 * problem.format.groups)
     threads = slices * settings["PAIRS"] // settings["PAIR_UNITS"]
-    return Launch({**settings, "THREADS": threads}, tile_tokens, shared)
+    held = weights_in_flight(name, problem.format, settings["TOKENS"], device.family)
+    return Launch({**settings, **held, "THREADS": threads}, tile_tokens, shared)
 
 
 def _half_launch(settings: dict[str, int], form: Format, device: Capabilities) -> Launch | None:

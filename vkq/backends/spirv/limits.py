@@ -14,10 +14,20 @@ PUSH_BYTES = 128  # Vulkan requires so many
 Specialization = tuple[tuple[int, int | float], ...]  # constants, by id
 
 
+def subgroup_of(task: Task, device: Capabilities) -> int:
+    """The device's size, unless the task asks for a wider one."""
+    return int(task.constants.get("SUBGROUP", device.subgroup))
+
+
 def specialization(task: Task, device: Capabilities) -> Specialization:
-    values = {**task.constants, "SUBGROUP": device.subgroup, "ON_CPU": not device.is_gpu}
-    if device.flushes_halves:
-        values["FLUSHES_HALVES"] = True
+    values = {**task.constants, "SUBGROUP": subgroup_of(task, device), "ON_CPU": not device.is_gpu}
+    traits = {
+        "FLUSHES_HALVES": device.flushes_halves,
+        "SIGNED_DOT": device.family.signed_dot,
+        "FEW_REGISTERS": device.family.has_few_registers,
+        "ANY_ROUNDING": not device.family.rounds_to_nearest,
+    }
+    values |= {name: True for name, holds in traits.items() if holds}
     return tuple(
         (i, values[name]) for name, i in pipeline(task.kernel).constants.items() if name in values
     )
@@ -45,8 +55,8 @@ def require_within(task: Task, constants: Specialization, device: Capabilities) 
     faults = [f"{n} {what}, of at most {most}" for what, n, most in needs if n > most]
     if lacking := module.features - device.features:
         faults.append(" and ".join(sorted(lacking)))
-    elif "subgroups" in module.features and threads % device.subgroup:
-        faults.append(f"{threads} threads to fill subgroups of {device.subgroup}")
+    elif "subgroups" in module.features and threads % (size := subgroup_of(task, device)):
+        faults.append(f"{threads} threads to fill subgroups of {size}")
     if any(at.offset % device.alignment for at in ranges):
         faults.append(f"a binding that is not aligned to {device.alignment} bytes")
     if faults:

@@ -158,7 +158,7 @@ class SpirvMatmul:
         gap = constants["PAIR_GAP"] = BLOCK_ROWS // 2 if free and pairs < BLOCK_ROWS else self._gap
 
         tasks = []
-        if config.pipeline == "decode_fused":
+        if config.pipeline.startswith("decode_fused"):
             bindings |= self._source_bindings(frame)
         else:
             tasks.append(

@@ -20,7 +20,7 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
     out = []
     for index, wave in enumerate(waves):
         fetches, left = [], budget
-        if all(task.cost.per_position or task.kernel == "decode_attention" for task in wave):
+        if all(t.cost.per_position or t.kernel.startswith("decode_attention") for t in wave):
             following = (t for later in waves[index + 1 :][:_WAVES_AHEAD] for t in later)
             # Which expert's weights will be read is not known yet.
             known = (t for t in following if "EXPERT_ROWS" not in t.constants)

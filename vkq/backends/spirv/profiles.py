@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vkq.backends.spirv import families
 from vkq.backends.spirv.capabilities import TIER_FEATURES, Capabilities
 from vkq.errors import InputError
 
@@ -9,14 +10,12 @@ _DOT = TIER_FEATURES["dot"]
 
 # The least that each class is known to offer. What is left out is the floor's.
 DEVICE_CLASSES = {
-    "android-baseline": Capabilities(),
-    "adreno-740": Capabilities(_DOT, threads=512, shared_bytes=32 << 10),
-    "mali": Capabilities(_DOT, threads=64, shared_bytes=32 << 10),
-    "raspberry-pi-5": Capabilities(threads=256),
-    "apple": Capabilities(_DOT, threads=1024, shared_bytes=32 << 10, binding_bytes=2 << 30),
-    "intel-igpu": Capabilities(
-        _DOT, threads=1024, shared_bytes=32 << 10, binding_bytes=(1 << 30) - 4
-    ),
+    "android-baseline": Capabilities(family=families.UNKNOWN),
+    "adreno-740": Capabilities(_DOT, 512, 32 << 10, flushes_halves=True, family=families.ADRENO),
+    "mali": Capabilities(_DOT, 64, 32 << 10, family=families.MALI),
+    "raspberry-pi-5": Capabilities(_DOT, 256, family=families.VIDEOCORE),
+    "apple": Capabilities(_DOT, 1024, 32 << 10, 2 << 30, family=families.APPLE),
+    "intel-igpu": Capabilities(_DOT, 512, 32 << 10, (1 << 30) - 4, family=families.XE),
 }
 PROFILES = (*DEVICE_CLASSES, *TIER_FEATURES)
 
@@ -29,7 +28,8 @@ def check_profile(profile: object) -> None:
 def held_to(device: Capabilities, profile: str) -> Capabilities:
     """The device's capabilities under a profile.
 
-    A profile only takes away. The subgroup size stays the one that really runs.
+    A profile only takes away, and has kernels chosen as for its class's family. The subgroup size
+    stays the one that really runs.
     """
     if profile in TIER_FEATURES:
         return device.up_to(profile)
@@ -42,5 +42,7 @@ def held_to(device: Capabilities, profile: str) -> Capabilities:
         binding_bytes=min(device.binding_bytes, limits.binding_bytes),
         alignment=max(device.alignment, limits.alignment),
         groups=min(device.groups, limits.groups),
+        flushes_halves=device.flushes_halves or limits.flushes_halves,
+        family=limits.family,
     )
     return held.without("subgroups") if held.subgroup > held.threads else held

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.launches import MatmulProblem, launch, pipelines_for
+from vkq.backends.spirv.registers import decode_threads
 from vkq.dispatch.tuning import KernelConfig
 from vkq.weights.format import MIXED, Format
 from vkq.weights.packed import ceil_div
@@ -45,7 +46,7 @@ def _power_near(value: float, lowest: int, highest: int) -> int:
 def _decode_defaults(
     name: str, problem: MatmulProblem, device: Capabilities
 ) -> Iterator[KernelConfig]:
-    form, fused = problem.format, name == "decode_fused"
+    form, fused = problem.format, name.startswith("decode_fused")
     if fused and problem.tokens > 2:
         return  # every workgroup would quantize every token
     if not device.is_gpu:  # threads are not free on a CPU, and neither is repeated quantizing
@@ -60,7 +61,7 @@ def _decode_defaults(
     share = problem.rows / 2 / device.units
     narrow = form.max_planes <= 2 and not form.high_bits
     long_rows = fused and share > 24 and form.blocks > 64 and narrow
-    most = min(device.threads, 1024 if long_rows else 512)
+    most = decode_threads(form, device.family, min(device.threads, 1024 if long_rows else 512))
     fewest = 16 if form.mode == MIXED or share > 8 else 8
     widest = 128 if form.max_planes == 1 else 64
     pairs = _power_near(0.8 * share, fewest, min(widest, most // 4))
@@ -70,6 +71,8 @@ def _decode_defaults(
     # More lanes for each block pay only if they need no more passes over the input.
     wide = device.subgroup >= 16 and 16 < form.blocks <= 64
     wide = wide and pairs * slices >= 16 * min(form.blocks, 32)
+    # Twice the lanes also halve the part of the input that a thread holds.
+    wide = wide or (device.subgroup >= 16 and device.family.registers <= 64)
     lanes = {"LANES": 16 if wide else 8} if fused else {}
     for fewer in slices, max(slices // 2, 1):
         yield KernelConfig.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)

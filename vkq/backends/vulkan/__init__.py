@@ -6,6 +6,7 @@ from vkq.backends.base import DeviceInfo
 from vkq.backends.spirv.profiles import held_to
 from vkq.backends.vulkan import self_test
 from vkq.backends.vulkan.backend import VulkanBackend
+from vkq.backends.vulkan.choices import Choices, with_choices
 from vkq.backends.vulkan.physical import PhysicalDevice, physical_devices
 from vkq.backends.vulkan.report import report
 from vkq.errors import DeviceError
@@ -45,8 +46,10 @@ def find_device(device: int | str | None = None) -> PhysicalDevice:
     return best
 
 
-def open_backend(device: int | str | None = None, profile: str | None = None) -> VulkanBackend:
-    physical = as_used(find_device(device), profile)
+def open_backend(
+    device: int | str | None = None, profile: str | None = None, choices: Choices | None = None
+) -> VulkanBackend:
+    physical = as_used(find_device(device), profile, choices)
     return VulkanBackend(physical, self_test.trusted(physical))
 
 
@@ -54,15 +57,19 @@ def check(device: int, profile: str | None = None) -> tuple[list[str], str | Non
     return report(as_used(find_device(device), profile))
 
 
-def as_used(physical: PhysicalDevice, profile: str | None) -> PhysicalDevice:
-    """The device under a profile; or with none, less what is known to be slow on it."""
-    caps = physical.capabilities
-    if profile is None:
+def as_used(
+    physical: PhysicalDevice, profile: str | None, choices: Choices | None = None
+) -> PhysicalDevice:
+    """The device under a profile; or with none, less what is known to be slow and is not chosen."""
+    caps, choices = physical.capabilities, choices or Choices()
+    if profile is not None:
+        physical = replace(
+            physical,
+            name=f"{physical.name}, held to the {profile} profile",
+            identity=f"{physical.identity}-{profile}",  # what is tuned under it stays with it
+            capabilities=held_to(caps, profile),
+        )
+    elif not choices.matrix_units:
         slow = [feature for quirk in physical.quirks for feature in quirk.features]
-        return replace(physical, capabilities=caps.without(*slow))
-    return replace(
-        physical,
-        name=f"{physical.name}, held to the {profile} profile",
-        identity=f"{physical.identity}-{profile}",  # what is tuned under a profile stays with it
-        capabilities=held_to(caps, profile),
-    )
+        physical = replace(physical, capabilities=caps.without(*slow))
+    return with_choices(physical, choices)

@@ -13,6 +13,7 @@ from vkq.backends.spirv.pipelines import Pipeline, pipeline
 from vkq.backends.spirv.tasks import BINDINGS, words
 from vkq.backends.vulkan.loader import NULL, create, ffi, lib, vk
 from vkq.backends.vulkan.logical import LogicalDevice
+from vkq.backends.vulkan.quirks import compiles_in_parallel
 from vkq.dispatch.tasks import Task
 from vkq.errors import DeviceError, DeviceLostError, DeviceMemoryError, KernelError
 from vkq.files import atomic_write, cache_dir
@@ -104,7 +105,8 @@ class Kernels:
                 driver = self._device.physical.description
                 raise KernelError(module.name, driver, "is rejected") from None
         if keys:
-            pool = ThreadPoolExecutor(os.cpu_count())
+            parallel = compiles_in_parallel(self._device.physical.driver)
+            pool = ThreadPoolExecutor(os.cpu_count() if parallel else 1)
             try:
                 list(pool.map(self._build, keys))
             finally:
@@ -120,11 +122,13 @@ class Kernels:
             pMapEntries=entries, dataSize=len(data), pData=ffi.from_buffer(data)
         )
         fixed = "subgroups" in key.pipeline.features
-        size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
-            requiredSubgroupSize=self._device.capabilities.subgroup
-        )
+        size = None
+        if fixed and self._device.physical.sets_subgroup:
+            size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+                requiredSubgroupSize=dict(key.constants)[key.pipeline.constants["SUBGROUP"]]
+            )
         stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=size if fixed else None,
+            pNext=size,
             flags=_REQUIRE_FULL_SUBGROUPS * fixed,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=self._modules[key.pipeline],

@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.families import GENERAL, GpuFamily
 from vkq.backends.vulkan.loader import NULL, ffi, install_advice, lib, listed, text, vk
-from vkq.backends.vulkan.quirks import Driver, Quirk, quirks_of
+from vkq.backends.vulkan.quirks import Driver, Quirk, family_of, quirks_of, too_old
 from vkq.errors import AFTER_FORK, DeviceError
 
 _VULKAN_1_1 = vk.VK_MAKE_VERSION(1, 1, 0)
@@ -53,12 +54,14 @@ class PhysicalDevice:
     identity: str  # changes with the device or its driver
     extensions: frozenset[str]
     queue_family: int
-    timestamp_bits: int
+    timestamp_bits_by_queue: dict[int, int]  # of each family that computes, the default first
     timestamp_period: float  # nanoseconds
     driver: Driver
     is_discrete: bool
     flush_bytes: int  # the unit in which the host's caches are flushed
     capabilities: Capabilities  # less what a quirk says is broken
+    threads_by_subgroup: dict[int, int]  # the largest workgroup, for each size of subgroup
+    sets_subgroup: bool  # a pipeline can ask for a size. Otherwise there is only one.
     quirks: tuple[Quirk, ...]
     notes: tuple[str, ...]
     usable: bool
@@ -66,6 +69,10 @@ class PhysicalDevice:
     @property
     def description(self) -> str:
         return f"{self.name} with {self.driver.name}"
+
+    @property
+    def timestamp_bits(self) -> int:
+        return self.timestamp_bits_by_queue.get(self.queue_family, 0)
 
 
 _starting = threading.RLock()  # or two threads could each make an instance
@@ -156,11 +163,24 @@ def _describe(handle: Any) -> PhysicalDevice:
         f"runs {threads} threads in a workgroup, and vkq needs 64": threads < 64,
     }
     notes = [note for note, lacking in lacks.items() if lacking]
-    usable, capabilities = not notes, Capabilities(is_gpu=is_gpu)
+    name, capabilities = text(properties.deviceName), Capabilities(is_gpu=is_gpu)
     driver, quirks = Driver(properties.vendorID, _version(properties.apiVersion)), []
+    if not notes:
+        features = _features(handle, extensions)
+        driver = _with_details(driver, handle, properties, extensions, features)
+        notes += filter(None, [too_old(driver)])
+    usable, sets_subgroup, subgroups = not notes, False, dict[int, int]()
     if usable:
-        capabilities = _capabilities(handle, limits, extensions, is_gpu)
-        driver = _with_details(driver, handle, properties, extensions, capabilities)
+        if "subgroups" in features:
+            sets_subgroup, subgroups = _subgroups(handle, _most_threads(limits))
+        family = family_of(driver, name) if is_gpu else GENERAL
+        capabilities = _capabilities(handle, limits, features, subgroups, family)
+        capabilities = replace(
+            capabilities,
+            units=_processors(handle, extensions) if is_gpu else os.cpu_count() or 1,
+            is_gpu=is_gpu,
+            flushes_halves=is_gpu and not _keeps_subnormal_halves(handle, extensions),
+        )
         if "dot" not in capabilities.tiers:
             notes.append("no dot tier: the driver lacks integer dot products")
         if "matrix" not in capabilities.tiers:
@@ -172,17 +192,19 @@ def _describe(handle: Any) -> PhysicalDevice:
     build = bytes(ffi.buffer(properties.pipelineCacheUUID)).hex()
     return PhysicalDevice(
         handle=handle,
-        name=text(properties.deviceName),
+        name=name,
         rank=kinds.index(properties.deviceType) if is_gpu else len(kinds),
         identity=f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-{build}",
         extensions=extensions,
         queue_family=computing[0] if computing else 0,
-        timestamp_bits=families[computing[0]].timestampValidBits if computing else 0,
+        timestamp_bits_by_queue={i: families[i].timestampValidBits for i in computing},
         timestamp_period=limits.timestampPeriod,
         driver=driver,
         is_discrete=properties.deviceType == kinds[0],
         flush_bytes=limits.nonCoherentAtomSize,
         capabilities=capabilities,
+        threads_by_subgroup=subgroups,
+        sets_subgroup=sets_subgroup,
         quirks=tuple(quirks),
         notes=tuple(notes),
         usable=usable,
@@ -194,7 +216,7 @@ def _version(number: int) -> str:
 
 
 def _with_details(
-    driver: Driver, handle: Any, properties: Any, extensions: frozenset[str], caps: Capabilities
+    driver: Driver, handle: Any, properties: Any, extensions: frozenset[str], features: set[str]
 ) -> Driver:
     """The driver, with the details that extensions report.
 
@@ -205,20 +227,21 @@ def _with_details(
         about = _query(handle, "DriverProperties")
         name = f"{text(about.driverName)} {text(about.driverInfo)}"
         driver = replace(driver, kind=about.driverID, name=" ".join(name.split()))
-    if "subgroups" in caps.features:
+    if "subgroups" in features:
         narrowest = _query(handle, "SubgroupSizeControlProperties").minSubgroupSize
         driver = replace(driver, narrowest_subgroup=narrowest)
-    if "integer_dot" in caps.features:
+    if "integer_dot" in features:
         dots = _query(handle, "ShaderIntegerDotProductProperties")
-        fast = dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
-        driver = replace(driver, fast_mixed_dot=bool(fast))
+        driver = replace(
+            driver,
+            fast_mixed_dot=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+            fast_signed_dot=bool(dots.integerDotProduct4x8BitPackedSignedAccelerated),
+        )
     return driver
 
 
-def _capabilities(
-    handle: Any, limits: Any, extensions: frozenset[str], is_gpu: bool
-) -> Capabilities:
-    features = {
+def _features(handle: Any, extensions: frozenset[str]) -> set[str]:
+    return {
         feature
         for feature, needs in REQUIREMENTS.items()
         if all(
@@ -227,10 +250,18 @@ def _capabilities(
             for member in members
         )
     }
+
+
+def _most_threads(limits: Any) -> int:
     threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0], 1024)
-    subgroup = _fixed_subgroup(handle, threads) if "subgroups" in features else 0
-    if not subgroup:
-        features &= {"integer_dot"}
+    return 1 << int(threads).bit_length() - 1
+
+
+def _capabilities(
+    handle: Any, limits: Any, claimed: set[str], subgroups: dict[int, int], family: GpuFamily
+) -> Capabilities:
+    subgroup = min(subgroups, key=lambda size: abs(size - family.subgroup), default=0)
+    features = set(claimed) if subgroup else claimed & {"integer_dot"}
     none = (0, 0, 0)
     int8_unit = _matrix_unit(handle, "SINT8", "SINT32") if "int8_matrix" in features else none
     half_unit = _matrix_unit(handle, "FLOAT16", "FLOAT32") if "half_matrix" in features else none
@@ -239,13 +270,10 @@ def _capabilities(
     # Scales are applied in float accumulators of the integer ones' shape.
     if int8_unit == none or int8_unit[:2] != half_unit[:2]:
         features -= {"int8_matrix"}
-    if subgroup:
-        most = _query(handle, "SubgroupSizeControlProperties").maxComputeWorkgroupSubgroups
-        threads = min(threads, subgroup * most)
     allocation = _query(handle, "Maintenance3Properties").maxMemoryAllocationSize
     return Capabilities(
         features=frozenset(features),
-        threads=1 << threads.bit_length() - 1,
+        threads=subgroups.get(subgroup, _most_threads(limits)),
         shared_bytes=limits.maxComputeSharedMemorySize,
         binding_bytes=min(limits.maxStorageBufferRange, allocation, 1 << 31),
         alignment=max(limits.minStorageBufferOffsetAlignment, 256),
@@ -253,9 +281,8 @@ def _capabilities(
         subgroup=subgroup,
         int8_unit=int8_unit,
         half_unit=half_unit,
-        units=_processors(handle, extensions) if is_gpu else os.cpu_count() or 1,
-        is_gpu=is_gpu,
-        flushes_halves=is_gpu and not _keeps_subnormal_halves(handle, extensions),
+        family=family,
+        widest_subgroup=max((size for size in subgroups if size > subgroup), default=0),
     )
 
 
@@ -265,20 +292,23 @@ def _keeps_subnormal_halves(handle: Any, extensions: frozenset[str]) -> bool:
     )
 
 
-def _fixed_subgroup(handle: Any, threads: int) -> int:
-    """A subgroup size that pipelines can insist on, as near 32 as possible; or 0."""
+def _subgroups(handle: Any, threads: int) -> tuple[bool, dict[int, int]]:
+    """Whether a pipeline can ask for a size; and for each size, the most threads in a workgroup."""
     basics = _query(handle, "SubgroupProperties")
     control = _query(handle, "SubgroupSizeControlProperties")
     if (
         basics.supportedOperations & _SUBGROUP_OPERATIONS != _SUBGROUP_OPERATIONS
-        or not basics.supportedStages
-        & control.requiredSubgroupSizeStages
-        & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        or not basics.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT
     ):
-        return 0
-    size = int(min(max(32, control.minSubgroupSize), control.maxSubgroupSize))
+        return False, {}
+    can_ask = bool(control.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
+    most = {basics.subgroupSize: threads}  # a pipeline that doesn't ask gets this size
+    if can_ask:
+        count = 1 << control.maxComputeWorkgroupSubgroups.bit_length() >> 1
+        sizes = range(control.minSubgroupSize, control.maxSubgroupSize + 1)
+        most = {size: min(threads, size * count) for size in sizes if size.bit_count() == 1}
     # A workgroup must hold a whole subgroup, and the smallest workgroup has 64 threads.
-    return size if size <= threads and size * control.maxComputeWorkgroupSubgroups >= 64 else 0
+    return can_ask, {size: n for size, n in most.items() if size and n >= max(size, 64)}
 
 
 def _matrix_unit(handle: Any, operand: str, total: str) -> tuple[int, int, int]:
@@ -304,8 +334,9 @@ def _matrix_unit(handle: Any, operand: str, total: str) -> tuple[int, int, int]:
 
 
 def _processors(handle: Any, extensions: frozenset[str]) -> int:
+    count = 0
     if "VK_NV_shader_sm_builtins" in extensions:
-        return int(_query(handle, "ShaderSMBuiltinsPropertiesNV").shaderSMCount)
-    if "VK_AMD_shader_core_properties2" in extensions:
-        return int(_query(handle, "ShaderCoreProperties2AMD").activeComputeUnitCount)
-    return Capabilities().units
+        count = _query(handle, "ShaderSMBuiltinsPropertiesNV").shaderSMCount
+    elif "VK_AMD_shader_core_properties2" in extensions:
+        count = _query(handle, "ShaderCoreProperties2AMD").activeComputeUnitCount
+    return count or Capabilities().units  # some drivers have the extension, and say 0
