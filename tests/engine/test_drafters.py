@@ -194,3 +194,11 @@ def test_sampled_tokens_keep_the_models_distribution_and_not_the_drafters(backen
     assert 0.3 * request.drafted < request.accepted < 0.8 * request.drafted
     assert chi_square(request.tokens, logits, 1.3) < 84
     assert chi_square(request.tokens, its_logits, 1.3) > 120
+
+
+@EVERYWHERE
+def test_a_drafters_own_state_goes_from_draft_to_draft(backend):
+    graph = replace(chain(0)[0], drafter=Drafter(chain(0)[0]))
+    with three_drafts(Engine(backend, graph, 4096)) as engine:
+        request = answer(engine, [0, 1], 41, Sampling(1.3, seed=11))
+    assert request.accepted == request.drafted == 30

@@ -45,6 +45,7 @@ class Loader:
             self._stored = build_graph(checkpoint)
             self._tokenizer, self._fingerprint = checkpoint.tokenizer, checkpoint.fingerprint
             self._drafter = open_drafter(options.draft, checkpoint, self._stored, self.backend)
+            self.has_drafter = self._drafter is not None
             whole = self._drafter.joined(self._stored) if self._drafter else self._stored
             self._origin, self.max_context = checkpoint.origin, whole.max_context
             self._shortest = int(options.context or shortest_context(whole))
