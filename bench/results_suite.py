@@ -147,6 +147,21 @@ def speculation_cpu(run: Run) -> Rows:
     yield from _speculation(run.script(f"serving.py {SMOL} {options}"))
 
 
+@benchmark
+def draft_model_cpu(run: Run) -> Rows:
+    """SmolLM2-135M drafting for SmolLM2-1.7B on NumPy. Set VKQ_NUMPY_CACHE_MB=8192."""
+    options = f"--draft {SMOL} --backend numpy --cpu-time -n 64 --prompts 3"
+    yield from run.script(f"drafting.py HuggingFaceTB/SmolLM2-1.7B-Instruct {options}")["rows"]
+
+
+@benchmark
+def near_ties(run: Run) -> Rows:
+    """The margins at which drafts change a greedy answer. Needs the serve extra."""
+    options = "--draft lookup --bits 4.5 --backend numpy --cpu-time"
+    for row in run.script(f"drafting.py {SMOL} {options}")["rows"]:
+        yield from ({"task": row["task"]} | change for change in row["changes"])
+
+
 def _small_model(run: Run) -> str:
     run.vkq(f"quantize {SMOL} -o build/smol-3.1 --bits 3.1 --head-bits 4")
     return "build/smol-3.1"

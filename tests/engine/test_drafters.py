@@ -202,3 +202,29 @@ def test_a_drafters_own_state_goes_from_draft_to_draft(backend):
     with three_drafts(Engine(backend, graph, 4096)) as engine:
         request = answer(engine, [0, 1], 41, Sampling(1.3, seed=11))
     assert request.accepted == request.drafted == 30
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "cuda"], indirect=True)
+def test_the_host_only_starts_each_cycle_and_waits_for_the_one_before(backend, monkeypatch):
+    graph, calls = replace(chain(0)[0], drafter=Drafter(chain(1, noise=0.5)[0])), []
+    with three_drafts(Engine(backend, graph, 4096)) as engine:
+        request = engine.request([0, 1], Sampling(1.3), 99, speculate=True)
+        engine.scheduler.add(request)
+        for _ in range(3):
+            engine.step()
+        program, memory = next(iter(engine.runner._programs.values())), engine.runner._memory
+        for owner, name in (
+            (program, "start"),
+            (program, "wait"),
+            (memory, "write"),
+            (memory, "read"),
+        ):
+
+            def noted(*arguments, name=name, call=getattr(type(owner), name)):  # noqa: B008
+                calls.append(name)
+                return call(*arguments)
+
+            monkeypatch.setattr(type(owner), name, noted)
+        for _ in range(10):
+            engine.step()
+        assert calls == ["start", "wait"] * 10 and request.drafted == 36

@@ -26,6 +26,7 @@ from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import SOURCES, Kernel, Launch, Pointer
 from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.dispatch.offload import offloaded
+from vkq.dispatch.speculation import Speculation
 from vkq.errors import DeviceError, DeviceMemoryError
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
@@ -59,6 +60,8 @@ def model_kernels():
         runner.forward(Step(positions, positions * 0, positions, table))
         list(runner.generate([299], [Sampling()], 2))
     list(runner.generate([299], [Sampling()], 1, lambda: [None], lambda scores: None))
+    draft = Step(positions[:4], positions[:4] * 0, positions[:4], table)
+    list(runner.speculate(Speculation(draft, 0, Sampling(), end=9)))
     for name in (
         "soft_caps",
         "norms_of_rows",
