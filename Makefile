@@ -40,6 +40,14 @@ baseline: $(DEV) $(TOOLS)
 wheel-check: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python scripts/check_wheel.py
 
+# These three unpack what they need from Debian into build/.
+.PHONY: metal-check windows-check aarch64-check
+metal-check: $(DEV)
+	$(BIN)/python scripts/check_metal.py
+
+windows-check aarch64-check: %-check: $(DEV)
+	$(BIN)/python scripts/check_platform.py $*
+
 kompute-test: $(KOMPUTE)/.installed $(TOOLS)
 	$(WITH_LOADER) VKQ_TEST_BACKENDS=kompute,numpy $(KOMPUTE)/bin/python -m pytest \
 		tests/backends/test_conformance.py tests/backends/test_ops.py

@@ -40,7 +40,7 @@ try:
     assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 1
 finally:
     server.terminate()
-assert server.wait() == 0
+assert server.wait() == 0 or sys.platform == "win32"  # which has no gentle way to terminate
 """
 
 
