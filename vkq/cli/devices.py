@@ -17,7 +17,7 @@ _PASSED = "passed"
 
 
 @click.command()
-@click.option("--check", is_flag=True, help="Test each device's kernels, and print a report.")
+@click.option("--check", is_flag=True, help="Test and time each device, and print a report.")
 @options.device_option
 @options.profile_option
 @options.json_option
@@ -39,6 +39,10 @@ def devices(check: bool, device: int | str | None, profile: str | None, as_json:
         result = None
         if check and info.usable:
             lines, fault = check_device(info, profile)
+            if info.backend == "vulkan" and not fault:
+                from vkq.tools.profile.bandwidth import bandwidth_report
+
+                lines += bandwidth_report(info.index, profile)
             result = f"failed: {fault}" if fault else _PASSED
             for line in [] if as_json else [*lines, f"self-test {result}"]:
                 click.echo(f"    {line}")

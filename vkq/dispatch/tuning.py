@@ -41,6 +41,10 @@ class TuningCache:
         self._tunable = tunable
         self._entries = self._read()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def nearest(
         self, key: Key, suits: Callable[[KernelConfig, int], object]
     ) -> KernelConfig | None:

@@ -1,6 +1,7 @@
 """The shipped SPIR-V at the subgroup sizes and matrix shapes that lavapipe cannot run."""
 
 import os
+import re
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import vkq
-from devices import LARGE
+from devices import EVERY_FEATURE, LARGE, VENDOR_GPUS
 from every_format import FORMATS, gated_model, irregular_model, projection
 from gguf_blocks import encode
 from gguf_files import tensors_of, write_gguf
@@ -18,25 +19,31 @@ from matrices import mean_kl, random_values, relative_error
 from op_cases import CASES, TOKENS, expected, low_bit_experts, outputs
 from running import NUMPY, logits_in_steps
 from vkq.backends.spirv.launches import candidates, launch
+from vkq.backends.spirv.pipelines import pipeline_names
 from vkq.backends.spirv.tiles import default_config
 from vkq.backends.vulkan.probes import probes
 from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.weights.projection import Projection
 from vkq.weights.transform import INT8, InputTransform
 
-AMD = replace(LARGE, shared_bytes=64 << 10, int8_unit=(16, 16, 16), half_unit=(16, 16, 16))
-XE2 = replace(LARGE, int8_unit=(8, 16, 32), half_unit=(8, 16, 16))
-ADRENO = replace(LARGE.up_to("dot"), shared_bytes=32 << 10, flushes_halves=True)
+
+def with_subgroups(name, size):
+    caps = VENDOR_GPUS[name]
+    return replace(caps, subgroup=size, family=caps.family.in_subgroups_of(size), widest_subgroup=0)
+
+
+# As vkq finds them, and as its timing may change them.
 DEVICES = {
     "nvidia": replace(LARGE, units=132),  # which prefetches
-    "amd-32": AMD,
-    "amd-64": replace(AMD, subgroup=64),
-    "xe2-16": replace(XE2, subgroup=16),
-    "xe2-32": XE2,
-    "arc-8": replace(LARGE, subgroup=8, threads=512, int8_unit=(8, 8, 32), half_unit=(8, 8, 16)),
-    "adreno-64": replace(ADRENO, subgroup=64),
-    "adreno-128": replace(ADRENO, subgroup=128),
     "floor": LARGE.at_floor(),
+    **{
+        name: VENDOR_GPUS[name]
+        for name in ("rdna3", "vega", "xe2", "adreno-740", "m1", "mali-g610")
+    },
+    "arc with matrices": replace(VENDOR_GPUS["arc"], features=EVERY_FEATURE),
+    "rdna3 at 64": with_subgroups("rdna3", 64),
+    "xe2 at 32": with_subgroups("xe2", 32),
+    "adreno-740 at 128": with_subgroups("adreno-740", 128),
 }
 
 
@@ -56,13 +63,18 @@ def worst_error(got, wanted):
     return max(map(relative_error, got, wanted))
 
 
-@pytest.mark.parametrize("backend", DEVICES, indirect=True)
-def test_the_self_test_passes(backend):
-    with closing(probes(backend)) as each:
-        assert [name for name, is_right in each if not is_right()] == []
+def test_the_self_test_passes_and_covers_every_kernel():
+    covered = set()
+    for device, capabilities in DEVICES.items():
+        backend = InterpretedBackend(capabilities)
+        with closing(probes(backend)) as each:
+            assert [name for name, is_right in each if not is_right()] == [], device
+        covered |= backend.kernels
+    for_benchmarks = re.compile("ceiling_.*|.*_switch|.*_unpadded")
+    assert covered == {name for name in pipeline_names() if not for_benchmarks.fullmatch(name)}
 
 
-@on_devices(CASES, step=2)
+@on_devices(CASES)
 def test_ops_agree_with_the_reference(backend, case):
     assert worst_error(outputs(backend, case), expected(case)) < CASES[case][2]
 
@@ -114,7 +126,7 @@ def test_the_tiles_of_a_large_model_are_exact(backend, case):
     assert_scaled(backend, projection(np.random.default_rng(0), 170, 4096, "ternary"), 4096, [1])
 
 
-@on_devices([2, 20, 70], step=2)
+@on_devices([2, 20, 70])
 def test_tiles_that_tuning_may_choose_are_exact(backend, case):
     rng = np.random.default_rng(case)
 
@@ -143,7 +155,7 @@ def logits_of(backend, name):
     return logits_in_steps(backend, make(), list(range(TOKENS)), (46, 3, 1), kv_bits)
 
 
-@on_devices(MODELS, step=1)
+@on_devices(MODELS, step=2)
 def test_models_agree_with_the_reference(backend, case):
     got, wanted = logits_of(backend, case), logits_of(NUMPY, case)
     assert mean_kl(wanted, got) < 2e-3 and worst_error(got, wanted) < 5e-2

@@ -17,6 +17,7 @@ from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.vulkan import open_backend, probes, self_test
 from vkq.backends.vulkan.fallback import DISPATCH_BASE
 from vkq.backends.vulkan.loader import ffi
+from vkq.backends.vulkan.op_probes import OP_PROBES
 from vkq.cli import main
 from vkq.errors import KernelError
 from vkq.weights.transform import INT8
@@ -83,7 +84,7 @@ def test_a_sound_driver_is_tested_once_for_each_set_of_shaders(
     with monkeypatch.context() as patch:
         patch.setattr(self_test, "modules_digest", lambda: "other shaders")
         assert self_test.remembered(physical) is None
-    for damage in "", "[]", '{"failures": [1]}', '{"failures": [["no_such_kernel", ""]]}':
+    for damage in "", "[]", '{"failures": [1]}', '{"failures": [["no", ""]], "broken": {}}':
         path.write_text(damage)
         assert self_test.remembered(physical) is None
 
@@ -110,10 +111,16 @@ def test_a_wrong_kernel_gives_way_and_is_in_the_report(first_use, driver):
     assert trusted().tiers == ("portable",)
 
 
-def test_a_false_subgroup_size_is_found_out(first_use, driver, monkeypatch, caplog, only):
-    only("embedding and prefill")
+@pytest.mark.parametrize(
+    ("size", "kernel"), [(4, "attention_subgroup"), (4, "subgroup_size"), (64, "subgroup_size")]
+)
+def test_a_false_subgroup_size_is_found_out(
+    first_use, driver, monkeypatch, caplog, only, size, kernel
+):
+    """Larger subgroups than there are would crash most kernels, so their size is probed first."""
+    only("embedding and prefill", *["subgroup size"] * (kernel == "subgroup_size"))
     real_device = vulkan.find_device()
-    claimed = replace(real_device.capabilities, subgroup=4)
+    claimed = replace(real_device.capabilities, subgroup=size)
     liar = replace(real_device, capabilities=claimed)
     monkeypatch.setattr(vulkan, "find_device", lambda _: liar)
 
@@ -123,7 +130,7 @@ def test_a_false_subgroup_size_is_found_out(first_use, driver, monkeypatch, capl
 
     driver.replaced["vkCreateComputePipelines"] = ignore_the_size
     assert trusted().features == {"integer_dot"}
-    assert "attention_subgroup gives wrong results" in caplog.text
+    assert f"{kernel} gives wrong results" in caplog.text
 
 
 def test_a_driver_that_ignores_the_base_of_a_dispatch_gets_whole_ones(first_use, driver, only):
@@ -153,6 +160,27 @@ def test_the_probes_see_other_families_of_kernel(driver, only, kernel, constant,
     driver.on_compiling(kernel, miscompile(kernel, constant, constant == "SPLITS"))
     last = self_test.run_probes(physical, physical.capabilities)[-1]
     assert last.failure and probe in last.probe and kernel in last.kernels
+
+
+def test_a_wrong_kernel_that_few_models_use_stops_only_those(first_use, driver, caplog, only):
+    only("elementwise ops", "RoPE", "the delta rule")
+    driver.on_compiling("rope", miscompile("rope", "THREADS", 1))
+    for _ in range(2):  # the second time from the stored result
+        with closing(open_backend()) as backend:
+            assert backend.capabilities == vulkan.as_used(vulkan.find_device(), None).capabilities
+            assert OP_PROBES["the delta rule"](backend)
+            with pytest.raises(KernelError, match="rope gives wrong results"):
+                OP_PROBES["RoPE"](backend)
+        driver.replaced.clear()
+    assert "vkq does without rope" in caplog.text
+
+
+def test_a_wrong_kernel_that_few_models_use_gives_way_to_its_portable_twin(first_use, driver, only):
+    only("elementwise ops", "the delta rule")
+    driver.on_compiling("gated_delta_subgroup", miscompile("gated_delta_subgroup", "THREADS", 8))
+    with closing(open_backend()) as backend:
+        assert backend.capabilities.features == DOT and OP_PROBES["the delta rule"](backend)
+        assert pipeline("gated_delta") in backend.kernels.asked_for
 
 
 def test_with_no_kernel_left_the_error_names_driver_and_kernel(first_use, driver, tmp_path):

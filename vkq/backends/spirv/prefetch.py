@@ -27,13 +27,13 @@ def with_prefetch(waves: Sequence[Wave], budget: int, device: Capabilities) -> l
             matmuls = (t for t in known if t.cost.bytes_read and "weights" in t.arguments)
             for weights in (t.arguments["weights"] for t in matmuls):
                 if (size := min(weights.size, left) // 4 * 4) > 0:
-                    fetches.append(_fetch(weights.part(0, size), device))
+                    fetches.append(fetch_task(weights.part(0, size), device))
                     left -= size
         out.append([*wave, *fetches])
     return out
 
 
-def _fetch(weights: Range, device: Capabilities) -> Task:
+def fetch_task(weights: Range, device: Capabilities) -> Task:
     threads = min(device.threads, 256)
     groups = min(ceil_div(weights.size, threads * _BYTES_PER_THREAD), device.groups)
     return spirv_task(

@@ -1,12 +1,11 @@
 """GLSL kernels on Vulkan. Importing this fails with a DeviceError if there is no loader."""
 
-from dataclasses import replace
+import logging
 
 from vkq.backends.base import DeviceInfo
-from vkq.backends.spirv.profiles import held_to
-from vkq.backends.vulkan import self_test
+from vkq.backends.vulkan import self_test, timed_choices
 from vkq.backends.vulkan.backend import VulkanBackend
-from vkq.backends.vulkan.choices import Choices, with_choices
+from vkq.backends.vulkan.choices import Choices, as_used
 from vkq.backends.vulkan.physical import PhysicalDevice, physical_devices
 from vkq.backends.vulkan.report import report
 from vkq.errors import DeviceError
@@ -17,8 +16,9 @@ def devices() -> list[DeviceInfo]:
 
 
 def _info(index: int, found: PhysicalDevice) -> DeviceInfo:
-    used = as_used(found, None)
-    verdict = self_test.remembered(used) or self_test.Verdict(used.capabilities, None)
+    timing = timed_choices.remembered(found) if timed_choices.is_timed(found) else None
+    used = as_used(found, None, timing.choices if timing else None)
+    verdict = self_test.remembered(used) or self_test.Verdict(used.capabilities)
     return DeviceInfo(
         backend="vulkan",
         index=index,
@@ -49,27 +49,23 @@ def find_device(device: int | str | None = None) -> PhysicalDevice:
 def open_backend(
     device: int | str | None = None, profile: str | None = None, choices: Choices | None = None
 ) -> VulkanBackend:
-    physical = as_used(find_device(device), profile, choices)
-    return VulkanBackend(physical, self_test.trusted(physical))
+    """A profile or explicit choices take the place of those that the device's timing made."""
+    found = find_device(device)
+    physical = as_used(found, profile, choices)
+    verdict = self_test.trusted(physical)
+    if profile is None and choices is None and not verdict.note and timed_choices.is_timed(found):
+        physical = as_used(found, None, timed_choices.on_first_use(found).choices)
+        verdict = self_test.trusted(physical)
+    if verdict.note:
+        logging.getLogger(__name__).warning("%s", verdict.note)
+    backend = VulkanBackend(physical, verdict.capabilities)
+    backend.kernels.distrust(verdict.broken)
+    return backend
 
 
 def check(device: int, profile: str | None = None) -> tuple[list[str], str | None]:
-    return report(as_used(find_device(device), profile))
-
-
-def as_used(
-    physical: PhysicalDevice, profile: str | None, choices: Choices | None = None
-) -> PhysicalDevice:
-    """The device under a profile; or with none, less what is known to be slow and is not chosen."""
-    caps, choices = physical.capabilities, choices or Choices()
-    if profile is not None:
-        physical = replace(
-            physical,
-            name=f"{physical.name}, held to the {profile} profile",
-            identity=f"{physical.identity}-{profile}",  # what is tuned under it stays with it
-            capabilities=held_to(caps, profile),
-        )
-    elif not choices.matrix_units:
-        slow = [feature for quirk in physical.quirks for feature in quirk.features]
-        physical = replace(physical, capabilities=caps.without(*slow))
-    return with_choices(physical, choices)
+    found = find_device(device)
+    lines, fault = report(as_used(found, profile))
+    if profile is None and not fault and timed_choices.is_timed(found):
+        lines += [f"timing, {line}" for line in timed_choices.afresh(found).lines]
+    return lines, fault

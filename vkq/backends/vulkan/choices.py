@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vkq.backends.spirv.capabilities import TIER_FEATURES
+from vkq.backends.spirv.profiles import held_to
 from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.errors import InputError
 
@@ -49,3 +50,21 @@ def with_choices(physical: PhysicalDevice, choices: Choices) -> PhysicalDevice:
         caps = replace(caps, subgroup=choices.subgroup, threads=threads)
     queue = physical.queue_family if choices.queue_family is None else choices.queue_family
     return replace(physical, capabilities=replace(caps, family=family), queue_family=queue)
+
+
+def as_used(
+    physical: PhysicalDevice, profile: str | None, choices: Choices | None = None
+) -> PhysicalDevice:
+    """The device under a profile; or with none, less what is known to be slow and is not chosen."""
+    caps, choices = physical.capabilities, choices or Choices()
+    if profile is not None:
+        physical = replace(
+            physical,
+            name=f"{physical.name}, held to the {profile} profile",
+            identity=f"{physical.identity}-{profile}",  # what is tuned under it stays with it
+            capabilities=held_to(caps, profile),
+        )
+    elif not choices.matrix_units:
+        slow = [feature for quirk in physical.quirks for feature in quirk.features]
+        physical = replace(physical, capabilities=caps.without(*slow))
+    return with_choices(physical, choices)

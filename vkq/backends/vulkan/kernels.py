@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +39,7 @@ class Kernels:
         self._device = device
         self.may_fall_back = True  # to another kernel, when one cannot be built
         self.reported: set[str] = set()  # the kernels of which the user has been told that
+        self.broken: dict[str, str] = {}  # what is wrong with kernels that failed the self-test
         self.asked_for: dict[Pipeline, None] = {}  # in order
         self._modules: dict[Pipeline, Any] = {}
         self._built: dict[_Specialized, Any] = {}
@@ -59,6 +60,8 @@ class Kernels:
         keys = {t: _Specialized(pipeline(t.kernel), specialization(t, caps)) for t in tasks}
         for task, key in keys.items():
             require_within(task, key.constants, caps)
+            if fault := self.broken.get(task.kernel):
+                raise KernelError(task.kernel, device.physical.description, fault)
         with device.lock:
             device.require_working()
             wanted = dict.fromkeys(keys.values())
@@ -69,6 +72,11 @@ class Kernels:
             fault = f"does not compile (Vulkan result {self._refused[key]})"
             raise KernelError(key.pipeline.name, device.physical.description, fault)
         return {task: self._built[key] for task, key in keys.items()}
+
+    def distrust(self, faults: Mapping[str, str]) -> None:
+        """Refuses these kernels from now on. The user has been told."""
+        self.broken |= faults
+        self.reported |= faults.keys()
 
     def _create_layouts(self) -> None:
         device, stage = self._device.handle, vk.VK_SHADER_STAGE_COMPUTE_BIT

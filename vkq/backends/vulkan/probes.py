@@ -1,4 +1,4 @@
-"""Small pieces of work whose right results NumPy knows. They use the kernels that all models do."""
+"""Small pieces of work whose right results NumPy knows. Those here use what all models do."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -9,10 +9,13 @@ import numpy as np
 from vkq.backends.base import PAGE, CacheShape, Runner, Sampling, Step
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.backends.numpy.sampler import sample
+from vkq.backends.spirv.tasks import spirv_task
 from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.fallback import DISPATCH_BASE
+from vkq.backends.vulkan.op_probes import OP_PROBES
 from vkq.backends.vulkan.repack import VulkanRepacker
 from vkq.backends.vulkan.standalone import VulkanMatmul
+from vkq.backends.vulkan.tolerance import is_close
 from vkq.dispatch.upload import upload_whole
 from vkq.dispatch.waves import schedule
 from vkq.graph.builder import Builder
@@ -26,9 +29,6 @@ from vkq.weights.pack import pack
 from vkq.weights.projection import Projection
 from vkq.weights.transform import FLOAT_ACTIVATIONS, INT8, InputTransform
 
-# Right kernels differ by an activation that rounds the other way, or by f16 in attention. That is
-# a tenth of this, and a faulty driver is wrong by far more.
-_TOLERANCE = 2e-2
 _PREFILL_ROWS = 40
 _MANY_ROWS = 130  # too many for `decode_matrix`
 _FAR_POSITION = 1100  # attention is split there
@@ -39,6 +39,8 @@ Probe = tuple[str, Callable[[], bool]]
 
 def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     """Yields the self-test's probes. Each must be called before the next is asked for."""
+    if "subgroups" in backend.capabilities.features:
+        yield "subgroup size", partial(_subgroups, backend)
     for rows in 1, 16, _MANY_ROWS:
         yield f"scaled matmul, M = {rows}", partial(_scaled_matmul, backend, rows)
     yield "matmul in small groups", partial(_small_groups, backend)
@@ -58,13 +60,25 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
         yield "sampling", partial(_sampling, runner)
         yield "a small batch", partial(step, _PREFILL_ROWS + 1, 12)
         yield "decode far into the context", partial(step, _FAR_POSITION, 1)
+    for name, probe in OP_PROBES.items():
+        yield name, partial(probe, backend)
 
 
-def _is_close(got: np.ndarray, wanted: np.ndarray) -> bool:
-    """Whether each row is close, so that one wrong row is not lost among many. NaN never is."""
-    with np.errstate(all="ignore"):
-        errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
-    return bool((errors <= _TOLERANCE).all())
+def _subgroups(backend: VulkanBackend) -> bool:
+    """Whether subgroups are full, of the promised size, and numbered as kernels expect."""
+    caps = backend.capabilities
+    for size in filter(None, (caps.subgroup, caps.widest_subgroup)):
+        threads = min(2 * size, caps.threads)
+        with backend.workspace() as space:
+            bindings = {"source": space.heap.upload([np.ones(threads, np.uint32)])}
+            bindings["result"] = space.heap.zeros(16 * threads)
+            constants = {"THREADS": threads, "SUBGROUP": size}
+            space.record([[spirv_task("subgroup_size", constants, bindings, (1, 1, 1))]]).run()
+            got = space.heap.read(bindings["result"]).view(np.uint32).reshape(threads, 4)
+        wanted = [[thread, size, thread ^ size // 2, threads // size] for thread in range(threads)]
+        if sorted(got.tolist()) != wanted:
+            return False
+    return True
 
 
 def _mixed_values() -> np.ndarray:
@@ -84,7 +98,7 @@ def _scaled_matmul(backend: VulkanBackend, rows: int) -> bool:
     transform = InputTransform(rotate=True, smoothing=smoothing)
     projection = Projection("probe", pack(values, scales=scales), transform)
     x = random.normal(size=(rows, values.shape[1])).astype(np.float32)
-    return _is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
+    return is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
 
 
 def _small_groups(backend: VulkanBackend) -> bool:
@@ -94,7 +108,7 @@ def _small_groups(backend: VulkanBackend) -> bool:
     scales = random.uniform(0.5, 1, (len(values), 8)).astype(np.float16)
     projection = Projection("probe", pack(values, bipolar(4).name, scales=scales), InputTransform())
     x = random.normal(size=(_MANY_ROWS, values.shape[1])).astype(np.float32)
-    return _is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
+    return is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
 
 
 def _repacking(backend: VulkanBackend) -> bool:
@@ -168,7 +182,7 @@ def _step(runner: Runner, reference: Runner, shape: CacheShape, first: int, rows
     for one in runner, reference:
         one.forward(step)
         logits.append(np.vstack([one.logits([row]) for row in range(rows - 1, -1, -7)]))
-    return _is_close(*logits)
+    return is_close(*logits)
 
 
 def _sampling(runner: Runner) -> bool:

@@ -31,6 +31,7 @@ def _facts(physical: PhysicalDevice) -> list[str]:
         features[features.index("subgroups")] += f" of {caps.subgroup}"
     return [
         f"driver: {driver.name}, Vulkan {driver.api} ({physical.identity})",
+        f"family: {caps.family.name}",
         f"features: {', '.join(features) or 'none'}",
         f"limits: {caps.threads} threads, {caps.shared_bytes >> 10} KiB shared, "
         f"{format_bytes(caps.binding_bytes)} a binding, {caps.groups} groups, "
