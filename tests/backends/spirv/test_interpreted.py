@@ -36,10 +36,7 @@ def with_subgroups(name, size):
 DEVICES = {
     "nvidia": replace(LARGE, units=132),  # which prefetches
     "floor": LARGE.at_floor(),
-    **{
-        name: VENDOR_GPUS[name]
-        for name in ("rdna3", "vega", "xe2", "adreno-740", "m1", "mali-g610")
-    },
+    **VENDOR_GPUS,
     "arc with matrices": replace(VENDOR_GPUS["arc"], features=EVERY_FEATURE),
     "rdna3 at 64": with_subgroups("rdna3", 64),
     "xe2 at 32": with_subgroups("xe2", 32),
@@ -52,7 +49,7 @@ def backend(request):
     return InterpretedBackend(DEVICES[request.param])
 
 
-def on_devices(cases, step=3):
+def on_devices(cases, step=5):
     """Each case meets every `step`th device, in turn. VKQ_TEST_EVERY_DEVICE=1 tries all pairs."""
     step = 1 if os.environ.get("VKQ_TEST_EVERY_DEVICE") == "1" else step
     pairs = [(one, case) for i, case in enumerate(cases) for one in list(DEVICES)[i % step :: step]]
@@ -155,7 +152,7 @@ def logits_of(backend, name):
     return logits_in_steps(backend, make(), list(range(TOKENS)), (46, 3, 1), kv_bits)
 
 
-@on_devices(MODELS, step=2)
+@on_devices(MODELS, step=3)
 def test_models_agree_with_the_reference(backend, case):
     got, wanted = logits_of(backend, case), logits_of(NUMPY, case)
     assert mean_kl(wanted, got) < 2e-3 and worst_error(got, wanted) < 5e-2

@@ -1,7 +1,7 @@
 """Lets the clock make the few choices that a driver's claims cannot: each meets the best so far."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from vkq.backends.vulkan.trial import Case, Trial, cases_for
 from vkq.errors import DeviceError
 
 _ORDER = "matrix_units", "subgroup", "product", "queue_family"  # what may matter most comes first
-_ROUNDS = 5
+_ROUNDS, _WINS_NEEDED = 5, 2
 _LEAST_GAIN, _MOST_LOSS = 1.1, 1.03
 _WARM_SECONDS = 0.05  # for the GPU's clock to rise
 
@@ -92,22 +92,25 @@ def _compare(
     if not all(map(is_close, challenger.results, holder.results)):
         return False, "gives wrong results"
 
-    def one_round() -> list[list[float]]:
-        return [[one.seconds(case) for one in (challenger, holder)] for case in range(len(cases))]
-
     warm = time.perf_counter() + _WARM_SECONDS
     while time.perf_counter() < warm:
-        one_round()
-    rounds: list[list[list[float]]] = []
-    while len(rounds) < _ROUNDS:
-        if time.perf_counter() > deadline:
-            return False, "not timed, for lack of time"
-        rounds.append(one_round())
-    own, other = np.moveaxis(np.array(rounds), -1, 0)
-    has_won = is_clearly_faster(own, other)
+        _round((challenger, holder), cases)
+    for _ in range(_WINS_NEEDED):
+        own, other = seconds = np.empty((2, _ROUNDS, len(cases)))
+        for index in range(_ROUNDS):
+            if time.perf_counter() > deadline:
+                return False, "not timed, for lack of time"
+            order = slice(None, None, -1 if index % 2 else 1)  # so that neither always goes first
+            seconds[order, index] = _round([challenger, holder][order], cases)
+        if not (has_won := is_clearly_faster(own, other)):
+            break
     decode, prefill = _by_stage(other.min(0) / own.min(0))
     speeds = f"decode {decode:.2f} and prefill {prefill:.2f} times as fast"
     return has_won, f"{speeds}, {'chosen' if has_won else 'not chosen'}"
+
+
+def _round(trials: Sequence[Trial], cases: list[Case]) -> np.ndarray:
+    return np.array([[one.seconds(case) for one in trials] for case in range(len(cases))]).T
 
 
 def _by_stage(ratios: np.ndarray) -> np.ndarray:
