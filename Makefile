@@ -40,8 +40,11 @@ baseline: $(DEV) $(TOOLS)
 wheel-check: $(DEV) $(TOOLS)
 	$(WITH_LOADER) $(BIN)/python scripts/check_wheel.py
 
-# These three unpack what they need from Debian into build/.
-.PHONY: metal-check windows-check aarch64-check
+# These unpack what they need from Debian into build/.
+.PHONY: vendors metal-check windows-check aarch64-check
+vendors: $(DEV)
+	$(BIN)/python scripts/check_vendors.py $(ARGS)
+
 metal-check: $(DEV)
 	$(BIN)/python scripts/check_metal.py
 

@@ -41,10 +41,10 @@ class Run:
         arguments = [*words.split(), *more]
         return self._note(["vkq", *arguments], vkq_json(*arguments))
 
-    def script(self, words: str, *more: str) -> Any:
+    def script(self, words: str, *more: str, folder: str = "bench") -> Any:
         name, *arguments = *words.split(), *more
-        result = python_json(ROOT / "bench" / name, *arguments)
-        return self._note(["python", f"bench/{name}", *arguments], result)
+        result = python_json(ROOT / folder / name, *arguments)
+        return self._note(["python", f"{folder}/{name}", *arguments], result)
 
     def _note(self, command: list[str], result: dict[str, Any]) -> dict[str, Any]:
         click.echo(" ".join(command), err=True)
@@ -355,3 +355,16 @@ def quality_gpt2(run: Run) -> Rows:
     """Perplexity of vkq quantize on GPT-2. Needs both texts."""
     sizes = "sq", "4.5", "4.5,act-sparsity=0.75", "4.5,act-bits=4"
     yield from _calibrated(run, GPT2, "--cases", *(f"file:{size}" for size in sizes))
+
+
+@benchmark
+def vendors(run: Run) -> Rows:
+    """Spills and instructions in Mesa's compilers for other vendors' GPUs. It needs no GPU."""
+    for slow in "", "mali-g610 pi-5":
+        yield from run.script(f"check_vendors.py {slow} --no-budgets", folder="scripts")["rows"]
+
+
+@benchmark
+def adreno_740(run: Run) -> Rows:
+    """Instructions of the four pipelines and of two variants, as compiled for an Adreno 740."""
+    yield from run.script("check_vendors.py --paper", folder="scripts")["rows"]

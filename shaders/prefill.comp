@@ -19,19 +19,25 @@ const uint SIDES = 2 * PAIR_UNITS, ACROSS = PAIRS / PAIR_UNITS;
 
 const uint TILE_TOKENS = THREADS / ACROSS * TOKENS;
 
-shared uvec4 tile[TILE_TOKENS * VECTORS];
+#ifndef PADDED
+const uint LINE = VECTORS;  // neighbouring threads read the same token, so no two clash in a bank
+#else  // for `vkq bench ablation`
+const uint LINE = VECTORS + 1;
+#endif
+
+shared uvec4 tile[TILE_TOKENS * LINE];
 shared uvec2 tile_act_scales[TILE_TOKENS * GROUPS];
 
 uint in_tile(uint token) { return THREAD / ACROSS * TOKENS + token; }
-uvec4 activation(uint token, uint block, uint index) { return tile[in_tile(token) * VECTORS + index]; }
-uint activation_word(uint token, uint block, uint index) { return tile[in_tile(token) * VECTORS + index / 4][index % 4]; }
+uvec4 activation(uint token, uint block, uint index) { return tile[in_tile(token) * LINE + index]; }
+uint activation_word(uint token, uint block, uint index) { return tile[in_tile(token) * LINE + index / 4][index % 4]; }
 uvec2 act_scale(uint token, uint block, uint group) { return tile_act_scales[in_tile(token) * GROUPS + group]; }
 
 void stage_tokens(uint first, uint count, uint block) {
     barrier();
     for (uint i = THREAD; i < TILE_TOKENS * VECTORS; i += THREADS) {
         uint token = min(first + i / VECTORS, count - 1);
-        tile[i] = prepared.data[(token * BLOCKS + block) * VECTORS + i % VECTORS];
+        tile[i + i / VECTORS * (LINE - VECTORS)] = prepared.data[(token * BLOCKS + block) * VECTORS + i % VECTORS];
     }
 #ifndef FLOATS
     for (uint i = THREAD; i < TILE_TOKENS * GROUPS; i += THREADS) {

@@ -33,6 +33,17 @@ layout(constant_id = 60) const bool ON_CPU = false;
     if ((count) > 2) { const uint i = 2; body; } \
     if ((count) > 3) { const uint i = 3; body; } \
 }
+// The Raspberry Pi's compiler moves an array to memory before it unrolls the loops that index it.
+// These are loops of up to 1, 2 and 8 rounds, which a module for it has written out.
+#ifdef WRITTEN_OUT
+#define UP_TO_1(i, count, body) if ((count) > 0) { const uint i = 0; body; }
+#define UP_TO_2(i, count, body) { UP_TO_1(i, count, body) if ((count) > 1) { const uint i = 1; body; } }
+#define UP_TO_8(i, count, body) UP_TO_2(i##_4, 2, REPEATED(i##_1, 4, { const uint i = 4 * i##_4 + i##_1; if (i < (count)) body; }))
+#else
+#define UP_TO_1(i, count, body) UNROLLED(i, count) body;
+#define UP_TO_2 UP_TO_1
+#define UP_TO_8 UP_TO_1
+#endif
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 const uint PAGE = 64;  // positions in a page of the KV cache

@@ -56,7 +56,7 @@ uint block_in(uint round) { return round / PARTS * SLICES + THREAD / PAIRS; }
 void load_pair(uint pair, uint round, out Strip strips[2]) {
     // Clamping is cheaper than a branch, which would also keep loads from being issued together.
     uint block = BLOCKS % SLICES != 0 ? min(block_in(round), BLOCKS - 1) : block_in(round);
-    UNROLLED(side, 2) strips[side] = load_part(row_to_load(pair, side), block, round % PARTS);
+    UP_TO_2(side, 2, strips[side] = load_part(row_to_load(pair, side), block, round % PARTS))
 }
 
 Strip held[AHEAD][2];
@@ -65,12 +65,12 @@ Strip held[AHEAD][2];
 // while `take_input` quantizes it.
 void request_operands(uint pair) {
     request_input(0, 0);
-    UNROLLED(i, LEAD) if (i < ROUNDS) load_pair(pair, i, held[i]);
+    UP_TO_1(i, LEAD, if (i < ROUNDS) load_pair(pair, i, held[i]))
     stage_grid();
 }
 
 void multiply_held(uint pair, uint round) {
-    UNROLLED(i, AHEAD) {
+    UP_TO_1(i, AHEAD, {
         uint block = block_in(round + i);
         Strip strips[2] = held[i];
         if (round + i + LEAD < ROUNDS || !LOADS_EARLY) load_pair(pair, round + i + LEAD, held[i]);
@@ -79,7 +79,7 @@ void multiply_held(uint pair, uint round) {
             if (SQ) multiply_highs(strips, block);
             multiply(strips, block);
         }
-    }
+    })
 }
 
 void multiply_pair(uint pair) {

@@ -106,14 +106,14 @@ Strip load_words(uint row, uint block, uint location, bool whole, uint word) {
     Strip strip;
     strip.mode = MODE == MIXED ? location & 15 : MODE;
     uint first = (MODE == MIXED ? location >> 4 : (row / 32 * BLOCKS + block) * STORED_PLANES) * 32;
-    UNROLLED(p, 8) {
+    UP_TO_8(p, 8, {
         strip.plane[p] = uvec4(0);
         if (p < STORED_PLANES && (p < MIN_PLANES || p < planes_of(strip.mode))) {
             uint at = first + (DENSE ? p % 4 + (whole ? p / 4 : word) * 4 : p) * 32 + row % 32;
             strip.plane[p] = !whole && !DENSE ? uvec4(weights.data[at * WORDS + word], 0, 0, 0)
                            : DENSE || WIDTH == 128 ? weights4.data[at] : uvec4(weights2.data[at], 0, 0);
         }
-    }
+    })
     strip.half_index = row % 2;
     strip.first_word = word;
     strip.scales = load_table(push.scales_at, row, block);

@@ -19,7 +19,7 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import INT8, InputTransform
 
 
-@pytest.mark.parametrize("gpu", ["rdna2", "iris-xe", "mali-g610", "m1"])
+@pytest.mark.parametrize("gpu", ["rdna2", "iris-xe", "mali-g610", "pi-5", "m1"])
 @pytest.mark.parametrize("mode", ["binary", "ternary", "bipolar4", "bipolar8", "auto"])
 def test_products_are_exact(gpu, mode):
     backend, rng = InterpretedBackend(VENDOR_GPUS[gpu]), np.random.default_rng(0)
@@ -31,13 +31,13 @@ def test_products_are_exact(gpu, mode):
 
 
 @pytest.mark.parametrize("case", FORMATS)
-@pytest.mark.parametrize("gpu", ["mali-g610", "popcount"])
+@pytest.mark.parametrize("gpu", ["mali-g610", "pi-5", "popcount"])
 def test_formats_agree_with_the_reference(gpu, case):
     m1 = VENDOR_GPUS["m1"]
     caps = VENDOR_GPUS.get(gpu) or replace(m1, family=replace(m1.family, popcount_planes=8))
     backend, rng = InterpretedBackend(caps), np.random.default_rng(1)
     layer, inputs = FORMATS[case](rng, 70), FORMATS[case].keywords["inputs"]
-    for tokens in (1, 7, 20) if gpu in VENDOR_GPUS else (1, 2):
+    for tokens in (1, 7, 20) if gpu == "mali-g610" else (1, 2):
         x = rng.normal(size=(tokens, inputs)).astype(np.float32)
         assert relative_error(backend.project(x, layer), NUMPY.project(x, layer)) < 1e-3
 

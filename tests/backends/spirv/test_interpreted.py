@@ -67,7 +67,7 @@ def test_the_self_test_passes_and_covers_every_kernel():
         with closing(probes(backend)) as each:
             assert [name for name, is_right in each if not is_right()] == [], device
         covered |= backend.kernels
-    for_benchmarks = re.compile("ceiling_.*|.*_switch|.*_unpadded")
+    for_benchmarks = re.compile("ceiling_.*|.*_switch|.*padded")
     assert covered == {name for name in pipeline_names() if not for_benchmarks.fullmatch(name)}
 
 

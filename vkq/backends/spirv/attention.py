@@ -141,6 +141,7 @@ def _matrix_kernel(head_size: int, device: Capabilities) -> tuple[str, dict[str,
     if (
         not pipeline("attention_matrix").features <= device.features
         or head_size > 256  # its queries would not fit in registers
+        or device.family.has_few_registers
         or head_size % (parts * n)
         or any(size % 8 or 32 % size or head_size % size for size in (n, k))
         or not m <= device.subgroup <= 4 * m

@@ -72,10 +72,13 @@ def candidates(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelC
 def pipelines_for(problem: MatmulProblem, device: Capabilities) -> list[str]:
     decode, family = problem.tokens <= DECODE_TOKENS, device.family
     by_popcount = problem.format.max_planes <= family.popcount_planes
+    by_popcount = by_popcount or "integer_dot" not in device.features
     if problem.act_planes == FLOATS:
         names = ["decode_float" if decode else "prefill_float"]
     elif decode:
         dot = ["decode_fused"] * problem.can_fuse_input + ["decode_dot"]
+        if family.unrolls_late and problem.tokens == 1 and problem.can_fuse_input:
+            dot.insert(0, "decode_fused_written_out")
         popcount = ["decode_fused_popcount"] * problem.can_fuse_input + ["decode_popcount"]
         names = popcount + dot if by_popcount else dot + popcount[-1:]
     else:

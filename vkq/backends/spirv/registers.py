@@ -16,10 +16,11 @@ def weights_in_flight(name: str, form: Format, tokens: int, family: GpuFamily) -
         return {}
     spare = family.registers - _WORKING - _FOR_A_TOKEN * (tokens - 1)
     held = _pair_registers(form)
-    by_word = held > spare or (tokens > 2 and form.stored_planes > 2)
+    by_word = held > spare + 4 or (tokens > 2 and form.stored_planes > 2)
     if by_word and not name.endswith("popcount") and not form.high_bits:
-        return {"BY_WORD": True} | ({"LOADS_EARLY": False} if tokens > 4 else {})
-    return {"LOADS_EARLY": False} if 2 * held > spare else {}
+        late = tokens > 4 or held // 2 > spare
+        return {"BY_WORD": True} | ({"LOADS_EARLY": False} if late else {})
+    return {"LOADS_EARLY": False} if 2 * held >= spare else {}
 
 
 def decode_threads(form: Format, family: GpuFamily, most: int) -> int:

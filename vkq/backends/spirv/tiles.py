@@ -129,9 +129,12 @@ def _matrix_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[K
         # Slow to unpack, so more tokens share that work, if small groups leave them the registers.
         deep = [(64, 128, 8, enough), (32, 128, 4, enough)] * (form.groups <= 2)
         sizes = [*deep, sizes[0], (32, 64, 2, 0.9), sizes[1]]
+    if device.family.token_units == 1:  # the same tiles, with more subgroups to share them
+        sizes = [(64, 64, 1, enough), (64, 32, 1, enough), (32, 32, 1, 0)]
     for pairs, tokens, units, share in sizes:
         tiles = ceil_div(problem.rows, 2 * pairs) * ceil_div(problem.tokens, tokens)
-        if tokens <= max(problem.tokens, 32) and tiles >= share * device.units:
+        fits = tokens <= max(problem.tokens, 32) and units <= device.family.token_units
+        if fits and tiles >= share * device.units:
             yield _matrix_tile(pairs, tokens, units)
     yield _matrix_tile(16, 32, 2)
     yield _matrix_tile(16, 32, 1)
@@ -139,7 +142,9 @@ def _matrix_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[K
 
 def _half_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:
     """Yields the tiles that fill the device, the largest first."""
-    if device.is_gpu:
+    if device.family.token_units == 1:
+        yield _half_tile(64, 32, 1, 1)
+    elif device.is_gpu:
         # Of 128 rows by 128 tokens, for each processor. One of them leaves no room for a second,
         # unless it has half the threads; and a taller one may save a nearly empty round.
         share = ceil_div(problem.rows, 128) * ceil_div(problem.tokens, 128) / device.units

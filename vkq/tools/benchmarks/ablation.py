@@ -1,5 +1,6 @@
 """Variants of the matmul kernels, each checked and then timed."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +25,7 @@ class _VariantBench(MatmulBench):
     """Plans a variant as the kernel that it varies."""
 
     def _tasks(self, config: KernelConfig, copies: Sequence[VulkanMatmul]) -> list[Task]:
-        kernel = config.pipeline.removesuffix("_switch").removesuffix("_unpadded")
+        kernel = re.sub("_(switch|padded|unpadded)$", "", config.pipeline)
         tasks = super()._tasks(KernelConfig.of(kernel, **dict(config.settings)), copies)
         return [replace(t, kernel=config.pipeline) if t.kernel == kernel else t for t in tasks]
 
@@ -40,7 +41,9 @@ class Ablation:
 
     def padding(self, batches: Sequence[int]) -> Study:
         names = "padded", "not padded"
-        return self._toggle("quaternary", batches, ["prefill_matrix"], "unpadded", names)
+        if "matrix" in self._backend.capabilities.tiers:
+            return self._toggle("quaternary", batches, ["prefill_matrix"], "unpadded", names)
+        return self._toggle("quaternary", batches, ["prefill_dot"], "padded", names[::-1])
 
     def pipelines(self, batches: Sequence[int], modes: Sequence[str]) -> Study:
         """Times each mode on the kernel that a model would get, and on the popcount kernel."""
@@ -49,7 +52,8 @@ class Ablation:
             for mode in modes:
                 with self._bench(mode, batch) as (bench, defaults):
                     chosen = self._backend.choose(bench.problem, self._backend.capabilities)
-                    kernels = {"chosen kernel": chosen, "popcount": defaults[-1]}
+                    popcount = next(c for c in defaults if c.pipeline.endswith("popcount"))
+                    kernels = {"chosen kernel": chosen, "popcount": popcount}
                     for kernel, seconds in self._time(bench, kernels).items():
                         study.setdefault(f"batch {batch}, {kernel}", {})[mode] = seconds
         return study
