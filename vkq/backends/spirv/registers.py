@@ -20,7 +20,9 @@ def weights_in_flight(name: str, form: Format, tokens: int, family: GpuFamily) -
     if by_word and not name.endswith("popcount") and not form.high_bits:
         late = tokens > 4 or held // 2 > spare
         return {"BY_WORD": True} | ({"LOADS_EARLY": False} if late else {})
-    return {"LOADS_EARLY": False} if 2 * held >= spare else {}
+    # A long input takes many passes to quantize, whose loads crowd out the first weights.
+    is_crowded = name.startswith("decode_fused") and form.blocks > 64
+    return {"LOADS_EARLY": False} if 2 * held >= spare or is_crowded else {}
 
 
 def decode_threads(form: Format, family: GpuFamily, most: int) -> int:
