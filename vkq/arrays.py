@@ -5,7 +5,8 @@ imported: whoever has a tensor has done that.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -76,3 +77,35 @@ def constant(x: Array) -> Array:
 def straight_through(rounded: Array, exact: Array) -> Array:
     """The rounded values, with the gradient of the exact ones."""
     return rounded if is_numpy(exact) else rounded.detach() + (exact - exact.detach())
+
+
+def replay(function: Callable[..., Any], *inputs: Array) -> Any:
+    """The function's result, which on CUDA comes from a graph and lasts until the next call."""
+    if is_numpy(inputs[0]) or not inputs[0].is_cuda:
+        return function(*inputs)
+    graph, places, result = _captured(function, inputs[0].device, tuple(x.shape for x in inputs))
+    for place, x in zip(places, inputs, strict=True):
+        place.copy_(x)
+    graph.replay()
+    return result
+
+
+@lru_cache(8)  # each holds its memory
+def _captured(
+    function: Callable[..., Any], device: Any, shapes: tuple[Any, ...]
+) -> tuple[Any, list[Array], Any]:
+    torch = sys.modules["torch"]
+    places, graph = [torch.zeros(shape, device=device) for shape in shapes], torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_side_stream(device)):
+        result = function(*places)
+    return graph, places, result
+
+
+@lru_cache
+def _side_stream(device: Any) -> Any:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream, made at its first use."""
+    torch = sys.modules["torch"]
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)
+    return stream

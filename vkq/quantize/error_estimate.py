@@ -147,8 +147,7 @@ def _error_shares(sample: np.ndarray, left: np.ndarray, group: int) -> np.ndarra
     ids = np.repeat(
         [bipolar(planes).id for planes in PLANES.tolist()], groups.shape[1] // len(PLANES)
     )
-    unfed = np.eye(len(groups), dtype=np.float32)
-    steps, scales = round_group(groups, np.zeros_like(groups), unfed, ids, np.float32)
+    steps, scales = round_group(groups, np.zeros_like(groups), None, ids, np.float32)
     lost = np.square(groups - 2 * scales * steps).T.reshape(len(PLANES), -1, len(left)).sum(1)
     shares = (lost @ left / (np.square(sample).sum(0) @ left or 1)).clip(0, 0.9)
     # What is fed back must be rounded in its turn, and loses the same share again.

@@ -86,7 +86,7 @@ def round_matrix(
     rows, size = len(weights), layout.group or weights.shape[1]
     lower, original = factor.lower, arrays.take(weights.T, factor.order, 0)
     residual = arrays.contiguous(drift.T)
-    codes = np.empty(original.shape, np.uint8)
+    codes = arrays.cast(arrays.zeros(weights, original.shape), np.uint8)
     scales: np.ndarray = np.empty((rows, len(original) // size), layout.scale_type)
     for start in reversed(range(0, len(original), size)):
         span, first = slice(start, start + size), factor.order[start]
@@ -102,24 +102,27 @@ def round_matrix(
             scale[exact] = np.abs(held).max(0)
             signs = np.where(held == 0, tops % 1, np.sign(held)).clip(-tops, tops)
             steps[:, like(steps, exact)] = like(steps, signs)
-        codes[factor.order[span]] = to_numpy(arrays.cast(steps + like(steps, TOPS[ids]), np.uint8))
+        own = like(steps, factor.order[span])
+        codes[own] = arrays.cast(steps + like(steps, TOPS[ids]), np.uint8)
         scales[:, first // size] = scale
         errors = original[span] - steps * like(steps, (scale * STEPS[ids]))
         residual[:start] += lower[span, :start].T @ errors
-    packed = pack_codes(np.ascontiguousarray(codes[:columns].T), layout.modes, layout.width)
+    packed = pack_codes(to_numpy(arrays.contiguous(codes[:columns].T)), layout.modes, layout.width)
     center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
     return replace(packed, group=layout.group, scales=scales, center=center)
 
 
 def round_group(
-    weights: Array, residual: Array, lower: Array, ids: np.ndarray, scale_type: type
+    weights: Array, residual: Array, lower: Array | None, ids: np.ndarray, scale_type: type
 ) -> tuple[Array, np.ndarray]:
     """Rounds a group to steps [columns, rows] from the middle of each row's mode, and row scales.
 
     Feedback changes the codes, so each trial scale is judged by running the feedback with it.
+    Without `lower` there is none.
     """
-    xp, sizes = library(weights), lower.diagonal()
-    feed, residual = lower / sizes, residual / sizes[:, None]
+    xp = library(weights)
+    sizes = xp.ones_like(weights[:, 0]) if lower is None else lower.diagonal()
+    feed, residual = [] if lower is None else [lower / sizes], residual / sizes[:, None]
     trials = (_GROUP_TRIALS if len(weights) <= _MAX_GROUP else _ROW_TRIALS)[:, None]
     steps = xp.empty_like(weights)
     scales: np.ndarray = np.empty(weights.shape[1], scale_type)
@@ -133,16 +136,18 @@ def round_group(
         tried = (guess * trials / STEPS[modes]).astype(scale_type)
         per_step = 1 / np.maximum(tried * STEPS[modes], np.float32(1e-12))
         factors = like(weights, per_step)
-        found, misses = feed_back(
+        found, misses = _round_in_blocks(
+            like(weights, np.tile(TOPS[modes], len(trials))),
             (weights[:, None, rows] * factors).reshape(len(weights), -1),
             (residual[:, None, rows] * factors).reshape(len(weights), -1),
-            feed,
-            _snap_within(like(weights, np.tile(TOPS[modes], len(trials)))),
+            *feed,
         )
-        losses = to_numpy(xp.square(sizes / sizes.max()) @ xp.square(misses)).reshape(tried.shape)
+        misses *= misses
+        losses = to_numpy(xp.square(sizes / sizes.max()) @ misses).reshape(tried.shape)
         best, each = (losses / np.square(per_step)).argmin(0), np.arange(len(modes))
         steps[:, rows] = arrays.take(found, best * len(modes) + each, 1)
         scales[rows] = tried[best, each]
+        del found, misses  # before the next rows' are made
     return steps, scales
 
 
@@ -151,6 +156,32 @@ def _guess_spacing(targets: Array, ids: np.ndarray) -> np.ndarray:
     covering = to_numpy(xp.amax(abs(targets), 0)) / (TOPS[ids] + np.float32(0.5))
     gaussian = _SPACINGS[ids] * np.sqrt(to_numpy(xp.square(targets).mean(0)))
     return np.where(TOPS[ids] > _FINE_TOP, covering, gaussian)
+
+
+def _round_in_blocks(
+    tops: Array, weights: Array, residual: Array, feed: Array | None = None
+) -> tuple[Array, Array]:
+    """As `feed_back`, but it overwrites the weights with their errors, and the residual too.
+
+    On a GPU, launching a block's thousand small kernels takes far longer than running them.
+    """
+    steps = library(weights).empty_like(weights)
+    if feed is None:
+        residual += weights
+        _snap_within(tops)(0, residual, steps)
+        return steps, residual - steps
+    for stop in range(len(weights), 0, -_MAX_GROUP):
+        span = slice(max(stop - _MAX_GROUP, 0), stop)
+        if stop < len(weights):
+            residual[span] += feed[stop:, span].T @ weights[stop:]
+        inputs = tops, weights[span], residual[span], feed[span, span]
+        steps[span], residual[span] = arrays.replay(_round_block, *inputs)
+        weights[span] -= steps[span]
+    return steps, residual
+
+
+def _round_block(tops: Array, weights: Array, residual: Array, feed: Array) -> tuple[Array, Array]:
+    return feed_back(weights, residual, feed, _snap_within(tops))
 
 
 def _snap_within(tops: Array) -> Snap:

@@ -25,7 +25,9 @@ from vkq.weights.packed import (
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform, rotate
 
-_WEIGHTS_AT_ONCE = 1 << 17  # the search passes over a slice many times: keep it in the CPU's cache
+_WEIGHTS_AT_ONCE = (
+    1 << 19
+)  # fewer would fit a CPU's cache, but threads would queue for the interpreter
 
 
 def slices(projection: Projection) -> Iterator[np.ndarray]:

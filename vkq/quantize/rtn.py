@@ -12,6 +12,7 @@ from functools import partial
 from itertools import accumulate
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from vkq.checkpoints.checkpoint import Origin
 from vkq.checkpoints.finite import require_finite_weights
@@ -30,10 +31,9 @@ from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode, stored_bytes
 from vkq.weights.transform import InputTransform
 
-METHOD_VERSION = 3  # raise it with any change to the results or to the cache's layout
+METHOD_VERSION = 4  # raise it with any change to the results or to the cache's layout
 AS_STORED = 16
 _HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
-_MAX_THREADS = 4  # NumPy's calls here are short, so more would only queue for the interpreter
 
 Report = Callable[[int, int], None]
 
@@ -162,11 +162,12 @@ def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
     sizes = [sum(p.rows * p.columns for p in job.projections) for job in jobs]
     results: list[Projection] = []
     report(0, sum(sizes))
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):
-            results += projections
-            report(done, sum(sizes))
+        with threadpool_limits(1):  # BLAS's own threads would spin against the pool's
+            for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):
+                results += projections
+                report(done, sum(sizes))
     finally:
         pool.shutdown(cancel_futures=True)
     return results

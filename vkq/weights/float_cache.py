@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vkq.variables import size_setting
+from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.packed import BLOCK_ROWS
 from vkq.weights.projection import Matrix, Projection
 from vkq.weights.transform import InputTransform, rotate
@@ -94,12 +95,15 @@ def row_slices(matrix: Matrix) -> Iterator[tuple[slice, Matrix]]:
 
 
 def look_up(table: Projection, tokens: np.ndarray, width: int) -> np.ndarray:
-    """The table's rows with their rotation undone. Only the tiles that hold them are decoded."""
-    out = np.empty((len(tokens), table.columns), np.float32)
-    tiles, within = np.divmod(tokens, BLOCK_ROWS)
-    for tile in np.unique(tiles).tolist():
-        floats = table.matrix.row_slice(tile * BLOCK_ROWS, (tile + 1) * BLOCK_ROWS).to_float()
-        out[tiles == tile] = floats[within[tiles == tile]]
+    """The table's rows with their rotation undone. At most their tiles are decoded."""
+    if not isinstance(table.matrix, DeferredMatrix) and (own := table.take_rows(tokens)):
+        out = own.matrix.to_float()
+    else:
+        out = np.empty((len(tokens), table.columns), np.float32)
+        tiles, within = np.divmod(tokens, BLOCK_ROWS)
+        for tile in np.unique(tiles).tolist():
+            floats = table.matrix.row_slice(tile * BLOCK_ROWS, (tile + 1) * BLOCK_ROWS).to_float()
+            out[tiles == tile] = floats[within[tiles == tile]]
     if table.transform.rotate:
         out = rotate(out.reshape(len(out), -1, table.width)).reshape(out.shape)
     return out[:, :width]

@@ -17,7 +17,8 @@ from vkq.quantize.calibrate.first_tokens import GAIN, FirstTokens, context_for
 from vkq.weights.float_cache import FloatCache, cache_cap
 from vkq.weights.projection import Projection
 
-# For each chunk, the values that pass from one block to later ones. They stay on the host.
+# For each chunk, the values that pass from one block to later ones. Between layers they are on
+# the host.
 Stream = list[Live]
 
 _MAX_ENERGY = 16  # of a token, in median energies

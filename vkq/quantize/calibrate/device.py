@@ -13,12 +13,12 @@ from vkq.graph import reference
 from vkq.graph.graph import Block
 from vkq.graph.ops import Linear
 from vkq.graph.reference import Context, Live
-from vkq.quantize.basis import out_of_basis
+from vkq.quantize.basis import float_weights, out_of_basis
 from vkq.weights.float_cache import FloatCache, row_slices
 from vkq.weights.projection import Projection
 
 VARIABLE = "VKQ_CALIBRATION_DEVICE"
-_OLDEST_TORCH = 2, 13  # as in the `quantize` extra
+_OLDEST_TORCH = 2, 11  # as in the `quantize` extra
 
 
 class Device:
@@ -27,8 +27,19 @@ class Device:
     name, is_cpu = "NumPy", True
     out_of_memory: tuple[type[Exception], ...] = ()  # the errors after which the CPU takes over
 
-    def put(self, values: np.ndarray) -> Array:
+    def put(self, values: Array) -> Array:
         return values
+
+    def has_room(self, size: int) -> bool:
+        """Whether so many bytes of activations may stay here while a layer is fitted."""
+        return False
+
+    def free_unused(self) -> None:
+        """Gives back memory that is kept for arrays of sizes that will not come soon."""
+
+    def weights(self, projection: Projection, inputs: int) -> Array:
+        """The float weights of the untransformed input."""
+        return self.put(float_weights(projection, inputs))
 
     def context(self, length: int, cached: bool = True) -> Context:
         """A context for one block and chunks of this length. `cached` keeps each float matrix."""

@@ -3,8 +3,9 @@
 So a matrix also undoes what it can of the errors before it, those of rounded activations included.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from vkq.graph.experts import chosen_ids, rows_of
 from vkq.graph.graph import Block, InputGroup
 from vkq.graph.ops import ExpertMatmul, Linear, Op, Route, Value
 from vkq.graph.reference import Live, evaluate
-from vkq.quantize.basis import float_weights, in_basis
+from vkq.quantize.basis import in_basis
 from vkq.quantize.calibrate.blocks import (
     Stream,
     input_of,
@@ -63,32 +64,53 @@ def fit_layer(
     """
     groups = {op: group for group in layer.input_groups if group in recipes for op in group}
     fitted: list[Projection] = []
+    # A gated MLP holds under three of its widest values. Experts' tokens are sorted on the host.
+    size = 3 * 4 * max(op.out.width for op in layer.ops) * length_of(floats) * 2 * len(floats)
+    keep = device.put if device.has_room(size) and not layer.find(Route) else to_numpy
+    run = partial(_run, device, keep)
+    _move(floats + rounded, keep)
     for op in layer.ops:
+        spent = {v for v in op.inputs if layer.readers[v][-1] is op}.difference(carried)
         if isinstance(op, Route):  # an expert's target must be that of the tokens that it gets
-            _run(device, [op], floats)
+            run([op], floats)
             for ideal, real in zip(floats, rounded, strict=True):
                 real[op.out] = ideal[op.out]
         elif not isinstance(op, Linear) or op not in groups:
-            _run(device, [op], floats + rounded)
+            run([op], floats + rounded, spent)
         elif op is (group := groups[op])[0]:  # the first of a group runs all of it
-            _run(device, group, floats)
+            run(group, floats)
+            device.free_unused()
             projections = _Fit(device, layer, group, recipes[group], floats, rounded).projections()
+            device.free_unused()
             fitted += projections
             pairs = zip(group, projections, strict=True)
-            _run(device, [replace(member, projection=new) for member, new in pairs], rounded)
-        spent = {v for v in op.inputs if layer.readers[v][-1] is op}.difference(carried)
+            run([replace(member, projection=new) for member, new in pairs], rounded)
         for live in floats + rounded:
             for value in spent:
-                del live[value]
+                live.pop(value, None)
+    _move(floats + rounded, to_numpy)
     return fitted
 
 
-def _run(device: Device, ops: Sequence[Op], stream: Stream) -> None:
-    """Runs ops that have the same inputs."""
+def _move(stream: Stream, to: Callable[[Array], Array]) -> None:
+    for live in stream:
+        live |= {value: to(x) for value, x in live.items()}
+
+
+def _run(
+    device: Device,
+    keep: Callable[[Array], Array],
+    ops: Sequence[Op],
+    stream: Stream,
+    spent: Collection[Value] = (),
+) -> None:
+    """Runs ops that have the same inputs. Each chunk drops the `spent` ones at once."""
     context = device.context(length_of(stream))
     for live in stream:
         inputs = {value: device.put(live[value]) for value in ops[0].inputs}
-        live |= {op.out: to_numpy(evaluate(op, context_for(live, context), inputs)) for op in ops}
+        for value in spent:
+            del live[value]
+        live |= {op.out: keep(evaluate(op, context_for(live, context), inputs)) for op in ops}
 
 
 class _Fit:
@@ -169,9 +191,25 @@ class _Fit:
         prior: Array,
         tokens: int,
     ) -> list[PackedMatrix]:
-        """These rows of each matrix, or all. Each half of the text has its own sums."""
-        recipe, put, columns = self._recipe, self._device.put, self._columns
+        """These rows of each matrix, or all."""
         spans = [rows or range(op.projection.rows) for op in self._group]
+        factor, targets = self._targets(spans, batches, prior, tokens)
+        if rows is None:
+            self._device.free_unused()
+        each = zip(self._recipe.quantizers, spans, targets, strict=True)
+        return [
+            quantizer(span, weights, factor, drift) for quantizer, span, (weights, drift) in each
+        ]
+
+    def _targets(
+        self,
+        spans: Sequence[range],
+        batches: Iterator[tuple[int, list[np.ndarray]]],
+        prior: Array,
+        tokens: int,
+    ) -> tuple[Factor, list[tuple[Array, Array]]]:
+        """The factor, and each matrix's weights and drift. Each half of the text has its sums."""
+        recipe, put, columns = self._recipe, self._device.put, self._columns
         originals = [
             _rows(op.projection, span) for op, span in zip(self._group, spans, strict=True)
         ]
@@ -184,21 +222,18 @@ class _Fit:
             hessians[half] += x.T @ x
             x *= put(gains)
             for original, overlap, target in zip(originals, overlaps, targets, strict=True):
-                overlap[half] += (
-                    put(target if original.bias is None else target - original.bias).T @ x
-                )
+                own = put(target) if original.bias is None else put(target) - put(original.bias)
+                overlap[half] += own.T @ x
 
-        factor, fitted = Factor.of(hessians.sum(0) + prior, tokens, recipe.width), []
-        for original, span, overlap, quantizer in zip(
-            originals, spans, overlaps, recipe.quantizers, strict=True
-        ):
-            weights = put(float_weights(original, width_of(self._group)))
+        factor = Factor.of(hessians.sum(0) + prior, tokens, recipe.width)
+
+        def weights_and_drift(original: Projection, overlap: Array) -> tuple[Array, Array]:
+            weights = self._device.weights(original, width_of(self._group))
             weights = in_basis(weights, recipe.transform, recipe.width)
-            halves = (
-                factor.whiten(o - weights @ h) for o, h in zip(overlap, hessians, strict=True)
-            )
-            fitted.append(quantizer(span, weights, factor, _agreed(*halves)))
-        return fitted
+            halves = (factor.whiten(overlap[half] - weights @ hessians[half]) for half in range(2))
+            return weights, _agreed(*halves)
+
+        return factor, list(map(weights_and_drift, originals, overlaps))
 
 
 def _rows(projection: Projection, rows: range) -> Projection:

@@ -105,6 +105,7 @@ def quantize_model(
             _announce(duration.cpu_seconds(graph, count, learn, sampled_on_cpu))
         text = text or stages.sampled_text(backend, tokens)
         graph = stages.calibrated(device, text.calibration)
+        device.free_unused()
         if options.act_bits is not None:
             graph = with_act_bits(graph, options.act_bits)
         with output.publishing() as draft, checkpoint.watched():

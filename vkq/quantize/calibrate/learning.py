@@ -16,7 +16,7 @@ from vkq.arrays import like, straight_through, to_numpy
 from vkq.graph import reference
 from vkq.graph.graph import Block
 from vkq.graph.ops import Linear
-from vkq.quantize.basis import float_weights, in_basis
+from vkq.quantize.basis import in_basis
 from vkq.quantize.calibrate.blocks import (
     Stream,
     inputs_on,
@@ -97,8 +97,8 @@ class _Learner(TorchWeights):
         self._matrices: dict[Projection, _Matrix] = {}
         for each in fitted:
             assert isinstance(each.matrix, PackedMatrix)
-            original = float_weights(ops[each.name].projection, ops[each.name].input_width)
-            moved = in_basis(device.put(original), each.transform, each.width)
+            original = device.weights(ops[each.name].projection, ops[each.name].input_width)
+            moved = in_basis(original, each.transform, each.width)
             self._matrices[each] = _Matrix(each.matrix, moved)
         self._smoothing = {
             p.transform: (matrix.scales.new_zeros(len(vector), requires_grad=True), matrix.unit)

@@ -12,12 +12,11 @@ from functools import partial
 import numpy as np
 
 from vkq import arrays
-from vkq.arrays import Array, like, to_numpy
+from vkq.arrays import Array, library, like, to_numpy
 from vkq.graph.experts import chosen_ids
 from vkq.graph.graph import Block, Graph, InputGroup
 from vkq.graph.ops import ExpertMatmul, Linear, Value
 from vkq.graph.reference import Live
-from vkq.quantize.basis import float_weights
 from vkq.quantize.calibrate.blocks import (
     Stream,
     advanced,
@@ -103,13 +102,15 @@ def head_gradients(
     """The gradients at the end of the residual stream."""
 
     def seed(live: Live) -> Live:
-        odds = to_numpy(live[head.output]).copy()
-        for row in odds:
-            np.exp(row - row.max(), out=row)
-            mass = np.cumsum(row, dtype=np.float64)
-            row /= np.float32(mass[-1])
-            row[min(int(np.searchsorted(mass, random.random() * mass[-1])), len(row) - 1)] -= 1
-        return {head.output: device.put(odds)}
+        logits = live[head.output]
+        xp = library(logits)
+        odds = xp.exp(logits - xp.amax(logits, axis=1, keepdims=True))
+        odds /= odds.sum(1)[:, None]
+        draws = device.put(random.random((len(odds), 1)).astype(np.float32))
+        mass = odds.cumsum(1)
+        drawn = (mass[:, :-1] < draws * mass[:, -1:]).sum(1)
+        odds[device.put(np.arange(len(odds))), drawn] -= 1
+        return {head.output: odds}
 
     context = device.context(length_of(stream), cached=False)
     found = (device.differentiate(head, context, inputs_on(device, head, x), seed) for x in stream)
@@ -149,7 +150,7 @@ def _observe(
         hessian = hessians.pop(group)
         total = 2 * float(hessian.diagonal().sum()) or 1
         importances = [_smoothed(op, squares[op]) / total for op in group]
-        matrices = [device.put(float_weights(op.projection, op.input_width)) for op in group]
+        matrices = [device.weights(op.projection, op.input_width) for op in group]
         yield Observed(group, matrices, importances, hessian, len(stream) * length_of(stream))
 
 

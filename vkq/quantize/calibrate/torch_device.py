@@ -1,19 +1,24 @@
 """Calibration on a PyTorch device: the reference's forward functions, and autograd."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vkq.arrays import like
+from vkq.arrays import Array, like
 from vkq.errors import InputError
 from vkq.graph import reference
 from vkq.graph.graph import Block
 from vkq.graph.reference import Context, Live
 from vkq.quantize.calibrate.device import VARIABLE, Device
+from vkq.weights.dense import DenseMatrix
 from vkq.weights.float_cache import row_slices
-from vkq.weights.projection import Projection
+from vkq.weights.projection import Matrix, Projection
+from vkq.weights.transform import FLOAT_ACTIVATIONS, InputTransform
+
+_MAX_RESIDENT = 7 << 30
 
 
 class TorchWeights:
@@ -41,9 +46,18 @@ class TorchWeights:
 
 def decoded(projection: Projection, beside: Tensor) -> Tensor:
     floats = beside.new_empty(projection.matrix.shape, dtype=torch.float32)
-    for rows, part in row_slices(projection.matrix):
-        floats[rows] = like(beside, part.to_float())
+    spans, parts = zip(*row_slices(projection.matrix), strict=True)
+    with ThreadPoolExecutor() as pool:
+        for rows, data in zip(spans, pool.map(_as_floats, parts), strict=True):
+            is_bfloat = data.dtype == np.uint16
+            own = like(beside, data.view(np.int16) if is_bfloat else data)
+            floats[rows] = own.view(torch.bfloat16) if is_bfloat else own
     return floats
+
+
+def _as_floats(matrix: Matrix) -> np.ndarray:
+    """Stored floats stay narrow, as the device widens them faster than NumPy."""
+    return matrix.data if isinstance(matrix, DenseMatrix) else matrix.to_float()
 
 
 class TorchDevice(Device):
@@ -74,8 +88,22 @@ class TorchDevice(Device):
             )
         return torch.bfloat16 if native else torch.float32
 
-    def put(self, values: np.ndarray) -> Tensor:
-        return like(self._anchor, values)
+    def put(self, values: Array) -> Tensor:
+        return values if isinstance(values, Tensor) else like(self._anchor, values)
+
+    def has_room(self, size: int) -> bool:
+        if self._anchor.is_cuda:  # the rest is for Hessians and weights
+            return size <= min(torch.cuda.mem_get_info(self._anchor.device)[1] // 2, _MAX_RESIDENT)
+        return self.is_cpu
+
+    def free_unused(self) -> None:
+        if not self.is_cpu:
+            getattr(torch, self._anchor.device.type).empty_cache()
+
+    def weights(self, projection: Projection, inputs: int) -> Tensor:
+        if projection.transform.agrees_with(InputTransform(FLOAT_ACTIVATIONS)):
+            return decoded(projection, self._anchor)[:, :inputs]
+        return self.put(super().weights(projection, inputs))
 
     def context(self, length: int, cached: bool = True) -> Context:
         return Context(np.empty(0, np.int32), np.arange(length), TorchWeights(), self.put)
