@@ -14,7 +14,7 @@ void main() {
     if (slice < TOKENS) operands = load_epilogue_inputs(FIRST_TOKEN + slice, pair);
     multiply_pair(pair);
     for (uint token = slice; token < TOKENS; token += SLICES) {
-        if (TOKENS > SLICES) operands = load_epilogue_inputs(token, pair);
-        apply_epilogue(token, pair, sum_of_slices(token), input_factor(token), operands);
+        if (TOKENS > SLICES) operands = load_epilogue_inputs(FIRST_TOKEN + token, pair);
+        apply_epilogue(FIRST_TOKEN + token, pair, sum_of_slices(token), input_factor(token), operands);
     }
 }

@@ -5,19 +5,12 @@
 // before the rule, and the gated norm after it.
 #include "common.glsl"
 #include "exchange.glsl"
-#include "functions.glsl"
-#include "runs.glsl"
+#include "delta.glsl"
 
-layout(constant_id = 2) const uint KEY_HEADS = 1;
-layout(constant_id = 3) const uint VALUE_HEADS = 1;
-layout(constant_id = 4) const uint KEY_SIZE = 16;
-layout(constant_id = 5) const uint VALUE_SIZE = 16;
-layout(constant_id = 6) const bool TILED = false;
 layout(constant_id = 7) const uint COLUMNS = 16;
 layout(constant_id = 8) const uint CHUNK = 1;  // rows in shared memory; at most COLUMNS
 layout(constant_id = 9) const uint TAPS = 0;
 
-layout(binding = 2) readonly buffer Source { vec4 data[]; } source;
 layout(binding = 3) readonly buffer Betas { float data[]; } betas;
 layout(binding = 4) readonly buffer Alphas { float data[]; } alphas;
 layout(binding = 5) readonly buffer Gates { float data[]; } gates;
@@ -34,9 +27,8 @@ layout(push_constant) uniform Push {
 } push;
 
 const uint LANES = 4;
-const uint KEY_QUADS = KEY_SIZE / 4, OWN = KEY_QUADS / LANES;
+const uint OWN = KEY_QUADS / LANES;
 const uint LINE = 2 * KEY_QUADS + COLUMNS / 4;  // a row's query, its key, and these columns of its value
-const uint SOURCE_QUADS = 2 * KEY_HEADS * KEY_QUADS + VALUE_HEADS * VALUE_SIZE / 4;
 
 struct Scalars {
     float decay, beta, query_factor, key_factor, query_dot_key;
@@ -44,16 +36,14 @@ struct Scalars {
 
 shared vec4 lines[CHUNK * LINE];
 shared Scalars scalars[CHUNK];
-shared float outputs[COLUMNS];
+shared vec4 outputs[COLUMNS / 4];
 
 uint head, first_column;
 vec4 matrix[OWN];
 
-uint key_head() { return TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS); }
-
 // Where a quad of a line lies in a row of the source.
 uint source_quad(uint index) {
-    if (index < 2 * KEY_QUADS) return (index / KEY_QUADS * KEY_HEADS + key_head()) * KEY_QUADS + index % KEY_QUADS;
+    if (index < 2 * KEY_QUADS) return (index / KEY_QUADS * KEY_HEADS + key_head_of(head)) * KEY_QUADS + index % KEY_QUADS;
     return 2 * KEY_HEADS * KEY_QUADS + (head * VALUE_SIZE + first_column) / 4 + index - 2 * KEY_QUADS;
 }
 
@@ -67,33 +57,27 @@ void store_matrix(uint slot) { UNROLLED(i, OWN) state.data[matrix_at(slot, i)] =
 vec4 convolve(Run run, uint index, vec4 x) {
     const uint taps = max(TAPS, 1);
     uint quad = source_quad(index), inputs = push.inputs_at / 4 + quad;
-    bool first_of_key = TILED ? head < KEY_HEADS : head % (VALUE_HEADS / KEY_HEADS) == 0;
+    bool first_of_key = TILED ? head < KEY_HEADS : head % SHARING == 0;
     bool keeps = index >= 2 * KEY_QUADS || first_of_key;
-    vec4 y = vec4(0);
+    // All loads come first: a store to the same buffer would make those after it wait.
+    vec4 y = vec4(0), held[TAPS + 1];
     UNROLLED(tap, TAPS) {
+        held[tap] = tap == TAPS - 1 ? x : state.data[inputs + (run.source * TAPS + (run.position + 1 + tap) % taps) * SOURCE_QUADS];
+        if (tap < TAPS - 1 && run.position == 0) held[tap] = vec4(0);
+        y += held[tap] * state.data[push.taps_at / 4 + tap * SOURCE_QUADS + quad];
+    }
+    if (keeps) UNROLLED(tap, TAPS) {
         uint line = (run.position + 1 + tap) % taps;
-        bool is_new = tap == TAPS - 1;
-        vec4 own = is_new ? x : run.position == 0 ? vec4(0) : state.data[inputs + (run.source * TAPS + line) * SOURCE_QUADS];
-        y += own * state.data[push.taps_at / 4 + tap * SOURCE_QUADS + quad];
-        if (keeps && (is_new || run.source != run.target || run.position == 0))
-            state.data[inputs + (run.target * TAPS + line) * SOURCE_QUADS] = own;
-        if (keeps && run.snapshot_rows == 1) state.data[inputs + (run.snapshot * TAPS + line) * SOURCE_QUADS] = own;
+        if (tap == TAPS - 1 || run.source != run.target || run.position == 0)
+            state.data[inputs + (run.target * TAPS + line) * SOURCE_QUADS] = held[tap];
+        if (run.snapshot_rows == 1) state.data[inputs + (run.snapshot * TAPS + line) * SOURCE_QUADS] = held[tap];
     }
     return vec4(activate(y.x), activate(y.y), activate(y.z), activate(y.w));
 }
 
-// log(1 + small) loses the slowest heads' decay to rounding, so that has a series.
-float softplus(float x) {
-    float small = exp(-abs(x));
-    return max(x, 0.0) + (small < 0.02 ? small * (1.0 - small * (0.5 - small * (1.0 / 3))) : log(1.0 + small));
-}
-
 // The threads of each column do one row of the chunk. Those that have none repeat the last.
-void find_scalars(uint first_row, uint rows) {
-    uint index = min(THREAD / LANES, rows - 1), at = (first_row + index) * CEIL_DIV(VALUE_HEADS, 4) * 4 + head;
-    float a = alphas.data[at], b = betas.data[at];
-    vec4 both = state.data[push.rates_at / 4 + head / 2], sums = vec4(0);
-    vec2 rate = head % 2 == 0 ? both.xy : both.zw;
+void find_scalars(uint index, float a, float b, vec4 rates) {
+    vec4 sums = vec4(0);
     barrier();
     UNROLLED(i, OWN) {
         uint quad = index * LINE + i * LANES + THREAD % LANES;
@@ -102,9 +86,8 @@ void find_scalars(uint first_row, uint rows) {
     }
     sums = sum_lanes(sums, LANES);
     if (THREAD == index * LANES) {
-        float decay = nan_unless_finite(exp(rate.x * softplus(a + rate.y)), a);
         float query_factor = inverse_rms(sums.x, 1.0e-6) * inversesqrt(float(KEY_SIZE));
-        scalars[index] = Scalars(decay, sigmoid(b), query_factor, inverse_rms(sums.y, 1.0e-6), sums.z);
+        scalars[index] = Scalars(decay_of(a, rates, head), sigmoid(b), query_factor, inverse_rms(sums.y, 1.0e-6), sums.z);
     }
     barrier();
 }
@@ -126,13 +109,12 @@ float advance(uint index) {
     return own.query_factor * (sums.x + own.query_dot_key * update);
 }
 
-float gated_norm(float y, uint at) {
-    uint column = THREAD / LANES;
-    float gain = state.data[push.gains_at / 4 + column / 4][column % 4] * activate(gates.data[at]), squares = 0.0;
-    if (THREAD % LANES == 0) outputs[column] = y * y;
+float norm_factor(float y) {
+    float squares = 0.0;
+    if (THREAD % LANES == 0) outputs[THREAD / LANES / 4][THREAD / LANES % 4] = y * y;
     barrier();
-    UNROLLED(i, COLUMNS / LANES) squares += outputs[i * LANES + THREAD % LANES];
-    return y * inverse_rms(sum_lanes(squares, LANES) / VALUE_SIZE, push.eps) * gain;
+    UNROLLED(i, COLUMNS / 4 / LANES) squares += sum4(outputs[i * LANES + THREAD % LANES]);
+    return inverse_rms(sum_lanes(squares, LANES) / VALUE_SIZE, push.eps);
 }
 
 void main() {
@@ -143,10 +125,17 @@ void main() {
     if (row >= step.count) return;
     Run run = run_from(row);
     if (TAPS > 0) run.rows = 1;
-    UNROLLED(i, OWN) matrix[i] = run.position == 0 ? vec4(0) : state.data[matrix_at(run.source, i)];
+    UNROLLED(i, OWN) matrix[i] = vec4(0);
+    if (run.position > 0) UNROLLED(i, OWN) matrix[i] = state.data[matrix_at(run.source, i)];
+    uint column = THREAD / LANES;
+    vec4 rates = state.data[push.rates_at / 4 + head / 2];
+    float gain = TAPS > 0 ? state.data[push.gains_at / 4 + column / 4][column % 4] : 0.0;
+    float gate = TAPS > 0 ? gates.data[(row * VALUE_HEADS + head) * VALUE_SIZE + column] : 0.0;
 
     for (uint done = 0; done < run.rows; done += CHUNK) {
-        uint rows = min(run.rows - done, CHUNK);
+        uint rows = min(run.rows - done, CHUNK), own_row = min(column, rows - 1);
+        uint scalars_at = (row + done + own_row) * SCALAR_STRIDE + head;
+        float a = alphas.data[scalars_at], b = betas.data[scalars_at];
         if (done > 0) barrier();
         UNROLLED(pass, CEIL_DIV(CHUNK * LINE, THREADS)) {
             uint i = pass * THREADS + THREAD;
@@ -155,11 +144,11 @@ void main() {
                 lines[i] = TAPS > 0 ? convolve(run, i, x) : x;
             }
         }
-        find_scalars(row + done, rows);
+        find_scalars(own_row, a, b, rates);
         for (uint index = 0; index < rows; ++index) {
-            uint at = ((row + done + index) * VALUE_HEADS + head) * VALUE_SIZE + first_column + THREAD / LANES;
+            uint at = ((row + done + index) * VALUE_HEADS + head) * VALUE_SIZE + first_column + column;
             float y = advance(index);
-            if (TAPS > 0) y = gated_norm(y, at);
+            if (TAPS > 0) y *= norm_factor(y) * gain * activate(gate);
             if (THREAD % LANES == 0) result.data[at] = y;
             if (done + index + 1 == run.snapshot_rows) store_matrix(run.snapshot);
         }

@@ -104,6 +104,7 @@ void main() {
     bool live = block < BLOCKS;
     block = min(block, BLOCKS - 1);
     load_block(token, block, x);
+    rotate_far_blocks(token, block, x);
     rotate_block(x);
     if (FORM == FLOATS) {
         UNROLLED(i, QUADS) UNROLLED(c, 4) if (live)

@@ -24,8 +24,13 @@ const uint SLICES = THREADS / PAIRS;
 const uint ROUNDS = CEIL_DIV(BLOCKS, SLICES) * PARTS;
 const uint LEAD = LOADS_EARLY ? AHEAD : 0;  // rounds from a load to its use
 
-// For experts, TOKENS is 1, and each row of the table has its own workgroups.
+// For experts, TOKENS is 1, and each row of the table has its own workgroups. Floats may have
+// several tiles of tokens.
+#ifdef FLOATS
+#define FIRST_TOKEN (gl_WorkGroupID.y * TOKENS)
+#else
 #define FIRST_TOKEN (EXPERT_ROWS > 0 ? gl_WorkGroupID.y : 0)
+#endif
 
 shared ivec2 partial[TOKENS * THREADS];
 

@@ -2,7 +2,7 @@
 // thread holds both numbers that RoPE turns, or a gate and what it gates.
 #include "functions.glsl"
 
-const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
+const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5, SPLIT = 6;
 
 layout(constant_id = 30) const uint EPILOGUE = 0;
 layout(constant_id = 32) const uint PAIR_GAP = 16;
@@ -12,6 +12,11 @@ layout(constant_id = 35) const uint QUERY_HEADS = 1;
 layout(constant_id = 36) const uint KV_HEADS = 1;
 // If not 0, the matrix stacks experts of so many rows, and `step` is a table of their choices.
 layout(constant_id = 76) const uint EXPERT_ROWS = 0;
+// For SPLIT, the widths of the parts. `out_stride` is then the number of tokens.
+layout(constant_id = 100) const uint PART_0 = 0;
+layout(constant_id = 101) const uint PART_1 = 0;
+layout(constant_id = 102) const uint PART_2 = 0;
+layout(constant_id = 103) const uint PART_3 = 0;
 
 layout(binding = 3) writeonly buffer Result { uint data[]; } result;
 layout(binding = 4) readonly buffer Operand { float data[]; } operand;  // residual, gate or angles
@@ -86,6 +91,14 @@ void rope_and_store(uint token, uint pair, vec2 y, EpilogueInputs operands) {
     else UNROLLED(side, 2) result.data[at + side] = floatBitsToUint(y[side]);
 }
 
+void store_in_part(uint token, uint row, float y) {
+    const uint second = CEIL_DIV(PART_0, 64) * 64, third = second + CEIL_DIV(PART_1, 64) * 64;
+    const uint fourth = third + CEIL_DIV(PART_2, 64) * 64;
+    uint start = row < second ? 0 : row < third ? second : row < fourth ? third : fourth;
+    uint width = row < second ? PART_0 : row < third ? PART_1 : row < fourth ? PART_2 : PART_3;
+    if (row - start < width) result.data[start * push.out_stride + token * (width + 3 & ~3u) + row - start] = floatBitsToUint(y);
+}
+
 void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInputs operands) {
     if (!operands.live || pair_row(pair, 0) >= OWN_ROWS) return;
     if (EXPERT_ROWS > 0 && operands.slot == NO_CHOICE) return;
@@ -100,8 +113,9 @@ void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInp
             if (EPILOGUE == ADD) y[side] += operands.operand[side];
             if (EPILOGUE == ACTIVATE) y[side] = activate(y[side]);
             if (EPILOGUE == GATE) y[side] *= activate(operands.operand[side]);
-            result.data[at + FIRST_OUTPUT + pair_row(pair, side)] =
-                EXACT ? uint(sums[side]) : floatBitsToUint(y[side]);
+            uint row = FIRST_OUTPUT + pair_row(pair, side);
+            if (EPILOGUE == SPLIT) store_in_part(token, row, y[side]);
+            else result.data[at + row] = EXACT ? uint(sums[side]) : floatBitsToUint(y[side]);
         }
     }
 }

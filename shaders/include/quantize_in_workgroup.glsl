@@ -1,4 +1,4 @@
-// The decode kernel's input, transformed and quantized into shared memory.
+// The decode kernel's input, transformed and quantized into shared memory. FLOATS are not rounded.
 #include "transform.glsl"
 
 const uint SUBGROUP_COUNT = THREADS / SUBGROUP;
@@ -81,11 +81,18 @@ void take_input() {
             uint block = live ? block_of(pass) : BLOCKS - 1;
             vec4 x[4];
             float own = apply_gains(requested, block, x);
+            rotate_far_blocks(token, block, x);
             if (pass + 1 < PASSES) request_input(token, pass + 1);
             if (live) squares += own;
             rotate_block(x);
+#ifdef FLOATS
+            if (live) REPEATED(i, QUADS, {
+                input_bytes[(token * BLOCKS + block) * VECTORS + quad_index(i)] = floatBitsToUint(x[i] * rotation_factor());
+            })
+#else
             if (!TOKEN_SCALE) scale = block_scale(x, block);
             quantize_block(token, block, x, scale, rotation_factor(), live);
+#endif
         }
         if (NORM) {
             squares = subgroupAdd(squares);

@@ -13,6 +13,7 @@ layout(constant_id = 47) const bool LAYER_NORM = false;  // in place of NORM
 layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all blocks
 // If not 0, the input is merged as it is read, from three parts this many vec4s apart: see merge.comp.
 layout(constant_id = 49) const uint UNMERGED = 0;
+layout(constant_id = 104) const uint ROTATED_BLOCKS = 1;  // that one rotation spans
 
 layout(constant_id = 57) const bool ANY_ROUNDING = false;  // adds may round towards zero
 
@@ -84,8 +85,27 @@ void butterfly(inout vec4 a, inout vec4 b) {
     b = difference;
 }
 
+// Of the blocks of one rotation, so many lie with threads that can exchange values.
+#ifdef SUBGROUPS
+#define NEAR_BLOCKS min(ROTATED_BLOCKS, SUBGROUP / LANES)
+#else
+#define NEAR_BLOCKS min(ROTATED_BLOCKS, THREADS / LANES)
+#endif
+
+// The stages of a rotation between the other blocks. Loading them again spares a barrier.
+void rotate_far_blocks(uint token, uint block, inout vec4 x[4]) {
+    if (ROTATED_BLOCKS == NEAR_BLOCKS) return;
+    uint own = block % ROTATED_BLOCKS / NEAR_BLOCKS;
+    REPEATED(i, QUADS, x[i] *= bitCount(own) % 2 == 0 ? 1.0 : -1.0)
+    for (uint apart = 1; apart < ROTATED_BLOCKS / NEAR_BLOCKS; ++apart) {
+        vec4 other[4];
+        apply_gains(load_raw(token, block ^ apart * NEAR_BLOCKS), block, other);
+        REPEATED(i, QUADS, x[i] += (bitCount(own & ~apart) % 2 == 0 ? 1.0 : -1.0) * other[i])
+    }
+}
+
 vec4 rotate_lanes(vec4 x) {
-    EACH_DISTANCE(distance, LANES, x = ((THREAD & distance) == 0 ? 1.0 : -1.0) * x + exchange(x, distance))
+    EACH_DISTANCE(distance, LANES * NEAR_BLOCKS, x = ((THREAD & distance) == 0 ? 1.0 : -1.0) * x + exchange(x, distance))
     return x;
 }
 
@@ -105,7 +125,10 @@ void rotate_block(inout vec4 x[4]) {
     REPEATED(i, QUADS, x[i] = rotate_lanes(x[i]))
 }
 
-float rotation_factor() { return !ROTATE ? 1.0 : WIDTH == 64 ? 0.125 : 0.08838834764831845; }
+float rotation_factor() {
+    float of_block = !ROTATE ? 1.0 : WIDTH == 64 ? 0.125 : 0.08838834764831845;
+    return ROTATED_BLOCKS == 1 ? of_block : of_block * inversesqrt(float(ROTATED_BLOCKS));
+}
 float norm_factor(float squares, float eps) { return NORM ? inverse_rms(squares / INPUTS, eps) : 1.0; }
 
 // Codes cannot hold NaN or infinity, so the scale must. A norm's factor sees to that, and so does a

@@ -21,7 +21,7 @@ from running import NUMPY, logits_in_steps
 from vkq import pack
 from vkq.backends.base import CacheShape
 from vkq.backends.cuda import tuned
-from vkq.backends.cuda.tiles import HalfTiles
+from vkq.backends.cuda.halves import HalfTiles
 from vkq.backends.spirv.launches import candidates
 from vkq.backends.spirv.tiles import default_configs
 from vkq.backends.vulkan import VulkanBackend, find_device
@@ -192,6 +192,8 @@ def test_packed_weights_past_the_range_of_f16_stay_finite(open_vulkan, monkeypat
         {
             ("decode", 1): ["Q4_K", "IQ4_XS", "IQ2_XS"],
             ("decode", 3): ["Q3_K"],
+            ("decode_half", 5): ["Q4_K", "IQ2_XXS"],
+            ("decode_half", 16): ["Q6_K"],
             ("prefill", 40): ["Q2_K", "MXFP4", "IQ3_S"],
             ("prefill_half", 70): ["Q2_K", "Q8_0", "IQ2_XXS"],
         }
@@ -204,7 +206,7 @@ def test_cuda_kernels(request, layer, kernel, tokens, kind):
 
     cuda = request.getfixturevalue("hopper" if kernel == "prefill_half" else "cuda")
     cuda.choose = choose
-    assert_product(cuda, *layer(kind), tokens, rounds=kernel != "prefill_half")
+    assert_product(cuda, *layer(kind), tokens, rounds=not kernel.endswith("half"))
 
 
 @pytest.mark.parametrize("tiles", [HalfTiles(128, 8, 1), HalfTiles(128, 4, 2)])

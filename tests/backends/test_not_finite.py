@@ -98,11 +98,11 @@ def graph_with(name, fault):
     return g.graph(x * -1.0, CONTEXT)
 
 
-def finite_rows(backend, graph, kv_bits=16, goes_on=False):
+def finite_rows(backend, graph, kv_bits=16, goes_on=False, prompt=PROMPT):
     """Whether each row of a prompt is finite, and if it `goes_on`, that of one token more."""
     rows = []
     with closing(backend.load(graph, CacheShape(1, CONTEXT, 1, kv_bits))) as runner:
-        steps = np.split(np.arange(PROMPT + 1, dtype=np.int32), [PROMPT])
+        steps = np.split(np.arange(prompt + 1, dtype=np.int32), [prompt])
         for positions in steps if goes_on else steps[:1]:
             runner.forward(
                 Step(positions % 8, positions * 0, positions, np.zeros((1, 1), np.int32))
@@ -131,6 +131,14 @@ def test_a_fault_survives_each_op(backend, name):
     assert finite_rows(backend, graph_with(name, 1.0)).all()
     for fault in NOT_FINITE + CASES[name][1]:
         assert not finite_rows(backend, graph_with(name, fault))[PLACE[0]], fault
+
+
+@pytest.mark.parametrize("name", ["delta keys", "delta b", "delta a"])
+@pytest.mark.parametrize("backend", ["matrix", "cuda"], indirect=True)
+def test_a_fault_survives_the_chunked_delta_rule(backend, name):
+    assert finite_rows(backend, graph_with(name, 1.0), prompt=32).all()
+    for fault in NOT_FINITE + CASES[name][1]:
+        assert not finite_rows(backend, graph_with(name, fault), prompt=32)[PLACE[0] :].any(), fault
 
 
 @pytest.mark.parametrize(

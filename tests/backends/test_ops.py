@@ -30,10 +30,11 @@ def backend(request):
 
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
 @pytest.mark.parametrize("name", CASES)
-def test_ops_agree_with_the_reference(backend, monkeypatch, name, fused):
+def test_ops_agree_with_the_reference(backend, request, monkeypatch, name, fused):
     if not fused:
         monkeypatch.setattr(Lowering, "supports", lambda self, op: False)
         monkeypatch.setattr(model, "simplify", lambda graph, context: graph)
     got = outputs(backend, name)
     assert np.isfinite(got).all()
-    assert max(map(relative_error, got, expected(name))) < CASES[name][2]
+    has_units = request.node.callspec.params["backend"] in ("matrix", "cuda")
+    assert max(map(relative_error, got, expected(name))) < CASES[name][3 if has_units else 2]

@@ -64,7 +64,7 @@ def backend(request):
 
 
 @pytest.mark.parametrize("heads", HEADS)
-@pytest.mark.parametrize("backend", ["numpy", "portable", "dot", "cuda"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "portable", "dot", "matrix", "cuda"], indirect=True)
 def test_each_run_reads_and_writes_the_slots_that_it_is_given(backend, heads):
     graph, (a, b, c) = graph_of(heads), TEXTS
     with closing(backend.load(graph, SHAPE)) as runner:
@@ -87,12 +87,18 @@ def test_each_run_reads_and_writes_the_slots_that_it_is_given(backend, heads):
         runs = [(0, texts[0] + a[:9], len(texts[0]) - 1, (0, 1, 0))]
         runs += [(1, texts[1][:-2] + a[:9], len(texts[1]) - 2, (9, 4, 0))]
         forward(runner, graph, [*runs, (2, c[:5], 3, (7, 6, 0))])
+        # Runs of several chunks, with snapshots at the end of one, within one, and after the last.
+        runs = [(0, a[:35], 0, (0, 0, 0, 1, 16)), (1, b[:3], 0, (0, 2, 0, 3, 3))]
+        forward(runner, graph, [*runs, (2, c[:26], 0, (0, 4, 0, 5, 7))])
+        runs = [(0, a[:16] + b[:9], 16, (1, 6, 0)), (1, b[:12], 3, (3, 7, 0))]
+        forward(runner, graph, [*runs, (2, c[:7] + a[:2], 7, (5, 8, 0))])
 
 
-def test_microbatches_hand_their_state_on_and_match_serial_dispatch(open_vulkan):
+@pytest.mark.parametrize("tier", ["dot", "matrix"])
+def test_microbatches_hand_their_state_on_and_match_serial_dispatch(open_vulkan, tier):
     graph, (a, b, _), results = graph_of("tiled"), TEXTS, []
     for order in "overlap", "serial":
-        with closing(open_vulkan("dot").load(graph, SHAPE, order)) as runner:
+        with closing(open_vulkan(tier).load(graph, SHAPE, order)) as runner:
             runner.overlap = replace(runner.overlap, chunk=32)
             forward(runner, graph, [(0, a[:1], 0, (0, 1, 0))])
             # The first run ends one row into a microbatch, and the second's snapshot is at an edge.

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import op_cases
 from every_format import linear, norm, projection, rotary
 from vkq.graph import reference
 from vkq.graph.builder import Builder
@@ -151,3 +152,27 @@ def test_factors_by_position_go_only_where_the_context_keeps_them_at_one(context
     simple = simplify(graph, context)
     assert len(names(simple)) == ops
     np.testing.assert_array_equal(output(simple, context), output(graph, context))
+
+
+def fused_layer(name):
+    return fuse(simplify(op_cases.graph_of(name), op_cases.CONTEXT)).layers[0]
+
+
+def test_matmuls_of_one_input_are_stacked_in_fours():
+    matmuls = fused_layer("matmuls_of_one_input").find(FusedMatmul)
+    assert [len(op.projections) for op in matmuls] == [4, 1, 1]
+
+
+def test_matmuls_take_in_a_rotation_and_its_norm():
+    layer = fused_layer("rotated_matmuls")
+    assert [type(op).__name__ for op in layer.ops] == ["FusedMatmul", "Part", "Part", "Binary"] * 2
+    assert [op.rotated_blocks for op in layer.find(FusedMatmul)] == [8, 2]
+
+
+def test_value_heads_move_so_that_a_rotation_gathers_nothing():
+    *_, delta, rotation = fused_layer("delta_rule_before_a_rotation").ops
+    assert not delta.heads.tiled and rotation.order is None
+
+
+def test_a_shared_expert_joins_the_sum_of_the_others():
+    assert len(fused_layer("experts_beside_a_shared_one").ops[-1].inputs) == 5

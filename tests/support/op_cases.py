@@ -15,18 +15,21 @@ TOKENS, CONTEXT = 50, 128
 CASES = {}
 
 
-def case(width=70, tolerance=1e-5):
-    """`tolerance` is the relative error of a row. A matmul may round its input to f16."""
+def case(width=70, tolerance=1e-5, on_matrix_units=None):
+    """`tolerance` is the relative error of a row. A matmul may round its input to f16.
+
+    `on_matrix_units` is for an op that has f16 operands only on a device with those.
+    """
 
     def register(layer):
-        CASES[layer.__name__] = layer, width, tolerance
+        CASES[layer.__name__] = layer, width, tolerance, on_matrix_units or tolerance
         return layer
 
     return register
 
 
 def graph_of(name):
-    (layer, width, _), rng, g = CASES[name], np.random.default_rng(0), Builder()
+    (layer, width, *_), rng, g = CASES[name], np.random.default_rng(0), Builder()
     x = g.embed(projection(rng, TOKENS, width, "float16"), width)
     x = x + _by_position(rng, x, width)
     for _ in g.layers(1):
@@ -175,11 +178,15 @@ def gated_delta(rng, qkv, b, a, heads):
     return qkv.gated_delta(b, a, heads, rates, bias)
 
 
-def delta_layer(rng, x, heads, make_input=_by_position):
+def delta_net(rng, x, heads, make_input):
     widths = heads.input_width, heads.values, heads.values, heads.values * heads.value_size
     qkv, b, a, gate = (make_input(rng, x, width) for width in widths)
     y = gated_delta(rng, convolve(rng, qkv, 4).activate("silu"), b, a, heads)
-    return x + norm(rng, y, heads.value_size) * gate.activate("silu")
+    return norm(rng, y, heads.value_size) * gate.activate("silu")
+
+
+def delta_layer(rng, x, heads, make_input=_by_position):
+    return x + delta_net(rng, x, heads, make_input)
 
 
 @case(width=1024)
@@ -193,9 +200,38 @@ def short_convolutions(rng, x):
     return convolve(rng, x, 2) + convolve(rng, x * _by_position(rng, x, x.width), 3) * x
 
 
-@case(width=192, tolerance=1e-4)
+@case(width=192, tolerance=1e-4, on_matrix_units=1e-3)
 def delta_rule(rng, x):
     return delta_layer(rng, x, DeltaHeads(2, 6, 16, 32))
+
+
+@case(width=64, tolerance=2e-3)
+def matmuls_of_one_input(rng, x):
+    """Five are more than one kernel takes, and two of them need padding."""
+    h = norm(rng, x)
+    a, b, c, d, e = (_half(rng, h, rows, bias=rows == 45) for rows in (64, 45, 1, 64, 64))
+    return (a.soft_cap(2) + _half(rng, b.soft_cap(2), 64)) * c.soft_cap(2) - (d - e)
+
+
+@case(width=1024, tolerance=1e-4)
+def rotated_matmuls(rng, x):
+    """The second pair's rotation lies within a subgroup."""
+
+    def pair(h, rows):
+        a, b = (linear(rng, h, rows, "ternary", group=64, act_bits=16) for _ in range(2))
+        return a - b
+
+    h = pair(hadamard(rng, norm(rng, x), 1024), 256)
+    return pair(hadamard(rng, h, 256, permute=True), 64)
+
+
+@case(width=64, tolerance=3e-3)
+def delta_rule_before_a_rotation(rng, x):
+    """The rotation takes the value heads grouped by their key head, as Bonsai 2's does."""
+    heads, order = DeltaHeads(2, 4, 16, 16, tiled=True), np.arange(64).reshape(4, 16)[[0, 2, 1, 3]]
+    y = delta_net(rng, x, heads, _half)
+    signs = rng.choice([-1, 1], 64).astype(np.float32)
+    return x.builder.add(Hadamard((y.value,), Value(64), signs, 64, order.ravel()))
 
 
 def mixture(rng, x, scores, used, mode, inner=96, bias=False, route=None, **settings):
@@ -215,6 +251,14 @@ def experts(rng, x):
     scores = rng.normal(size=(CONTEXT, 5)).astype(np.float32) + np.float32([9, 0, 0, 0, -9])
     scores = x.builder.embed_position(scores) * 0.2
     return x + mixture(rng, norm(rng, x), scores, 3, "float16", 32, True, {"normalize": False})
+
+
+@case(width=64, tolerance=3e-3)
+def experts_beside_a_shared_one(rng, x):
+    """The router ranks its experts in several groups, and many of them tie."""
+    scores = x.builder.embed_position(rng.normal(0, 2, (CONTEXT, 70)).round().astype(np.float32))
+    gate = _by_position(rng, x, 1).activate("sigmoid")
+    return x + x.activate("relu2") * gate + mixture(rng, x, scores, 3, "float16", 32, True)
 
 
 def low_bit_experts(inner=64, **settings):

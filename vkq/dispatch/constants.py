@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vkq.graph.fused import (
+    MAX_PARTS,
     Activate,
     AddResidual,
     Epilogue,
@@ -12,6 +13,7 @@ from vkq.graph.fused import (
     Gate,
     GatePair,
     RopeAndStore,
+    Split,
     Store,
 )
 from vkq.graph.ops import Hadamard
@@ -19,7 +21,7 @@ from vkq.graph.table import OpTable
 
 LOG2_E = math.log2(math.e)  # attention's softmax is in base 2, so its scale and cap include this
 
-_STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE = range(6)
+_STORE, _ADD, _GATE, _GATE_PAIRS, _ROPE_STORE, _ACTIVATE, _SPLIT = range(7)
 _ACTIVATIONS = {"silu": 0, "relu2": 1, "gelu_tanh": 2, "sigmoid": 3, "clamped_swiglu": 4}
 # The elementwise kernel's other functions. Its function 0 is the activation.
 _FUNCTIONS = {"scale": 1, "soft_cap": 2, "look_up": 3, "add": 4, "subtract": 5, "multiply": 6}
@@ -29,6 +31,9 @@ _CONSTANTS: OpTable[Callable[[Any], dict[str, int]]] = OpTable(
     "the table of epilogues",
     {
         Store: lambda e: {"EPILOGUE": _STORE},
+        Split: lambda e: (
+            {"EPILOGUE": _SPLIT} | {f"PART_{i}": (*e.widths, 0, 0)[i] for i in range(MAX_PARTS)}
+        ),
         AddResidual: lambda e: {"EPILOGUE": _ADD},
         Activate: lambda e: {"EPILOGUE": _ACTIVATE, "ACTIVATION": _ACTIVATIONS[e.activation]},
         Gate: lambda e: {"EPILOGUE": _GATE, "ACTIVATION": _ACTIVATIONS[e.activation]},

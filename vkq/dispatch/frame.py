@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from vkq.dispatch.steps import AttentionKey
-from vkq.dispatch.tasks import Range, scratch
+from vkq.dispatch.tasks import Range, Task, scratch
+from vkq.graph.fused import Part
 from vkq.graph.ops import Value
 from vkq.weights.packed import round_up
 
@@ -26,6 +27,11 @@ class Frame:
     def stride(cls, value: Value) -> int:
         """The floats from one token's row to the next."""
         return round_up(value.width, cls.row_alignment)
+
+    def place_part(self, op: Part) -> list[Task]:
+        size = 4 * self.tokens * self.stride(op.out)
+        self._places[op.out] = self[op.inputs[0]].part(4 * self.tokens * op.start, size)
+        return []
 
     def __getitem__(self, value: Value) -> Range:
         if value not in self._places:

@@ -8,13 +8,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from vkq.dispatch.tasks import Cost, Memory, Range
+from vkq.dispatch.tasks import Cost, Memory, Range, scratch
 from vkq.errors import DeviceMemoryError
 from vkq.graph.fused import FusedDelta
 from vkq.graph.ops import GatedDelta, Norm, ShortConv, Value
-from vkq.weights.packed import round_up
+from vkq.weights.packed import ceil_div, round_up
 
 LANES = 4  # threads that share a column of a delta rule's state
+CHUNK_ROWS = 16  # of the chunked delta rule
+CHUNK_THREADS = CHUNK_ROWS**2
+_MIXER_BYTES = 4 * CHUNK_ROWS * (CHUNK_ROWS + 1)
 
 
 @dataclass(frozen=True)
@@ -54,19 +57,36 @@ def split_delta(op: FusedDelta) -> tuple[ShortConv, GatedDelta, Norm]:
     return convolution, rule, replace(op.norm, inputs=(rule.out, gate), out=op.out)
 
 
+def head_constants(op: GatedDelta) -> dict[str, int]:
+    heads = op.heads
+    constants = {"KEY_HEADS": heads.keys, "VALUE_HEADS": heads.values, "TILED": heads.tiled}
+    return constants | {"KEY_SIZE": heads.key_size, "VALUE_SIZE": heads.value_size}
+
+
 def delta_constants(op: GatedDelta, threads: int, fused: bool, chunk: int) -> dict[str, int]:
     """A `fused` kernel does all of a `FusedDelta`, for rows that are each of their own sequence."""
-    heads = op.heads
-    return {
-        "KEY_HEADS": heads.keys,
-        "VALUE_HEADS": heads.values,
-        "KEY_SIZE": heads.key_size,
-        "VALUE_SIZE": heads.value_size,
-        "TILED": heads.tiled,
+    return head_constants(op) | {
         "COLUMNS": threads // LANES,
         "CHUNK": 1 if fused else chunk,
         "TAPS": len(op.convolution.taps) if fused and isinstance(op, FusedDelta) else 0,
     }
+
+
+def is_chunked(op: GatedDelta, tokens: int) -> bool:
+    """Whether the chunked form pays, on a device with matrix units."""
+    return tokens > CHUNK_ROWS and op.heads.values <= CHUNK_ROWS * op.heads.keys
+
+
+def new_chunks(op: GatedDelta, tokens: int, runs: int) -> tuple[int, Range]:
+    """The most chunks that a step can have, and room for them. A snapshot also ends a chunk."""
+    count, heads = min(ceil_div(tokens, CHUNK_ROWS) + 2 * runs - 1, tokens), op.heads
+    size = 4 * CHUNK_ROWS * heads.keys * heads.key_size + heads.values * _MIXER_BYTES
+    return count, scratch(count * size)
+
+
+def convolution_rows(tokens: int) -> int:
+    """The rows that one thread does."""
+    return 8 if tokens >= 64 else 1
 
 
 def delta_cost(op: GatedDelta, tokens: int, runs: int) -> Cost:

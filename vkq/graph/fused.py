@@ -32,6 +32,17 @@ class Store:
     """out = sums."""
 
 
+MAX_PARTS = 4
+PART_ROWS = 64  # a part begins at a multiple of this, so that any device can bind it
+
+
+@dataclass(frozen=True)
+class Split:
+    """Each projection's sums go to a `Part` of `out`, with those of all tokens together."""
+
+    widths: tuple[int, ...]  # of the parts. Their projections are padded to `PART_ROWS`.
+
+
 @dataclass(frozen=True)
 class AddResidual:
     """out = operand + sums."""
@@ -85,7 +96,7 @@ class RopeAndStore:
         return "q" in self.part
 
 
-Epilogue = Store | AddResidual | Activate | Gate | GatePair | RopeAndStore
+Epilogue = Store | Split | AddResidual | Activate | Gate | GatePair | RopeAndStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +106,7 @@ class FusedMatmul(Op):
     projections: tuple[Projection, ...]
     norm: Norm | None = None
     epilogue: Epilogue = Store()
+    rotated_blocks: int = 1  # that one rotation of the input spans
 
     @staticmethod
     def of(op: Matmul) -> "FusedMatmul":
@@ -156,7 +168,17 @@ class FusedExperts(FusedMatmul):
 
 @dataclass(frozen=True, eq=False)
 class FusedCombine(Combine):
-    """out = the third input + the weighted sum."""
+    """out = the third input + the weighted sum.
+
+    A fourth input is a shared expert's output. It is added too, times the sigmoid of the fifth.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Op):
+    """One of the outputs of a `Split`. It needs no kernel."""
+
+    start: int  # the rows of the projections before it
 
 
 @dataclass(frozen=True, eq=False)

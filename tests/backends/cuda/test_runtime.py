@@ -69,11 +69,15 @@ def model_kernels():
         "attention",
         "hadamard_transforms",
         "experts",
+        "matmuls_of_one_input",
+        "rotated_matmuls",
         "delta_rule",
     ):
         runner = backend.load(op_cases.graph_of(name), CacheShape(1, op_cases.CONTEXT, 2))
         runner.forward(Step(positions[:9], positions[:9] * 0, positions[:9], table[:, :2]))
     runner.forward(Step(positions[:1], positions[:1], positions[:1], table[:, :2]))  # fused
+    runner.forward(Step(positions[:40], positions[:40] * 0, positions[:40], table[:, :2]))
+    backend.project(np.ones((1, 64), np.float32), projection(rng, 32, 64, "float16"))
     runner = backend.load(op_cases.low_bit_experts(mode="ternary"), CacheShape(1, 64, 1))
     for rows in 1, 40:
         runner.forward(Step(positions[:rows], positions[:rows] * 0, positions[:rows], table[:, :1]))
@@ -89,7 +93,7 @@ def model_kernels():
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_every_kernel_of_a_model_compiles(model_kernels, architecture):
     names = {path.stem for path in SOURCES.glob("*.cu") if not path.stem.startswith("bits")}
-    names -= {"repack", "prefill_half"}  # the next test has these
+    names -= {"repack", "nibbles", "decode_half", "prefill_half"}  # the next test has these
     assert {kernel.name for kernel in model_kernels} == names
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(model_kernels, architecture))
 
@@ -100,8 +104,9 @@ def test_the_kernels_of_gguf_types_compile(tmp_path, kind, architecture):
     layer = Projection("w", read_matrix(tensors_of(path)["w"]), InputTransform())
     backend = CudaBackend(KernelLister())
     backend.gpu.architecture = architecture
-    for rows in 1, 100:
+    for rows in 1, 5, 100:
         backend.project(np.ones((rows, 256), np.float32), layer)
+    assert "decode_half" in {kernel.name for kernel in backend.gpu.kernels}
     kernels = [*backend.gpu.kernels, Kernel.of("repack", THREADS=256)]
     assert kernels[-2].name == ("prefill_half" if architecture == 90 else "prefill")
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(kernels, architecture))

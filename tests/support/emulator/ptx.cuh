@@ -21,6 +21,16 @@ INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
     return to_halves(one(0), one(16));
 }
 
+// A nibble's top bit asks for the sign of the byte that it picks.
+INLINE u32 look_up_bytes(u32 low, u32 high, u32 nibbles) {
+    u32 picked = __byte_perm(low, high, nibbles), out = 0;
+    for (int i = 0; i < 4; ++i) {
+        u8 byte = picked >> 8 * i;
+        out |= (u32)(nibbles >> 4 * i & 8 ? byte / 128 * 255 : byte) << 8 * i;
+    }
+    return out;
+}
+
 INLINE u32 subtract_halves(u32 a, u32 b) { return fma_halves(b, to_halves(-1, -1), a); }
 
 INLINE int dot_u8_s8(u32 a, u32 b, int sum) {

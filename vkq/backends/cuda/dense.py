@@ -1,4 +1,4 @@
-"""Float weights, which cuBLAS multiplies."""
+"""Float weights, which cuBLAS multiplies unless the matmul is small."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,16 +17,20 @@ from vkq.backends.cuda.problem import (
     MatmulProblem,
     epilogue_task,
     prepare_task,
+    spread,
 )
-from vkq.backends.cuda.tasks import gemm_task
+from vkq.backends.cuda.tasks import cuda_task, gemm_task
 from vkq.dispatch.tasks import Range, Task, scratch
 from vkq.errors import ModelError
 from vkq.weights.dense import DenseMatrix
-from vkq.weights.packed import round_up
+from vkq.weights.packed import ceil_div, round_up
 from vkq.weights.projection import DensePrecision, Projection
 
 _TYPES = {"float32": F32, "float16": F16, "uint16": BF16}
 _WEIGHTS_AT_ONCE = 1 << 20
+# Up to these sizes, a model's matmul takes less time than cuBLAS's extra launches.
+_MAX_SHORT_ROWS, _MAX_SHORT_COLUMNS, _MAX_SHORT_TOKENS = 512, 8192, 32
+_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class DenseWeights:
         return F16 if self.precision == "fp16" else F32
 
     def tasks(self, problem: MatmulProblem) -> list[Task]:
+        few = problem.rows <= _MAX_SHORT_ROWS and problem.tokens <= _MAX_SHORT_TOKENS
+        if problem.step and few and problem.padded_columns <= _MAX_SHORT_COLUMNS:
+            return [self._short_task(problem)]
         before, prepared = prepare_task(problem)
         sums = scratch(4 * problem.tokens * self.rows)
         multiply = gemm_task(
@@ -55,6 +62,20 @@ class DenseWeights:
             transpose_b=True,
         )
         return [before, multiply, epilogue_task(problem, sums, self.rows, prepared)]
+
+    def _short_task(self, problem: MatmulProblem) -> Task:
+        (constants, pairs), in_block = problem.paired(16), 2 if problem.tokens <= 2 else 4
+        constants |= spread(problem, _THREADS, problem.format.blocks)
+        constants |= {"FORM": F32, "TOKEN_SCALE": False, "ELEMENT": self.type, "PAIRS": in_block}
+        return cuda_task(
+            "decode_floats",
+            constants,
+            (ceil_div(pairs, in_block), problem.tokens, 1),
+            _THREADS,
+            weights=self.at,
+            input=problem.input,
+            epi=problem.epilogue,
+        )
 
 
 def upload_dense(projections: Sequence[Projection], heap: Heap) -> DenseWeights:

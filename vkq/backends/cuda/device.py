@@ -13,7 +13,6 @@ from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.lowering import CudaLowering
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap, pointer_to, range_at
-from vkq.backends.cuda.problem import DECODE_TOKENS
 from vkq.backends.cuda.tasks import Program
 from vkq.dispatch.device import STEPS_IN_FLIGHT, Plan
 from vkq.dispatch.steps import StepKey
@@ -21,6 +20,8 @@ from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
 from vkq.graph.state import CacheShape
+
+_MAX_EARLY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class CudaDevice:
     def record(self, key: StepKey, plan: Plan) -> RecordedStep:
         program = Program(plan(self.lowering))
         # An early start only gets in the way of kernels that are long.
-        early = not key.serial and key.rows <= DECODE_TOKENS
+        early = not key.serial and key.rows <= _MAX_EARLY_ROWS
         works = program.works(pointer_to(self._arena_for(program)), early)
         graph = self._heap.keep(self._gpu.record(works, program.edges))
         return RecordedStep(self._gpu, graph, self._events)

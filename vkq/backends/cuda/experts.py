@@ -36,15 +36,17 @@ def route_tasks(op: Route, settings: Range, frame: CudaFrame) -> list[Task]:
 
 
 def combine_tasks(op: Combine, frame: CudaFrame) -> list[Task]:
-    source, choices, *residual = (frame[value] for value in op.inputs)
+    source, choices, *added = *(frame[value] for value in op.inputs), None, None, None
     task = cuda_task(
         "expert_sum",
-        {"USED": op.inputs[1].width // 2},
+        {"USED": op.inputs[1].width // 2} | function_constants("sigmoid"),
         (ceil_div(op.out.width, _THREADS), frame.tokens, 1),
         _THREADS,
         source=source,
         choices=choices,
-        residual=residual[0] if residual else None,
+        residual=added[0],
+        shared_output=added[1],
+        shared_gate=added[2],
         step=frame.step,
         out=Out(frame[op.out]),
         width=op.out.width,

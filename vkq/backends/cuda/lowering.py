@@ -32,6 +32,7 @@ from vkq.graph.fused import (
     GatedConv,
     GatePair,
     Merge,
+    Part,
     RopeAndStore,
     Store,
 )
@@ -63,7 +64,7 @@ from vkq.weights.dense import DenseMatrix
 from vkq.weights.packed import ceil_div
 from vkq.weights.projection import Matrix
 
-_ROW_BUCKETS = (1, 2, 4, 8, 32, 64, 128, 256, 512, MAX_ROWS)  # steps are recorded for these
+_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, MAX_ROWS)  # steps are recorded for these
 
 
 class CudaLowering(Lowering[CudaFrame]):
@@ -304,6 +305,7 @@ class CudaLowering(Lowering[CudaFrame]):
             FusedMatmul: _matmul,
             FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
             FusedRope: _rope_and_store,
+            Part: lambda self, op: lambda frame: frame.place_part(op),
             Merge: lambda self, op: partial(plain.merge_tasks, op),
         },
     )

@@ -22,7 +22,7 @@ from vkq.errors import DeviceError
 from vkq.graph import fused
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.layout import format_of
-from vkq.weights.packed import BLOCK_ROWS, ceil_div
+from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 from vkq.weights.projection import Projection
 from vkq.weights.transform import (
     FLOAT_ACTIVATIONS,
@@ -59,6 +59,8 @@ class CudaWeights:
                 self.parts["bias"] = heap.upload([bias.astype(np.float32) for bias in biases])
             return
         (shard,) = upload_whole(projections, heap, gated, repacker).shards
+        if self.format.table:
+            self._make_nibbles(shard.at)
         for name in (*_PARTS, "bias"):
             if (words := shard.push.get(f"{name}_at")) is not None:
                 self.parts[name] = shard.at.part(4 * words, shard.at.size - 4 * words)
@@ -67,6 +69,18 @@ class CudaWeights:
     def argument(self) -> Matrix:
         parts = {name: self.parts.get(name) for name in _PARTS}
         return Matrix(**parts, center=self.format.center, rows=self.rows)
+
+    def _make_nibbles(self, planes: Range) -> None:
+        words = self.format.width // 32
+        count = round_up(self.rows, BLOCK_ROWS) * self.format.blocks * words
+        grid = ceil_div(count, 256), 1, 1
+        self._run(
+            cuda_task("nibbles", {"WORDS": words}, grid, 256, planes=Out(planes), count=count)
+        )
+
+    def _run(self, task: Task) -> None:
+        self._heap.device.run(Program([[task]]).works(Pointer(0), early=False)[0])
+        self._heap.device.wait()
 
     def code_sums(self) -> Range:
         """The sums of the codes.
@@ -79,8 +93,7 @@ class CudaWeights:
             task = cuda_task(
                 "bits_sums", constants, blocks, 32, matrix=self.argument, code_sums=Out(sums)
             )
-            self._heap.device.run(Program([[task]]).works(Pointer(0), early=False)[0])
-            self._heap.device.wait()
+            self._run(task)
             self.parts["code_sums"] = sums
         return self.parts["code_sums"]
 
@@ -164,7 +177,7 @@ class CudaMatmul:
             "WIDE_BLOCKS": transform.wide_blocks * transform.is_narrow,
             "ACT_GROUP": 0 if self._integers else self.op.projections[0].act_group,
             "BY_QUAD": False,
-        }
+        } | ({"ROTATED_BLOCKS": self.op.rotated_blocks} if self.op.rotated_blocks > 1 else {})
 
     def _epilogue(self, frame: CudaFrame) -> tuple[Epilogue, dict[str, int]]:
         op, weights, bias = self.op, self.weights, self.weights.parts.get("bias")

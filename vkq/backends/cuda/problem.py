@@ -52,6 +52,10 @@ class MatmulProblem:
         own = self.input_constants
         return bool(own["INTEGERS"] or (own["TOKEN_SCALE"] and not own["WIDE_BLOCKS"]))
 
+    @property
+    def has_wide_rotation(self) -> bool:
+        return "ROTATED_BLOCKS" in self.input_constants
+
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
         """The epilogue's constants, with this PAIR_GAP if any will do, and the number of pairs."""
         constants = {"PAIR_GAP": gap} | self.epilogue_constants
@@ -74,7 +78,7 @@ def spread(problem: MatmulProblem, threads: int, blocks: int) -> dict[str, int]:
     """The constants of input.cuh, for so many threads to transform so many blocks."""
     form, fitting = problem.format, 1 << max(threads // blocks, 1).bit_length() - 1
     lanes = min(max(fitting, _MIN_LANES), form.width // 4)
-    if problem.input_constants["BY_QUAD"]:
+    if problem.input_constants["BY_QUAD"] or problem.has_wide_rotation:
         lanes = _MIN_LANES
     own = {"COLUMNS": form.columns, "WIDTH": form.width, "GROUP": form.group, "LANES": lanes}
     return problem.input_constants | own | {"PASSES": ceil_div(blocks * lanes, threads)}
@@ -91,7 +95,10 @@ def prepare_task(problem: MatmulProblem, tile: int = DECODE_TOKENS) -> tuple[Tas
     if problem.input_constants["NORM"] or problem.input_constants["TOKEN_SCALE"]:
         blocks, threads = form.blocks, min(round_up(_MIN_LANES * form.blocks, 32), 1024)
     else:  # few tokens fill the GPU only if each is spread thin
-        blocks, threads = 4 if problem.tokens <= DECODE_TOKENS else 16, 128
+        blocks, threads = (
+            4 if problem.tokens <= DECODE_TOKENS and not problem.has_wide_rotation else 16,
+            128,
+        )
     task = cuda_task(
         "prepare",
         spread(problem, threads, blocks),

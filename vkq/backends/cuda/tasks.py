@@ -68,7 +68,7 @@ class Program:
     def works(self, scratch: Pointer, early: bool = True) -> list[Work]:
         """The launches, with their scratch memory placed.
 
-        With `early`, a kernel that follows just one other may start before that has ended.
+        With `early`, a kernel may start before those that it follows have ended.
         """
 
         def placed(argument: Any) -> Any:
@@ -89,8 +89,7 @@ class Program:
                 Kernel.of(task.kernel, **task.constants),
                 int(task.constants["THREADS"]),
             )
-            starts_early = early and len(before) <= 1
-            starts_early &= not any(tasks[index].kernel in _CHANGING_ROWS for index in before)
+            starts_early = early and not any(tasks[i].kernel in _CHANGING_ROWS for i in before)
             return Launch(kernel, task.grid, threads, values, task.shared_bytes, starts_early)
 
         tasks = [task for wave in self._waves for task in wave]

@@ -6,7 +6,6 @@ from vkq.backends.cuda.arguments import Input, Prepared
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.problem import (
     DECODE_TOKENS,
-    F16,
     MatmulProblem,
     format_constants,
     prepare_task,
@@ -20,8 +19,8 @@ from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
 _STATIC_SHARED_BYTES = 20 << 10  # the most that decode.cu declares
-_MAX_SHARED_GRID = 8 << 10  # as code_tables.cuh has it
-_MAX_WARPS = 16
+MAX_SHARED_GRID = 8 << 10  # as code_tables.cuh has it
+_MAX_WARPS, _MAX_DECODE_WARPS = 16, 24
 _COLUMNS_IN_INT32 = 1 << 16  # so many products of bytes cannot overflow
 
 
@@ -43,9 +42,10 @@ class DecodeTiles:
         room = (
             device.shared_bytes
             - _STATIC_SHARED_BYTES
-            - min(problem.format.grid_bytes, _MAX_SHARED_GRID)
+            - min(problem.format.grid_bytes, MAX_SHARED_GRID)
         )
-        return self.tiles * self.slices <= _MAX_WARPS and self.shared_bytes(problem) <= room
+        suits = self.tiles * self.slices <= _MAX_DECODE_WARPS and 2 * self.slices >= self.tokens
+        return suits and self.shared_bytes(problem) <= room
 
     def tasks(self, problem: MatmulProblem) -> list[Task]:
         threads, pairs_in_block = 32 * self.tiles * self.slices, 16 * self.tiles
@@ -112,74 +112,43 @@ class PrefillTiles:
         return [before, task]
 
 
-@dataclass(frozen=True)
-class HalfTiles:
-    """See prefill_half.cu. `tokens` is 64 or 128."""
-
-    tokens: int
-    tiles: int
-    slices: int
-    depth: int = 3  # blocks of activations in shared memory
-
-    @property
-    def shared_bytes(self) -> int:
-        return 256 * self.tokens * self.depth * self.slices
-
-    def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
-        room = device.shared_bytes - _MAX_SHARED_GRID
-        return self.tiles * self.slices <= _MAX_WARPS // 2 and self.shared_bytes <= room
-
-    def tasks(self, problem: MatmulProblem) -> list[Task]:
-        constants, pairs = problem.paired(16)
-        constants |= format_constants(problem.format)
-        constants |= {name.upper(): value for name, value in vars(self).items()}
-        constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
-        halves = {"FORM": F16, "TOKEN_SCALE": True, "ACT_GROUP": 0, "BY_QUAD": True}
-        in_halves = replace(problem, input_constants=problem.input_constants | halves)
-        before, prepared = prepare_task(in_halves, self.tokens)
-        task = cuda_task(
-            "prefill_half",
-            constants,
-            (ceil_div(problem.tokens, self.tokens), ceil_div(pairs, 16 * self.tiles), 1),
-            32 * self.tiles * self.slices,
-            self.shared_bytes,
-            matrix=problem.matrix,
-            x=prepared,
-            epi=problem.epilogue,
-        )
-        return [before, task]
-
-
-def takes_halves(problem: MatmulProblem, device: Gpu) -> bool:
-    """Whether prefill_half.cu can run the product."""
-    form = problem.format
-    suits = form.fits_halves and form.width == 128 and form.zero_code is not None
-    return suits and device.architecture == 90 and bool(problem.input_constants["ACT_GROUP"])
-
-
-def half_tiles(problem: MatmulProblem, device: Gpu) -> HalfTiles:
-    """The largest tile that fills the GPU. A processor's only tile has two slices."""
-    tiles = ceil_div(problem.rows, 4 * BLOCK_ROWS) * ceil_div(problem.tokens, 128)
-    if tiles > device.processors:
-        return HalfTiles(128, 4 if tiles > 2 * device.processors else 8, 1)
-    return HalfTiles(128 if 2 * tiles > device.processors else 64, 4, 2)
-
-
 def decode_tiles(problem: MatmulProblem, device: Gpu) -> DecodeTiles:
     form, tokens = problem.format, min(problem.tokens, DECODE_TOKENS)
-    share = ceil_div(problem.rows, BLOCK_ROWS * device.processors)
-    tiles, fine = 1 if share <= 2 else 4, form.groups >= 4
-    if fine and tokens == 1 and 4 < share <= 8:  # each processor then rounds the input just once
-        tiles = share
-    slices = 8 if tiles == 1 and form.blocks <= 32 and not fine else _MAX_WARPS // tiles
-    # As much as the registers hold is on its way before the kernel ahead has ended.
+    share, fine = ceil_div(problem.rows, BLOCK_ROWS * device.processors), form.groups >= 4
     words = form.stored_planes * form.width // 32 + form.high_words + min(form.groups // 2, 2)
-    room = 16 if tokens > 1 else 32 if tiles > 1 and not fine else 64
-    most = 3 if fine and tiles > 4 else 2 if form.code_planes or (fine and tiles > 1) else room
+    if tokens == 1:
+        tiles, slices, room = _one_token_tiles(form, share)
+    else:
+        tiles, room = 1 if share <= 2 else 4, 16
+        slices = 8 if tiles == 1 and form.blocks <= 32 and not fine else _MAX_WARPS // tiles
+    # As much as the registers hold is on its way before the kernel ahead has ended.
+    most = 2 if form.code_planes and tiles <= 2 else 3 if fine and tiles > 1 else room
     depth = max(min(ceil_div(form.blocks, slices), room // words, most), 1)
-    reading = FUSED if tokens == 1 and form.blocks <= (128 if fine else 64) else COPIED
+    most_blocks = 64 if problem.has_wide_rotation else 136  # that are worth preparing repeatedly
+    reading = FUSED if tokens == 1 and form.blocks <= most_blocks else COPIED
     plan = DecodeTiles(tokens, tiles, slices, depth, reading)
     return plan if plan.fits(problem, device) else replace(plan, reading=IN_PLACE)
+
+
+def _one_token_tiles(form: Format, share: int) -> tuple[int, int, int]:
+    """Tiles, slices, and a thread's words of weights, for so many tiles on each processor.
+
+    All blocks should run at once: each repeats the work on the input, and a last, thin round of
+    them leaves memory idle.
+    """
+    fine, binary = form.groups >= 4, form.stored_planes == 1
+    room = 56 if fine else 48
+    if share > 16:
+        return 8, 1, 20
+    if share > 8:
+        return ceil_div(share, 2), 2, 28
+    if share > 4:
+        if binary or form.code_planes:
+            return share, 3 if binary else 2, 20 if binary else room
+        return ceil_div(share, 2), 2, room
+    if share == 1 and form.blocks <= 32 and not fine:
+        return 1, 4 if binary else 8, 32
+    return share, min(_MAX_WARPS // share, max(form.blocks, 4)), 40 if share > 2 else room
 
 
 def prefill_tiles(problem: MatmulProblem, device: Gpu) -> PrefillTiles:

@@ -32,11 +32,12 @@ def route_tasks(op: Route, settings: Range, frame: SpirvFrame) -> list[Task]:
 
 
 def combine_tasks(op: Combine, frame: SpirvFrame) -> list[Task]:
-    names, quads = ("source", "choices", "residual"), op.out.width // 4
+    names = "source", "choices", "residual", "shared_output", "shared_gate"
+    quads, added = op.out.width // 4, {"ADD": len(op.inputs) > 2, "SHARED": len(op.inputs) > 3}
     bindings = {name: frame[value] for name, value in zip(names, op.inputs, strict=False)}
     task = spirv_task(
         "expert_sum",
-        {"THREADS": _THREADS, "USED": op.inputs[1].width // 2, "ADD": "residual" in bindings},
+        {"THREADS": _THREADS, "USED": op.inputs[1].width // 2} | added,
         bindings | {"step": frame.step, "result": frame[op.out]},
         (ceil_div(quads, _THREADS), frame.tokens, 1),
         {"quads": quads},

@@ -12,6 +12,7 @@ from vkq.weights.format import Format
 
 DECODE_TOKENS = 8  # more than this go to the prefill kernels, or to `decode_matrix`
 _MAX_MATRIX_DECODE_TOKENS = 128
+_MAX_SHORT_ROWS = 512
 _MAX_SHARED_GRID = 8 << 10
 FLOATS = 0  # as `act_planes`
 
@@ -74,7 +75,10 @@ def pipelines_for(problem: MatmulProblem, device: Capabilities) -> list[str]:
     by_popcount = problem.format.max_planes <= family.popcount_planes
     by_popcount = by_popcount or "integer_dot" not in device.features
     if problem.act_planes == FLOATS:
-        names = ["decode_float" if decode else "prefill_float"]
+        # A router has too few rows for prefill tiles to fill a device.
+        is_short = problem.rows <= _MAX_SHORT_ROWS and problem.tokens % DECODE_TOKENS == 0
+        names = ["decode_float_fused"] * (decode and problem.can_fuse_input)
+        names += ["decode_float"] * (decode or is_short) + ["prefill_float"] * (not decode)
     elif decode:
         dot = ["decode_fused"] * problem.can_fuse_input + ["decode_dot"]
         if family.unrolls_late and problem.tokens == 1 and problem.can_fuse_input:
@@ -110,10 +114,10 @@ def activation_bytes(name: str, problem: MatmulProblem) -> int:
 def _decode_launch(
     name: str, settings: dict[str, int], problem: MatmulProblem, device: Capabilities
 ) -> Launch | None:
-    form, tokens = problem.format, problem.tokens
+    form, tokens = problem.format, min(problem.tokens, DECODE_TOKENS)
     threads = settings["PAIRS"] * settings.pop("SLICES")
     shared = 8 * tokens * threads
-    if name.startswith("decode_fused"):
+    if "fused" in name:
         lanes = settings["LANES"]
         if threads % device.subgroup or lanes > min(device.subgroup, form.width // 4):
             return None

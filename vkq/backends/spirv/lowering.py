@@ -45,6 +45,7 @@ from vkq.graph.fused import (
     FusedRope,
     GatedConv,
     Merge,
+    Part,
     RopeAndStore,
     Store,
 )
@@ -113,6 +114,9 @@ class SpirvLowering(Lowering[SpirvFrame]):
         twin = copy.copy(self)
         twin.caps = caps
         return twin
+
+    def supports(self, op: Op) -> bool:
+        return super().supports(op) and (self._binds_parts or not isinstance(op, Part))
 
     def begin(self, graph: Graph) -> RowLimits:
         self._caches = {
@@ -369,6 +373,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
             FusedMatmul: _matmul,
             FusedNorm: lambda self, op: partial(plain.norm_tasks, op, self.norm_table(op)),
             FusedRope: _rope_and_store,
+            Part: lambda self, op: lambda frame: frame.place_part(op),
             Merge: lambda self, op: partial(plain.merge_tasks, op),
         },
     )
@@ -381,10 +386,8 @@ class SpirvLowering(Lowering[SpirvFrame]):
         """
         aligned = DECODE_TOKENS * self._hidden_bytes % self.caps.alignment == 0
         problems = {loaded.problem(2 * DECODE_TOKENS) for loaded in self.matmuls}
-        on_matrix_units = all(
-            self.choose(p, self.caps).pipeline == "decode_matrix" for p in problems
-        )
-        return self._binds_parts and aligned and not on_matrix_units
+        is_thin = any(self.choose(p, self.caps).pipeline.startswith("prefill") for p in problems)
+        return self._binds_parts and aligned and is_thin
 
     def _row_limits(self, graph: Graph) -> RowLimits:
         widths = [op.out.width for op in graph.bodies.ops]
@@ -410,7 +413,8 @@ def _rows_beside(body: Block) -> dict[Op, int]:
     """Counts, for each matmul, the rows of the others with as long a chain of ops before them."""
     depths: dict[Value, int] = {}
     for op in body.ops:
-        depths[op.out] = 1 + max((depths.get(value, 0) for value in op.inputs), default=0)
+        before = max((depths.get(value, 0) for value in op.inputs), default=0)
+        depths[op.out] = before + (not isinstance(op, Part))
     matmuls, rows = body.find(FusedMatmul), Counter[int]()
     for matmul in matmuls:
         rows[depths[matmul.out]] += matmul.rows

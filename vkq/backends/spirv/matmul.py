@@ -102,7 +102,7 @@ class SpirvMatmul:
         widest = INT8 if self._wide_blocks else self._grid
         rows = self.weights.shards[0].push["rows"]
         # In decode, a small matmul keeps its small workgroups, which fit between a large one's.
-        if tokens > DECODE_TOKENS or 2 * rows >= self.rows_beside:
+        if (tokens > DECODE_TOKENS and widest) or 2 * rows >= self.rows_beside:
             rows += self.rows_beside
         return MatmulProblem(
             rows=rows,
@@ -120,8 +120,8 @@ class SpirvMatmul:
             bindings = {"result": frame[op.out]}
             bindings |= {"operand": frame[op.operand]} if op.operand else {}
             constants: Constants = {**epilogue_constants(op.epilogue)}
-            epilogue = EpilogueArguments(constants, bindings, frame.step, frame.stride(op.out))
-            return run(epilogue)
+            stride = frame.tokens if isinstance(op.epilogue, fused.Split) else frame.stride(op.out)
+            return run(EpilogueArguments(constants, bindings, frame.step, stride))
         epilogue = rope.arguments(frame, op.out)
         if not rope.gains:
             return run(epilogue)
@@ -158,7 +158,10 @@ class SpirvMatmul:
         gap = constants["PAIR_GAP"] = BLOCK_ROWS // 2 if free and pairs < BLOCK_ROWS else self._gap
 
         tasks = []
-        if config.pipeline.startswith("decode_fused"):
+        if "fused" in config.pipeline:
+            # More lanes would leave fewer of a rotation's blocks within a shuffle's reach.
+            if op.rotated_blocks > 1 and not frame.caps.family.has_few_registers:
+                constants["LANES"] = _LANES
             bindings |= self._source_bindings(frame)
         else:
             tasks.append(
@@ -205,6 +208,8 @@ class SpirvMatmul:
             "WIDE_BLOCKS": self._wide_blocks,
             "ACT_GROUP": self._act_group,
         }
+        if self.op.rotated_blocks > 1:
+            constants["ROTATED_BLOCKS"] = self.op.rotated_blocks
         if grid := self._grid:
             constants |= {"ACT_PLANES": grid.planes, "ACT_STEP": grid.step, "ACT_ZERO": grid.zero}
             constants["RMS_SCALE"] = GAUSSIAN_SCALES.get(grid.planes, 0.0)

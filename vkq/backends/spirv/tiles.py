@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 
 from vkq.backends.spirv.capabilities import Capabilities
+from vkq.backends.spirv.families import GENERAL
 from vkq.backends.spirv.launches import MatmulProblem, launch, pipelines_for
 from vkq.backends.spirv.registers import decode_threads
 from vkq.dispatch.tuning import KernelConfig
 from vkq.weights.format import MIXED, Format
-from vkq.weights.packed import ceil_div
+from vkq.weights.packed import ceil_div, round_up
+
+_BUSY_SHARE = 24  # pairs of rows for each processor
 
 
 def default_config(problem: MatmulProblem, device: Capabilities) -> KernelConfig:
@@ -46,7 +49,7 @@ def _power_near(value: float, lowest: int, highest: int) -> int:
 def _decode_defaults(
     name: str, problem: MatmulProblem, device: Capabilities
 ) -> Iterator[KernelConfig]:
-    form, fused = problem.format, name.startswith("decode_fused")
+    form, fused = problem.format, "fused" in name
     if fused and problem.tokens > 2:
         return  # every workgroup would quantize every token
     if not device.is_gpu:  # threads are not free on a CPU, and neither is repeated quantizing
@@ -68,14 +71,29 @@ def _decode_defaults(
     wanted = (1024 if form.max_planes == 1 or long_rows else 600) / share
     slices = _power_near(wanted, min(256, most) // pairs, most // pairs)
     slices = max(min(slices, 1 << (form.blocks - 1).bit_length()), 32 // pairs)
+    if problem.tokens == 1 and most >= 512 and device.family == GENERAL:
+        pairs, slices = _for_one_token(pairs, slices, share, form.blocks)
     # More lanes for each block pay only if they need no more passes over the input.
-    wide = device.subgroup >= 16 and 16 < form.blocks <= 64
-    wide = wide and pairs * slices >= 16 * min(form.blocks, 32)
+    wide = device.subgroup >= 16 and (form.blocks > 16 or share >= _BUSY_SHARE)
+    wide = wide and pairs * slices >= 16 * form.blocks
     # Twice the lanes also halve the part of the input that a thread holds.
     wide = wide or (device.subgroup >= 16 and device.family.registers <= 64)
     lanes = {"LANES": 16 if wide else 8} if fused else {}
     for fewer in slices, max(slices // 2, 1):
         yield KernelConfig.of(name, PAIRS=pairs, SLICES=fewer, AHEAD=1, **lanes)
+
+
+def _for_one_token(pairs: int, slices: int, share: float, blocks: int) -> tuple[int, int]:
+    """Mends the cases that powers of two suit badly. A processor has this `share` of the pairs."""
+    if share > 400:  # a head, or a batch's experts
+        return (128, 4) if blocks > 4 else (pairs, slices)
+    if share >= _BUSY_SHARE and blocks in (4, 8, 16):  # a block for each thread
+        return max(16, 128 // blocks), blocks
+    rounds = share / pairs
+    if 2 < rounds < 2.3 or (1 < rounds < 1.3 and blocks > 64):  # the last would be nearly empty
+        wider = round_up(math.ceil(share / int(rounds)), max(pairs // 4, 8))
+        return wider, max(pairs * slices // wider // 4 * 4, 4)
+    return pairs, slices
 
 
 def _matrix_decode_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[KernelConfig]:

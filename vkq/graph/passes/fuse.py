@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, cast, get_args
 
+import numpy as np
+
 from vkq.graph.fused import (
     Activate,
     AddResidual,
@@ -47,7 +49,10 @@ from vkq.graph.ops import (
     Unary,
     Value,
 )
-from vkq.weights.packed import BLOCK_ROWS
+from vkq.graph.passes.stacking import stack_siblings, stacked
+from vkq.weights.dense import DenseMatrix
+from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 Supports = Callable[[Op], bool]  # whether the device has a kernel for a fused op
 Match = tuple[Op, Sequence[Op]]  # a fused op, and the ops that it stands for
@@ -56,7 +61,7 @@ _PARTS: tuple[Literal["q", "k", "v"], ...] = ("q", "k", "v")
 
 
 def fuse(graph: Graph, supports: Supports = lambda op: True) -> Graph:
-    return graph.map_blocks(lambda block: _fuse_block(block, supports))
+    return graph.map_blocks(lambda block: stack_siblings(_fuse_block(block, supports), supports))
 
 
 def _fuse_block(block: Block, supports: Supports) -> Block:
@@ -67,11 +72,14 @@ def _fuse_block(block: Block, supports: Supports) -> Block:
         for fused, covered in patterns.ending_at(op):
             if result.keys().isdisjoint(covered) and supports(fused):
                 result |= dict.fromkeys(covered) | {max(covered, key=place.__getitem__): fused}
-    ops = block.edited(result).ops
-    # A norm goes once every matmul that read it has taken it in.
+    # A norm or a rotation goes once every matmul that read it has taken it in.
     needed = {value for value, readers in block.readers.items() if not readers}  # by later blocks
-    needed |= {value for op in ops for value in op.inputs}
-    return Block(tuple(op for op in ops if op.out in needed or not isinstance(op, Norm)))
+    kept = []
+    for op in reversed(block.edited(result).ops):
+        if op.out in needed or not isinstance(op, Norm | Hadamard):
+            kept.append(op)
+            needed.update(op.inputs)
+    return Block(tuple(reversed(kept)))
 
 
 class _Patterns:
@@ -91,8 +99,8 @@ class _Patterns:
                     pair = [
                         self._experts(m, op.out, GatePair("clamped_swiglu")) for m in (gate, up)
                     ]
-                    if stacked := _stacked(pair):
-                        yield stacked, (gate, up, op)
+                    if both := stacked(pair):
+                        yield both, (gate, up, op)
             case Binary(inputs=(a, b), function=function) if a.width == b.width:
                 for first, second in (a, b), (b, a):
                     if function == "add":
@@ -117,10 +125,14 @@ class _Patterns:
                 yield FusedHadamard(norm.inputs, op.out, op.signs, op.block, norm=norm), (op,)
 
     def _matmul(self, op: Matmul, out: Value, epilogue: Epilogue, *operand: Value) -> FusedMatmul:
-        (source,) = op.inputs
-        if norm := self._shared_norm(source):
-            return FusedMatmul((*norm.inputs, *operand), out, (op.projection,), norm, epilogue)
-        return FusedMatmul((source, *operand), out, (op.projection,), None, epilogue)
+        (source,), projection, blocks = op.inputs, op.projection, 1
+        rotation, readers = self._block.writers.get(source), self._block.readers[source]
+        if isinstance(rotation, Hadamard) and all(_can_rotate(one, rotation) for one in readers):
+            (source,), projection = rotation.inputs, _rotating(projection, rotation)
+            blocks = rotation.block // projection.width
+        norm = self._shared_norm(source)
+        inputs = norm.inputs[0] if norm else source, *operand
+        return FusedMatmul(inputs, out, (projection,), norm, epilogue, blocks)
 
     def _experts(self, op: ExpertMatmul, out: Value, epilogue: Epilogue) -> FusedExperts:
         (source, choices), norm = op.inputs, self._shared_norm(op.inputs[0])
@@ -147,6 +159,8 @@ class _Patterns:
             fused = FusedNorm((*norm.inputs, first), add.out, norm.gain, norm.eps, norm.bias)
             yield fused, (norm, add)
         if combine := self._writer(second, Combine):
+            for inputs, covered in self._shared_expert(first):
+                yield FusedCombine((*combine.inputs, *inputs), add.out), (*covered, combine, add)
             yield FusedCombine((*combine.inputs, first), add.out), (combine, add)
         tokens, positions = self._writer(first, Embed), self._writer(second, EmbedPosition)
         if tokens and positions:
@@ -156,14 +170,26 @@ class _Patterns:
         if less and less.function == "subtract" and less.inputs[1].width == first.width:
             yield Merge((first, *less.inputs), add.out), (less, add)
 
+    def _shared_expert(self, value: Value) -> Iterator[tuple[tuple[Value, ...], tuple[Op, ...]]]:
+        """For value = x + y * sigmoid(one number): those three, and the ops."""
+        add = self._writer(value, Binary)
+        product = self._writer(add.inputs[1], Binary) if add else None
+        gate = self._writer(product.inputs[1], Unary) if product else None
+        if not (add and product and gate):
+            return
+        functions = add.function, product.function, gate.function
+        widths = gate.out.width, product.out.width
+        if functions == ("add", "multiply", "sigmoid") and widths == (1, value.width):
+            yield (add.inputs[0], product.inputs[0], *gate.inputs), (gate, product, add)
+
     def _gate(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
         unary, up = self._writer(first, Unary), self._writer(second, Matmul)
         if not (unary and up and (activation := _activation(unary))):
             return
         if gate := self._writer(unary.inputs[0], Matmul):
             pair = [self._matmul(op, multiply.out, GatePair(activation)) for op in (gate, up)]
-            if stacked := _stacked(pair):
-                yield stacked, (gate, unary, up, multiply)
+            if both := stacked(pair):
+                yield both, (gate, unary, up, multiply)
         yield self._matmul(up, multiply.out, Gate(activation), *unary.inputs), (unary, up, multiply)
 
     def _gated_experts(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
@@ -177,8 +203,8 @@ class _Patterns:
             and (activation := _activation(unary))
         ):
             pair = [self._experts(op, multiply.out, GatePair(activation)) for op in (gate, up)]
-            if stacked := _stacked(pair):
-                yield stacked, (gate, unary, up, multiply)
+            if both := stacked(pair):
+                yield both, (gate, unary, up, multiply)
 
     def _delta(self, first: Value, second: Value, multiply: Op) -> Iterator[Match]:
         norm, gate = self._writer(first, Norm), self._writer(second, Unary)
@@ -251,9 +277,9 @@ class _Patterns:
         # GGUF files often give the values a wider type than the queries and keys.
         for whole in shared, replace(shared, part="qk"):
             members = separate[: len(whole.part)]
-            if len(separate) == len(_PARTS) and (stacked := _stacked([one for one, _ in members])):
+            if len(separate) == len(_PARTS) and (joined := stacked([one for one, _ in members])):
                 covered = [earlier for _, chain in members for earlier in chain]
-                yield replace(stacked, epilogue=whole), covered
+                yield replace(joined, epilogue=whole), covered
         yield from separate
         yield from standalone
 
@@ -266,16 +292,17 @@ def _are_head_norms(q: Norm, k: Norm, head_size: int) -> bool:
     return q.size == k.size == head_size and q.eps == k.eps and q.bias is None and k.bias is None
 
 
-def _stacked(ops: Sequence[FusedMatmul]) -> FusedMatmul | None:
-    """The first op with the projections of all, if one kernel can read them as one matrix."""
-    first, lead = ops[0], ops[0].projections[0]
-    projections = tuple(projection for op in ops for projection in op.projections)
-    same_input = all(op.source is first.source and op.norm is first.norm for op in ops)
-    same_format = all(
-        projection.rows % BLOCK_ROWS == 0
-        and projection.matrix.layout == lead.matrix.layout
-        and projection.precision == lead.precision
-        and projection.transform.agrees_with(lead.transform)
-        for projection in projections
-    )
-    return replace(first, projections=projections) if same_input and same_format else None
+def _can_rotate(op: Op, rotation: Hadamard) -> bool:
+    """Whether the op's own input transform can do the rotation."""
+    if not isinstance(op, Matmul) or isinstance(op.projection.matrix, DenseMatrix):
+        return False
+    own = op.projection
+    is_plain = own.transform.agrees_with(InputTransform(own.transform.act_bits))
+    return is_plain and not (rotation.inverse or own.act_group or rotation.block % own.width)
+
+
+def _rotating(projection: Projection, rotation: Hadamard) -> Projection:
+    order = rotation.order
+    signs = rotation.signs if order is None else rotation.signs[np.argsort(order)]
+    transform = replace(projection.transform, rotate=True, smoothing=signs, permutation=order)
+    return replace(projection, transform=transform)

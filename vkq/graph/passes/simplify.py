@@ -6,12 +6,13 @@ import numpy as np
 
 from vkq.graph.graph import Block, Graph
 from vkq.graph.ops import Binary, EmbedPosition, Matmul, Op, Unary, Value
+from vkq.graph.passes.grouped_heads import group_value_heads
 from vkq.graph.passes.partial_rope import widen_partial_rope
 
 
 def simplify(graph: Graph, context: int) -> Graph:
     """The graph for sequences of up to `context` positions."""
-    graph = widen_partial_rope(graph)
+    graph = widen_partial_rope(graph).map_blocks(group_value_heads)
     return graph.map_blocks(lambda block: _fold_scales(_drop_unit_factors(block, context)))
 
 

@@ -1,17 +1,32 @@
 // Turns what a format with a code table or a vector table stores into codes, for weights.cuh.
 #pragma once
 
-// Plane p of the entries for 32 codes, with no load: each of its bits is a function of a code's.
-INLINE u32 table_plane(const Strip& strip, int word, int p) {
-    u32 truth = (p < 2 ? TRUTH_0 : p < 4 ? TRUTH_1 : p < 6 ? TRUTH_2 : TRUTH_3) >> p % 2 * 16, cases[16];
-    UNROLLED(i, 16) cases[i] = 0 - (truth >> i & 1);
-    UNROLLED(bit, 4)
-        UNROLLED(i, 8)
-            if (i < 8 >> bit) {
-                u32 plane = strip.planes[bit % STORED_PLANES][word];
-                cases[i] = (cases[2 * i + 1] & plane) | (cases[2 * i] & ~plane);
-            }
-    return cases[0];
+__device__ constexpr int table_entry(int index) {
+    u32 truths[4] = {TRUTH_0, TRUTH_1, TRUTH_2, TRUTH_3}, entry = 0;
+    for (int bit = 0; bit < 8; ++bit) entry |= (truths[bit / 2] >> (bit % 2 * 16 + index) & 1) << bit;
+    return entry;
+}
+
+// `look_up_bytes` takes bytes under 128. So a table of whole bytes, which rises, is kept as distances
+// from 128.
+constexpr bool FROM_MIDDLE = MAX_PLANES == 8;
+
+__device__ constexpr u32 four_entries(int first) {
+    u32 bytes = 0;
+    for (int i = first; i < first + 4; ++i)
+        bytes |= (u32)(!FROM_MIDDLE ? table_entry(i) : i < 8 ? 128 - table_entry(i) : table_entry(i) - 128) << i % 4 * 8;
+    return bytes;
+}
+
+// The codes of 32 columns, a byte each, from indices as nibbles.cu left them.
+INLINE void table_codes(u32* codes, const Strip& strip, int word) {
+    constexpr u32 A = four_entries(0), B = four_entries(4), C = four_entries(8), D = four_entries(12);
+    static_assert(!CODE_PLANES || GRID_COLUMNS || (CODE_BITS == 8 && ((A | B | C | D) & 0x80808080u) == 0));
+    UNROLLED(j, 8) {
+        u32 indices = strip.planes[j / 2 % STORED_PLANES][word] >> j % 2 * 16;
+        u32 low = look_up_bytes(A, B, indices), high = look_up_bytes(C, D, indices ^ 0x8888);
+        codes[j] = FROM_MIDDLE ? 0x80808080u + high - low : high + low;
+    }
 }
 
 // A small vector table is read from shared memory, where scattered reads cost less. A barrier must follow.

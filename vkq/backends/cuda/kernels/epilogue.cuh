@@ -3,7 +3,7 @@
 #pragma once
 #include "functions.cuh"
 
-constexpr int STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5;
+constexpr int STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5, SPLIT = 6;
 
 // If not 0, the matrix stacks experts of so many rows, and `step` is a table of their choices.
 #ifndef EXPERT_ROWS
@@ -74,6 +74,17 @@ INLINE void store_head(const Epilogue& epi, int token, int head, int element, fl
     }
 }
 
+// For SPLIT, PART_0 to PART_3 are the widths of the parts.
+INLINE void store_in_part(const Epilogue& epi, int token, int row, float y) {
+#ifdef PART_0
+    constexpr int SECOND = CEIL_DIV(PART_0, 64) * 64, THIRD = SECOND + CEIL_DIV(PART_1, 64) * 64;
+    constexpr int FOURTH = THIRD + CEIL_DIV(PART_2, 64) * 64;
+    int start = row < SECOND ? 0 : row < THIRD ? SECOND : row < FOURTH ? THIRD : FOURTH;
+    int width = row < SECOND ? PART_0 : row < THIRD ? PART_1 : row < FOURTH ? PART_2 : PART_3;
+    if (row - start < width) ((float*)epi.out)[start * epi.tokens + token * width + row - start] = y;
+#endif
+}
+
 template <bool MAY_BE_OUTSIDE = true>
 INLINE void apply_epilogue(const Epilogue& epi, int token, int pair, float2 sums, const EpilogueInputs& operands) {
     if (MAY_BE_OUTSIDE && pair_row(pair, 0) >= epi.rows) return;
@@ -93,7 +104,8 @@ INLINE void apply_epilogue(const Epilogue& epi, int token, int pair, float2 sums
                 if (EPILOGUE == ADD) y[side] += operands.operand[side];
                 if (EPILOGUE == ACTIVATE) y[side] = activate(y[side]);
                 if (EPILOGUE == GATE) y[side] *= activate(operands.operand[side]);
-                store_float<OUT_TYPE>(epi.out, first + pair_row(pair, side), y[side]);
+                if (EPILOGUE == SPLIT) store_in_part(epi, token, pair_row(pair, side), y[side]);
+                else store_float<OUT_TYPE>(epi.out, first + pair_row(pair, side), y[side]);
             }
     }
 }

@@ -19,6 +19,11 @@ constexpr float TOP = FORM == F16 ? 4096 : ACT_BITS == 8 ? 127 : (1 << ACT_BITS)
 #define CHOICES_PER_INPUT 0
 #endif
 
+#ifndef ROTATED_BLOCKS
+#define ROTATED_BLOCKS 1  // that one rotation spans
+#endif
+constexpr int NEAR_BLOCKS = ROTATED_BLOCKS * LANES > 32 ? 32 / LANES : ROTATED_BLOCKS;  // of those, in one warp
+
 INLINE int input_row(const Step* step, int token) {
     constexpr int SHARING = CHOICES_PER_INPUT ? CHOICES_PER_INPUT : 1;
     return CHOICES_PER_INPUT ? max(step->rows[token].token, 0) / SHARING : token;
@@ -55,6 +60,20 @@ INLINE void load_quad(float* to, const Input& input, int token, int column) {
         int from = PERMUTE ? ((const int*)input.table)[PADDED + column + c] : column + c;
         to[c] = load_float<SOURCE_TYPE>(input.source, first + from);
     }
+}
+
+// The stages of a rotation between blocks of different warps. Loading them again spares a barrier.
+INLINE void rotate_far_blocks(float (&x)[4 * QUADS], const Input& input, int token, int block) {
+    int own = block % ROTATED_BLOCKS / NEAR_BLOCKS;
+    UNROLLED(i, 4 * QUADS) x[i] *= __popc(own) % 2 ? -1.0f : 1.0f;
+    for (int apart = 1; apart < ROTATED_BLOCKS / NEAR_BLOCKS; ++apart)
+        UNROLLED(quad, QUADS) {
+            int column = column_of(block ^ apart * NEAR_BLOCKS, 4 * quad);
+            float other[4], gain[4], sign = __popc(own & ~apart) % 2 ? -1.0f : 1.0f;
+            load_quad(other, input, token, column);
+            unpack(gain, *(const float4*)(input.table + column));
+            UNROLLED(c, 4) x[4 * quad + c] += sign * gain[c] * other[c];
+        }
 }
 
 INLINE float narrow_scale(const Input& input, float largest, float squares, int count) {
@@ -108,14 +127,19 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
 }
 
 #if BY_QUAD
-// Halves in the order of prefill_half.cu. Of 8 LANES, each has the same quad of every word.
+// Halves in the order of halves.cuh. Of 8 LANES, each has the same quad of every word. For decode_half.cu,
+// BY_QUAD is 2: what a warp loads at once then lies together, for all tokens.
 INLINE void store_by_quad(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale, float factor) {
     if (block >= BLOCKS) return;
     float inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f));
-    uint4* at = (uint4*)(to.values + ((u64)token * PADDED + block * WIDTH) * 2) + THREAD % LANES * 2;
-    UNROLLED(odd, 2) {
-        auto pair = [&](int word) { return to_halves(x[4 * word + odd] * inverse, x[4 * word + 2 + odd] * inverse); };
-        at[odd] = {pair(0), pair(1), pair(2), pair(3)};
+    int quad = THREAD % LANES;
+    auto pair = [&](int word, int odd) { return to_halves(x[4 * word + odd] * inverse, x[4 * word + 2 + odd] * inverse); };
+    if (BY_QUAD == 2) {
+        uint2* at = (uint2*)to.values + ((4 * block + quad / 2) * to.stride + token) * 8 + quad % 2;
+        UNROLLED(word, 4) at[2 * word] = {pair(word, 0), pair(word, 1)};
+    } else {
+        uint4* at = (uint4*)(to.values + ((u64)token * PADDED + block * WIDTH) * 2) + quad * 2;
+        UNROLLED(odd, 2) at[odd] = {pair(0, odd), pair(1, odd), pair(2, odd), pair(3, odd)};
     }
     if (block == 0 && THREAD == 0) to.act_scales[token] = {scale * factor, 0.0f};
 }
@@ -130,7 +154,7 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
             load_quad(x[pass] + 4 * quad, input, token, column_of(block_of(pass), 4 * quad));
 
     // An RMSNorm's factor doesn't change the rounding, so it only joins the scales.
-    float factor = ROTATE ? ROTATION_FACTOR : 1.0f, deviation = 1;
+    float factor = ROTATE ? ROTATION_FACTOR / sqrtf(ROTATED_BLOCKS) : 1.0f, deviation = 1;
     if (NORM == LAYER_NORM) {
         EACH_PASS
             UNROLLED(i, 4 * QUADS) mean += x[pass][i];
@@ -157,7 +181,12 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
                     UNROLLED(c, 4) own[c] = own[c] * deviation + bias[c];
                 }
             }
-        if (ROTATE) rotate<LANES>(x[pass]);
+        if (ROTATED_BLOCKS == 1) {
+            if (ROTATE) rotate<LANES>(x[pass]);
+        } else if (block_of(pass) - LANE / LANES < BLOCKS) {  // a warp with no block has zeros
+            rotate_far_blocks(x[pass], input, token, min(block_of(pass), BLOCKS - 1));
+            rotate<LANES * NEAR_BLOCKS>(x[pass]);
+        }
         largest[pass] = energy[pass] = 0;
         UNROLLED(i, 4 * QUADS) {
             largest[pass] = max_or_nan(largest[pass], fabsf(x[pass][i]));

@@ -69,6 +69,12 @@ INLINE u32 select_bits(u32 mask, u32 a, u32 b) {
     return bits;
 }
 
+// For each of the four low nibbles, one of eight bytes that are under 128; or from 8 on, zero.
+INLINE u32 look_up_bytes(u32 low, u32 high, u32 nibbles) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(low), "r"(high));
+    return nibbles;
+}
+
 // Unlike fmaxf it keeps a NaN, which a scale then carries past the rounding to integers.
 INLINE float max_or_nan(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -1,4 +1,4 @@
-// Reads a matrix as vkq/weights/layout.py lays it out. Every format comes out the same way: as
+// Reads a matrix as vkq/weights/layout.py lays it out, but for nibbles.cu. Every format comes out as
 // unsigned byte codes, and for each group a line that takes a code to a weight.
 #pragma once
 #include "shape.cuh"
@@ -109,8 +109,11 @@ struct Codes {
             vector_codes(words, matrix, strip, word);
             return;
         }
-        UNROLLED(p, CODE_BITS)
-            words[p] = p >= MAX_PLANES ? 0 : CODE_PLANES ? table_plane(strip, word, p) : strip.planes[p % STORED_PLANES][word];
+        if constexpr (CODE_PLANES > 0) {
+            table_codes(words, strip, word);
+            return;
+        }
+        UNROLLED(p, CODE_BITS) words[p] = p >= MAX_PLANES ? 0 : strip.planes[p % STORED_PLANES][word];
         if constexpr (MAX_PLANES > 1) {
             u32 sign = words[0], mask = words[1];
             if (strip.mode == TERNARY) words[0] = ~mask, words[1] = sign & mask;
