@@ -192,7 +192,7 @@ def test_packed_weights_past_the_range_of_f16_stay_finite(open_vulkan, monkeypat
         {
             ("decode", 1): ["Q4_K", "IQ4_XS", "IQ2_XS"],
             ("decode", 3): ["Q3_K"],
-            ("decode_half", 5): ["Q4_K", "IQ2_XXS"],
+            ("decode_half", 9): ["Q4_K", "IQ2_XXS"],
             ("decode_half", 16): ["Q6_K"],
             ("prefill", 40): ["Q2_K", "MXFP4", "IQ3_S"],
             ("prefill_half", 70): ["Q2_K", "Q8_0", "IQ2_XXS"],

@@ -104,7 +104,7 @@ def test_the_kernels_of_gguf_types_compile(tmp_path, kind, architecture):
     layer = Projection("w", read_matrix(tensors_of(path)["w"]), InputTransform())
     backend = CudaBackend(KernelLister())
     backend.gpu.architecture = architecture
-    for rows in 1, 5, 100:
+    for rows in 1, 9, 100:
         backend.project(np.ones((rows, 256), np.float32), layer)
     assert "decode_half" in {kernel.name for kernel in backend.gpu.kernels}
     kernels = [*backend.gpu.kernels, Kernel.of("repack", THREADS=256)]

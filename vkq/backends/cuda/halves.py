@@ -10,18 +10,17 @@ from vkq.backends.cuda.tiles import MAX_SHARED_GRID
 from vkq.dispatch.tasks import Task
 from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
+HALF_DECODE_TOKENS = 16
 _PREFILL_WARPS, _DECODE_WARPS = 8, 16
 _FOR_PREFILL, _FOR_DECODE = 1, 2  # the orders of activations, as input.cuh has them
 
 
 @dataclass(frozen=True)
 class DecodeHalfTiles:
-    """See decode_half.cu. `tokens` is 8 or 16."""
+    """See decode_half.cu."""
 
-    tokens: int
     tiles: int
     slices: int
-    depth: int = 1  # blocks that a thread has on their way
 
     def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
         return self.tiles * self.slices <= _DECODE_WARPS
@@ -30,11 +29,11 @@ class DecodeHalfTiles:
         constants, pairs = problem.paired(16)
         constants |= format_constants(problem.format)
         constants |= {name.upper(): value for name, value in vars(self).items()}
-        before, prepared = _prepare_halves(problem, self.tokens, _FOR_DECODE)
+        before, prepared = _prepare_halves(problem, HALF_DECODE_TOKENS, _FOR_DECODE)
         task = cuda_task(
             "decode_half",
             constants,
-            (ceil_div(pairs, 16 * self.tiles), ceil_div(problem.tokens, self.tokens), 1),
+            (ceil_div(pairs, 16 * self.tiles), 1, 1),
             32 * self.tiles * self.slices,
             matrix=problem.matrix,
             x=prepared,
@@ -96,9 +95,9 @@ def half_tiles(problem: MatmulProblem, device: Gpu) -> HalfTiles:
 def decode_half_tiles(problem: MatmulProblem, device: Gpu) -> DecodeHalfTiles:
     """As few rows for each block as let all blocks run at once."""
     share = ceil_div(problem.rows, BLOCK_ROWS * device.processors)
-    tiles = min(share, 8)
-    slices = min(_DECODE_WARPS // tiles, problem.format.blocks)
-    return DecodeHalfTiles(8 if problem.tokens <= 8 else 16, tiles, slices)
+    if share > 4:
+        return DecodeHalfTiles(min(ceil_div(share, 2), 8), 1 if share > 16 else 2)
+    return DecodeHalfTiles(share, min(_DECODE_WARPS // share, problem.format.blocks))
 
 
 def _prepare_halves(problem: MatmulProblem, tile: int, order: int) -> tuple[Task, Prepared]:

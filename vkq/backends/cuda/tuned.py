@@ -10,12 +10,11 @@ from typing import Any
 from vkq.backends.cuda.bits import few_tiles, is_grouped, many_tiles, takes_bits
 from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.gpu import Gpu
-from vkq.backends.cuda.halves import decode_half_tiles, half_tiles, takes_halves
+from vkq.backends.cuda.halves import HALF_DECODE_TOKENS, decode_half_tiles, half_tiles, takes_halves
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.dispatch.tuning import KernelConfig, Key, Tunable, TuningCache
 
-_SMALL_STEPS = range(3, 17)  # tokens
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
 # The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by
 # the most tokens.
@@ -45,7 +44,7 @@ _TUNABLE: dict[str, Tunable] = {
         "warpgroups": (0, 1),
     },
     "decode": {"tiles": range(1, 9), "slices": range(1, 17), "depth": range(1, 33)},
-    "decode_half": {"tiles": range(1, 9), "slices": range(1, 17), "depth": (1, 2)},
+    "decode_half": {"tiles": range(1, 9), "slices": range(1, 17)},
     "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4, 8)},
     "prefill_half": {"tokens": (64, 128), "tiles": (4, 8), "slices": (1, 2), "depth": (3, 6)},
 }
@@ -126,7 +125,8 @@ def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
     few, bits = problem.tokens <= _FEW_TOKENS, takes_bits(problem)
     usable = {
         "prefill_half": not few and takes_halves(problem) and device.architecture == 90,
-        "decode_half": problem.tokens in _SMALL_STEPS and takes_halves(problem),
+        "decode_half": takes_halves(problem)
+        and DECODE_TOKENS < problem.tokens <= HALF_DECODE_TOKENS,
         "prefill": not problem.has_floats and problem.tokens > DECODE_TOKENS,
         "decode": problem.has_floats or few,
         "bits_many": bits and problem.tokens > DECODE_TOKENS,

@@ -58,6 +58,8 @@ def _decode_defaults(
         return
     # About one workgroup for each processor, as each repeats the work on the input; then enough
     # slices that memory always has loads to serve. One plane makes for small loads.
+    if problem.tokens >= 256:  # a router, whose tiles of tokens fill the device
+        yield KernelConfig.of(name, PAIRS=32, SLICES=4, AHEAD=1)
     if problem.tokens > 2:  # bound by loads of activations, so spread as widely as possible
         slices = min(device.threads // 8, 32, 4 << (form.blocks // 4).bit_length())
         yield KernelConfig.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
@@ -174,6 +176,8 @@ def _half_defaults(problem: MatmulProblem, device: Capabilities) -> Iterator[Ker
             yield _half_tile(32, 128, 1, 4)
         if problem.tokens >= 64 and share > 0.15:
             yield _half_tile(32, 64, 1, 2)
+        if share > 8:  # experts, which have many rows and few tokens
+            yield _half_tile(64, 32, 1, 2)
     yield _half_tile(16, 32, 1, 2)
     yield _half_tile(16, 32, 1, 1)
 
