@@ -26,7 +26,7 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform, rotate
 
 _WEIGHTS_AT_ONCE = (
-    1 << 19
+    1 << 20
 )  # fewer would fit a CPU's cache, but threads would queue for the interpreter
 
 

@@ -18,9 +18,9 @@ def center_of(mode: Mode) -> float:
 
 def round_groups(groups: np.ndarray, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
     """Rounds float32 [groups, size] to uint8 codes of that shape and float16 scales [groups]."""
-    x = np.ascontiguousarray(groups.T)  # NumPy reduces far faster along the first axis
+    x = groups.T.copy()  # NumPy reduces far faster along the first axis
     scales = (_best_spacing(x, mode.levels) / mode.step).astype(np.float16)
-    steps = _nearest(x, scales.astype(np.float32) * mode.step, mode.levels)
+    steps = _nearest(x, scales.astype(np.float32) * mode.step, mode.levels, x)
     steps += (mode.levels - 1) / 2
     return steps.astype(np.uint8).T, scales
 
@@ -38,8 +38,9 @@ def _best_spacing(x: np.ndarray, levels: int) -> np.ndarray:
     # Each trial fixes the codes. Least squares then gives the best spacing for those codes, and
     # the part of the group's energy that they explain.
     best, max_explained = covering, np.zeros_like(covering)
+    steps = np.empty_like(x)  # for every trial, since threads queue for fresh pages of memory
     for spacing in (covering, *(guess * trial for trial in _TRIALS)):
-        steps = _nearest(x, spacing, levels)
+        _nearest(x, spacing, levels, steps)
         overlap = np.einsum("ij,ij->j", steps, x)
         fitted = overlap / np.maximum(np.einsum("ij,ij->j", steps, steps), np.float32(0.25))
         explained = fitted * overlap
@@ -50,9 +51,9 @@ def _best_spacing(x: np.ndarray, levels: int) -> np.ndarray:
     return best
 
 
-def _nearest(x: np.ndarray, spacing: np.ndarray, levels: int) -> np.ndarray:
+def _nearest(x: np.ndarray, spacing: np.ndarray, levels: int, out: np.ndarray) -> np.ndarray:
     """The nearest of `levels` points that lie symmetrically about zero, in units of `spacing`."""
-    steps = x * (1 / np.maximum(spacing, np.float32(1e-30)))
+    steps: np.ndarray = np.multiply(x, 1 / np.maximum(spacing, np.float32(1e-30)), out=out)
     if levels % 2:
         np.rint(steps, out=steps)
     else:
