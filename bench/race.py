@@ -50,6 +50,7 @@ def run_heat(heat: Heat, programs: list[str]) -> Row:
         {"file": Path(heat.file).name, "file_mb": size / 1e6, "backend": BACKENDS[heat.backend]}
         | {"device": ours["device"], "peer": peer["name"]}
         | {"prompt": heat.prompt, "tokens": heat.tokens, "repeats": heat.repeats}
+        | ({"sequences": heat.sequences} if heat.sequences > 1 else {})
         | _columns(ours, size)
         | {f"peer_{key}": value for key, value in _columns(peer, size).items()}
         | {f"{phase}_ratio": round(ours[phase] / peer[phase], 3) for phase in ("decode", "prefill")}
@@ -140,6 +141,9 @@ _COUNT = click.IntRange(min=1)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=".")
 @click.option("--prompt", "-p", type=_COUNT, default=512)
 @click.option("--tokens", "-n", type=_COUNT, default=128)
+@click.option(
+    "--sequences", type=_COUNT, default=1, help="Decode so many at once, into race-batch.json."
+)
 @click.option("--repeats", "-r", type=_COUNT, default=5, help="Runs to take the median of.")
 @click.option("--warm-up", default=WARM_UP_SECONDS, help="Seconds of work before those runs.")
 @click.option("--timeout", default=900.0, help="Seconds after which a process is stopped.")
@@ -163,7 +167,7 @@ def main(
     note = note or ("" if files else "The files hold random weights.")
     source = {"note": note, "commit": commit or current_commit(), "command": _command()}
     out.mkdir(parents=True, exist_ok=True)
-    rows, failed = [], []
+    rows, failed, record = [], [], "race.json" if work["sequences"] == 1 else "race-batch.json"
     with tempfile.TemporaryDirectory() as folder:
         for file in files or random_files(shape, Path(folder)):
             for backend in chosen:
@@ -174,7 +178,7 @@ def main(
                     click.echo(f"  failed: {error}", err=True)
                     failed.append(title)
                 else:
-                    add_heat(out / "race.json", rows[-1], hardware)
+                    add_heat(out / record, rows[-1], hardware)
     if rows and as_json:
         click.echo(json.dumps({"device": rows[0]["device"], "rows": rows}))
     elif rows:

@@ -37,12 +37,23 @@ def open_model(file: str, device_name: str) -> Any:
 
 def open_context(model: Any, heat: Heat) -> Any:
     settings = llama.llama_context_default_params()
-    settings.n_ctx, settings.n_batch = heat.context, max(settings.n_batch, heat.prompt)
+    settings.n_ctx, settings.n_seq_max = heat.context * heat.sequences, heat.sequences
+    settings.n_batch = max(settings.n_batch, heat.prompt)
     settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
     settings.n_threads = settings.n_threads_batch = min(os.cpu_count() or 1, 8)
     if not (context := llama.llama_init_from_model(model, settings)):
         sys.exit("llama.cpp cannot make a context")
     return context
+
+
+def new_batch(rows: list[tuple[int, int, int]], outputs: int) -> Any:
+    """Each row is a token, its sequence and its position. The last `outputs` give logits."""
+    batch = llama.llama_batch_init(len(rows), 0, 1)
+    batch.n_tokens = len(rows)
+    for at, (token, sequence, position) in enumerate(rows):
+        batch.token[at], batch.seq_id[at][0], batch.pos[at] = token, sequence, position
+        batch.n_seq_id[at], batch.logits[at] = 1, at >= len(rows) - outputs
+    return batch
 
 
 def measure(heat: Heat, device_name: str) -> dict[str, Any]:
@@ -52,25 +63,32 @@ def measure(heat: Heat, device_name: str) -> dict[str, Any]:
     context = open_context(model, heat)
     loaded = time.time()
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
-    ids = random.Random(0).choices(range(vocabulary), k=heat.context)
+    ids = random.Random(0).choices(range(vocabulary), k=heat.context * heat.sequences)
 
-    def speed(steps: int, size: int) -> float:
-        """Tokens a second from an empty cache. Each step gives the logits of its last token."""
-        batches = [(llama.llama_token * size)(*ids[at : at + size]) for at in range(steps)]
+    prompt = [new_batch([(ids[at], 0, at) for at in range(heat.prompt)], 1)]
+    steps = [
+        new_batch(
+            [(ids[n * heat.context + at], n, at) for n in range(heat.sequences)], heat.sequences
+        )
+        for at in range(heat.tokens)
+    ]
+
+    def speed(batches: list[Any]) -> float:
+        """Tokens a second from an empty cache."""
         llama.llama_memory_clear(llama.llama_get_memory(context), False)
         begun = time.perf_counter()
         for batch in batches:
-            if status := llama.llama_decode(context, llama.llama_batch_get_one(batch, size)):
+            if status := llama.llama_decode(context, batch):
                 sys.exit(f"llama_decode returned {status}")
             llama.llama_synchronize(context)
-        return steps * size / (time.perf_counter() - begun)
+        return sum(batch.n_tokens for batch in batches) / (time.perf_counter() - begun)
 
     figures = {
         "name": f"llama-cpp-python {llama.__version__}",
         "load_s": loaded - start,
         "loaded_at": loaded,
-        "prefill": warm_median(lambda: speed(1, heat.prompt), heat.repeats, heat.warm_up),
-        "decode": warm_median(lambda: speed(heat.tokens, 1), heat.repeats, warm_up=0),
+        "prefill": warm_median(lambda: speed(prompt), heat.repeats, heat.warm_up),
+        "decode": warm_median(lambda: speed(steps), heat.repeats, warm_up=0),
     }
     llama.llama_free(context)
     llama.llama_model_free(model)

@@ -30,6 +30,7 @@ class Heat:
     repeats: int
     warm_up: float  # in seconds, as is the limit for each process
     timeout: float
+    sequences: int = 1  # that decode together
 
     @property
     def context(self) -> int:

@@ -23,7 +23,10 @@ Figures = dict[str, Any]
 
 def run_vkq(heat: Heat) -> Figures:
     """The second process finds the file in the page cache, and the kernels compiled."""
-    first, second = (_run_script("race_vkq.py", heat, job, None) for job in ("speed", "start"))
+    first = _run_script("race_vkq.py", heat, "speed", None)
+    if heat.sequences > 1:
+        return dict(first.result)
+    second = _run_script("race_vkq.py", heat, "start", None)
     return first.result | {
         "load_s": second.result["load_s"],
         "first_token_s": second.result["first_token_at"] - second.started,
@@ -34,6 +37,10 @@ def run_vkq(heat: Heat) -> Figures:
 def choose_peer(heat: Heat, programs: Sequence[str]) -> str | None:
     """The first llama-bench that has the device, or None for llama-cpp-python."""
     name, environment = _peer_device(heat)
+    if heat.sequences > 1:
+        if find_spec("llama_cpp") is None:
+            raise HeatError("llama-bench decodes one sequence: install llama-cpp-python")
+        return None
     for program in programs:
         command = [program, "--list-devices"]
         if (

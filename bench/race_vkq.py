@@ -13,7 +13,7 @@ from vkq.api.loader import Loader
 from vkq.api.options import Options
 from vkq.dispatch.runner import DeviceRunner
 from vkq.errors import Error
-from vkq.tools.speed import SAMPLING, decode_speed, prefill_speed, random_prompt
+from vkq.tools.speed import SAMPLING, batch_speed, decode_speed, prefill_speed, random_prompt
 
 _FIRST_PROMPT = 16  # tokens, as in a short question
 
@@ -28,7 +28,9 @@ def weight_bytes(runner: DeviceRunner[Any]) -> int:
 def measure(heat: Heat, timed: bool) -> dict[str, Any]:
     """Without `timed`, this is a user's start: the default context, a prompt and one token."""
     context = heat.context if timed else None
-    options = Options(backend=heat.backend, device=heat.device, context=context)
+    options = Options(
+        backend=heat.backend, device=heat.device, context=context, parallel=heat.sequences
+    )
     start = time.time()
     with closing(Loader(heat.file, options)) as loader:
         engine = loader.start()
@@ -39,9 +41,12 @@ def measure(heat: Heat, timed: bool) -> dict[str, Any]:
         list(engine.generate(prompt, SAMPLING, 1))
         if not timed:
             return figures | {"first_token_at": time.time()}
+        figures["prefill"] = prefill_speed(engine, heat.prompt, heat.repeats, heat.warm_up)
+        if heat.sequences > 1:
+            figures["decode"] = batch_speed(engine, heat.sequences, heat.tokens, heat.repeats, 0)
+        else:
+            figures["decode"] = decode_speed(engine, heat.tokens, 0, heat.repeats, warm_up=0)
         return figures | {
-            "prefill": prefill_speed(engine, heat.prompt, heat.repeats, heat.warm_up),
-            "decode": decode_speed(engine, heat.tokens, 0, heat.repeats, warm_up=0),
             "device_bytes": engine.runner.device.lowering.memory.allocated,
             "weight_bytes": weight_bytes(engine.runner),
         }

@@ -32,7 +32,7 @@ from vkq.engine import Engine
 from vkq.errors import Error
 from vkq.server import Server, Settings, listen
 from vkq.text.chat_template import ChatTemplate
-from vkq.tools.speed import SAMPLING, warm_median
+from vkq.tools.speed import SAMPLING, batch_speed, warm_median
 
 PARTS = ("batch", "http", "speculation", "soak")
 CONTEXT = 1024
@@ -68,21 +68,6 @@ TASKS = {
 }
 
 Clock = Callable[[], float]
-
-
-def batch_speed(engine: Engine, sequences: int, tokens: int, repeats: int, clock: Clock) -> float:
-    """Tokens a second of all the sequences together. Each starts from one token."""
-
-    def measure() -> float:
-        begin = clock()
-        requests = [engine.request([1 + n], SAMPLING, tokens) for n in range(sequences)]
-        for request in requests:
-            engine.scheduler.add(request)
-        while engine.step():
-            pass
-        return sum(len(r.tokens) - 1 for r in requests) / (clock() - begin)
-
-    return warm_median(measure, repeats)
 
 
 @contextmanager
@@ -265,7 +250,7 @@ def main(
             if "batch" in parts:
                 speeds = result["batch"] = {}
                 for size in sorted({min(2**n, engine.scheduler.width) for n in range(7)}):
-                    speeds[size] = speed = batch_speed(engine, size, tokens, repeats, clock)
+                    speeds[size] = speed = batch_speed(engine, size, tokens, repeats, clock=clock)
                     say(f"Batch of {size}: {speed:,.1f} tokens/s, {speed / speeds[1]:.2f}×")
             if "http" in parts:
                 got = result["http"] = http_speeds(engine, tokenizer, tokens, repeats)

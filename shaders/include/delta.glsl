@@ -1,4 +1,4 @@
-// What the kernels of the gated delta rule share. docs/internals/dispatch.md has the chunked form.
+// What the kernels of the gated delta rule share. docs/internals/architecture.md has the chunked form.
 #include "functions.glsl"
 #include "runs.glsl"
 

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -50,5 +51,29 @@ def decode_speed(
         start = time.perf_counter()
         made = len(list(engine.generate(prompt, SAMPLING, tokens)))
         return made / (time.perf_counter() - start)
+
+    return warm_median(measure, repeats, warm_up)
+
+
+def batch_speed(
+    engine: Engine,
+    sequences: int,
+    tokens: int,
+    repeats: int,
+    warm_up: float | None = None,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    """Tokens a second of all the sequences together. Each has its own first token and seed."""
+
+    def measure() -> float:
+        begin = clock()
+        requests = [
+            engine.request([1 + n], replace(SAMPLING, seed=n), tokens) for n in range(sequences)
+        ]
+        for request in requests:
+            engine.scheduler.add(request)
+        while engine.step():
+            pass
+        return sum(len(request.tokens) - 1 for request in requests) / (clock() - begin)
 
     return warm_median(measure, repeats, warm_up)
