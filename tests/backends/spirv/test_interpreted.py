@@ -73,7 +73,8 @@ def test_the_self_test_passes_and_covers_every_kernel():
 
 @on_devices(CASES)
 def test_ops_agree_with_the_reference(backend, case):
-    assert worst_error(outputs(backend, case), expected(case)) < CASES[case][2]
+    has_units = "half_matrix" in backend.capabilities.features
+    assert worst_error(outputs(backend, case), expected(case)) < CASES[case][3 if has_units else 2]
 
 
 def assert_scaled(backend, layer, inputs, batches):

@@ -83,11 +83,13 @@ def _shape(kv_bits: int = 16) -> CacheShape:
     return CacheShape(1, _CONTEXT, 1, kv_bits)
 
 
-def _agrees(graph: Callable[[], Graph], backend: VulkanBackend, kv_bits: int = 16) -> bool:
+def _agrees(
+    graph: Callable[[], Graph], backend: VulkanBackend, kv_bits: int = 16, rows: int = _ROWS
+) -> bool:
     def logits(runner: Runner) -> np.ndarray:
         with closing(runner):
-            runner.forward(_step(0, _ROWS))
-            return runner.logits(range(_ROWS))
+            runner.forward(_step(0, rows))
+            return runner.logits(range(rows))
 
     runners = (one.load(graph(), _shape(kv_bits)) for one in (backend, NumpyBackend()))
     return is_close(*map(logits, runners))
@@ -146,7 +148,8 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
-    "the delta rule": _layer(_delta_rule),
+    "the delta rule": partial(_layer(_delta_rule), rows=8),
+    "the delta rule in prefill": _layer(_delta_rule),
     "experts": _layer(_experts),
     "log-probabilities": _scores,
     "masks and biases": _adjustments,

@@ -106,7 +106,7 @@ def head_gradients(
         xp = library(logits)
         odds = xp.exp(logits - xp.amax(logits, axis=1, keepdims=True))
         odds /= odds.sum(1)[:, None]
-        draws = device.put(random.random((len(odds), 1)).astype(np.float32))
+        draws = device.put(np.array([[random.random()] for _ in range(len(odds))], np.float32))
         mass = odds.cumsum(1)
         drawn = (mass[:, :-1] < draws * mass[:, -1:]).sum(1)
         odds[device.put(np.arange(len(odds))), drawn] -= 1
