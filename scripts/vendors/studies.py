@@ -25,9 +25,8 @@ def per_weight(compiler: Compiler, form: str, tokens: int, kernel: str) -> float
     for columns in 128, 64:
         matmul = _matmul(compiler, form, columns, tokens)
         task = matmul.loaded.tasks(matmul.frame(), lambda *_: config)[-1]
-        counts.append(
-            compiler.counts(replace(task, constants={**task.constants, "BY_WORD": False}))
-        )
+        whole_block = {**task.constants, "BY_WORD": False, "LOADS_EARLY": False}
+        counts.append(compiler.counts(replace(task, constants=whole_block)))
     wide, narrow = counts
     each = (wide.instructions - narrow.instructions) / (2 * 64 * tokens)
     # No GPU does with fewer than this, unless it has left the loop over the input's planes rolled.

@@ -53,8 +53,11 @@ class Sweep:
         for name, group in ("matmuls", bound), ("others", rest):
             row |= {name: len(group), f"{name}_that_spill": sum(not c.fits for c in group)}
             row[f"most_spills_in_{name}"] = max((c.spills for c in group), default=0)
-        row["dot"] = any(counts.dot_instructions for counts in bound)
-        return row | {"matrix": any(counts.matrix_instructions for counts in bound)}
+        seen = {
+            "dot": any(counts.dot_instructions for counts in bound),
+            "matrix": any(counts.matrix_instructions for counts in bound),
+        }
+        return row | {"seen": ", ".join(kind for kind in seen if seen[kind]) or "neither"}
 
 
 def _is_swept(use: Use, target: Target) -> bool:
