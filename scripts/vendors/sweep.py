@@ -14,12 +14,13 @@ from vkq.backends.spirv.pipelines import pipeline
 # The matmuls of `must_fit` have no spills at all in Mesa 26.2. This leaves room for a later one.
 MATMUL_BUDGET = 24
 OTHER_BUDGET = 160  # for the other pipelines, except on a small GPU
+_DOT_PRODUCT, _COOPERATIVE_MATRIX = 6019, 6022  # SPIR-V's capabilities
 
 
 def must_fit(use: Use, target: Target) -> bool:
     if target.is_small:
         return use.is_narrow_decode
-    return use.is_matmul and use.form != "mixed" and not use.task.kernel.endswith("float")
+    return use.is_matmul and use.form != "mixed" and "float" not in use.task.kernel
 
 
 @dataclass
@@ -70,8 +71,8 @@ def _faults(use: Use, counts: Counts, target: Target) -> Iterator[str]:
     budget = MATMUL_BUDGET if must_fit(use, target) else None if target.is_small else OTHER_BUDGET
     if budget is not None and counts.spills > budget:
         yield f"{counts.spills} spills, where the budget is {budget}"
-    features = pipeline(use.task.kernel).features
-    if target.has_dot and "integer_dot" in features and not counts.dot_instructions:
+    declared = pipeline(use.task.kernel).capabilities
+    if target.has_dot and _DOT_PRODUCT in declared and not counts.dot_instructions:
         yield "its dot products are emulated"
-    if features & {"int8_matrix", "half_matrix"} and not counts.matrix_instructions:
+    if _COOPERATIVE_MATRIX in declared and not counts.matrix_instructions:
         yield "its matrix products are emulated"
