@@ -119,4 +119,5 @@ class SpirvState:
 def _takes_chunks(caps: Capabilities) -> bool:
     is_roomy = caps.threads >= CHUNK_THREADS and caps.shared_bytes >= 32 << 10
     has_units = pipeline("delta_scan").features <= caps.features
-    return is_roomy and has_units and set(caps.half_unit) <= {8, 16}
+    suits = set(caps.half_unit) <= {8, 16} and not caps.family.has_few_registers
+    return is_roomy and has_units and suits
