@@ -148,7 +148,7 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
-    "the delta rule": partial(_layer(_delta_rule), rows=8),
+    "the delta rule": partial(_agrees, partial(_graph, _delta_rule), rows=8),
     "the delta rule in prefill": _layer(_delta_rule),
     "experts": _layer(_experts),
     "log-probabilities": _scores,
