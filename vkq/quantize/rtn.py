@@ -34,6 +34,7 @@ from vkq.weights.transform import InputTransform
 METHOD_VERSION = 4  # raise it with any change to the results or to the cache's layout
 AS_STORED = 16
 _HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
+_MAX_THREADS = 32  # more would only queue for the interpreter, each with its slices in memory
 
 Report = Callable[[int, int], None]
 
@@ -162,7 +163,7 @@ def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
     sizes = [sum(p.rows * p.columns for p in job.projections) for job in jobs]
     results: list[Projection] = []
     report(0, sum(sizes))
-    pool = ThreadPoolExecutor(os.cpu_count())
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         with threadpool_limits(1):  # BLAS's own threads would spin against the pool's
             for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):

@@ -12,6 +12,8 @@ import vkq
 from environment import ON_GPU
 from every_format import projection, rotary
 from matrices import relative_error
+from op_cases import hadamard
+from running import NUMPY, logits_in_steps
 from vkq.backends.base import CacheShape, Step
 from vkq.backends.cuda.bits import FewTiles, ManyTiles
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
@@ -149,3 +151,15 @@ def test_a_model_runs_with_every_epilogue(cuda, plan, by_token):
             runner.forward(Step(3 * rows, 0 * rows, rows, np.zeros((1, 1), np.int32)))
             logits.append(runner.logits([0, 5, 10]))
     assert relative_error(*logits) < 1e-4
+
+
+def test_a_few_tokens_are_packed_under_a_rotation_of_many_blocks(cuda):
+    rng, g = np.random.default_rng(0), Builder()
+    x = g.embed(projection(rng, 8, 2048, "float16"), 2048)
+    for _ in g.layers(1):
+        x = hadamard(rng, x, 1024).matmul(projection(rng, 64, 2048, "binary"))
+    graph = g.graph(x * -1.0, 64)
+    with closing(cuda.load(graph, CacheShape(1, 64, 1))) as runner:
+        assert "bits_pack" in {task.kernel for wave in runner.waves("body", 4) for task in wave}
+    got, wanted = (logits_in_steps(one, graph, range(4), [4]) for one in (cuda, NUMPY))
+    assert relative_error(got, wanted) < 2e-3

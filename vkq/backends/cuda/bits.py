@@ -220,8 +220,8 @@ def _pack_task(problem: MatmulProblem, tile: int) -> tuple[Task, Prepared]:
         span, blocks = runs, problem.format.blocks
         threads = min(round_up((8 if tokens > 128 else 16) * blocks, 32), 1024)
     else:
-        span = blocks = _CHUNK if tokens <= DECODE_TOKENS else 16
-        threads = 128
+        blocks, threads = problem.input_part
+        span = blocks
     constants = spread(problem, threads, blocks) | _act_constants(problem)
     task = cuda_task(
         "bits_pack",

@@ -13,6 +13,7 @@ from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.lowering import CudaLowering
 from vkq.backends.cuda.matmul import Chooser
 from vkq.backends.cuda.memory import Heap, pointer_to, range_at
+from vkq.backends.cuda.problem import MAX_EARLY_TOKENS
 from vkq.backends.cuda.tasks import Program
 from vkq.dispatch.device import STEPS_IN_FLIGHT, Plan
 from vkq.dispatch.steps import StepKey
@@ -20,8 +21,6 @@ from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError
 from vkq.graph.state import CacheShape
-
-_MAX_EARLY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ class CudaDevice:
 
     def record(self, key: StepKey, plan: Plan) -> RecordedStep:
         program = Program(plan(self.lowering))
-        # An early start only gets in the way of kernels that are long.
-        early = not key.serial and key.rows <= _MAX_EARLY_ROWS
+        early = not key.serial and key.rows <= MAX_EARLY_TOKENS
         works = program.works(pointer_to(self._arena_for(program)), early)
         graph = self._heap.keep(self._gpu.record(works, program.edges))
         return RecordedStep(self._gpu, graph, self._events)

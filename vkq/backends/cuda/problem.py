@@ -14,6 +14,7 @@ from vkq.weights.packed import ceil_div, round_up
 F32, F16, I8, BF16 = range(4)  # as common.cuh has them
 TYPE_BYTES = {F32: 4, F16: 2, I8: 1}
 DECODE_TOKENS = 8
+MAX_EARLY_TOKENS = 16  # an early start only gets in the way of kernels that are long
 _MIN_LANES = 8
 
 
@@ -56,6 +57,14 @@ class MatmulProblem:
     def has_wide_rotation(self) -> bool:
         return "ROTATED_BLOCKS" in self.input_constants
 
+    @property
+    def input_part(self) -> tuple[int, int]:
+        """The blocks and threads of a thread block that need not see the whole token.
+
+        Few tokens fill the GPU only if each is spread thin.
+        """
+        return 4 if self.tokens <= DECODE_TOKENS and not self.has_wide_rotation else 16, 128
+
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
         """The epilogue's constants, with this PAIR_GAP if any will do, and the number of pairs."""
         constants = {"PAIR_GAP": gap} | self.epilogue_constants
@@ -94,11 +103,8 @@ def prepare_task(problem: MatmulProblem, tile: int = DECODE_TOKENS) -> tuple[Tas
     act_scales = scratch(8 * tokens * form.blocks * form.groups)
     if problem.input_constants["NORM"] or problem.input_constants["TOKEN_SCALE"]:
         blocks, threads = form.blocks, min(round_up(_MIN_LANES * form.blocks, 32), 1024)
-    else:  # few tokens fill the GPU only if each is spread thin
-        blocks, threads = (
-            4 if problem.tokens <= DECODE_TOKENS and not problem.has_wide_rotation else 16,
-            128,
-        )
+    else:
+        blocks, threads = problem.input_part
     task = cuda_task(
         "prepare",
         spread(problem, threads, blocks),

@@ -12,7 +12,7 @@ from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.gpu import Gpu, Work
 from vkq.backends.cuda.launch import Launch, Pointer
 from vkq.backends.cuda.memory import Heap, pointer_to
-from vkq.backends.cuda.problem import DECODE_TOKENS, F16, MatmulProblem
+from vkq.backends.cuda.problem import F16, MAX_EARLY_TOKENS, MatmulProblem
 from vkq.backends.cuda.standalone import StandaloneMatmul
 from vkq.backends.cuda.tasks import Program
 from vkq.backends.cuda.tuned import TunedPlans, default_configs, key_of, neighbours, plan_of
@@ -75,7 +75,7 @@ class CudaBench:
 
     def seconds(self, configs: Sequence[KernelConfig], warm: float) -> list[float]:
         """Each kernel's time as a model runs it: with packing, and starting early if short."""
-        early = self.problem.tokens <= DECODE_TOKENS
+        early = self.problem.tokens <= MAX_EARLY_TOKENS
         return median_seconds(self._device, [self.chain(c, early=early) for c in configs], warm)
 
     def chain(
