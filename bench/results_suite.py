@@ -338,7 +338,8 @@ def quality_cost(run: Run) -> Rows:
 @benchmark
 def quality_high(run: Run) -> Rows:
     """Perplexity with a calibration file and high effort. Needs both texts, and PyTorch."""
-    yield from _calibrated(run, SMOL, "--cases", "file:4.5,effort=high", "file:2.63,effort=high")
+    cases = (f"file:{bits},effort=high" for bits in (4.5, 3.44, 2.63, 2.06))
+    yield from _calibrated(run, SMOL, "--cases", *cases)
 
 
 @benchmark

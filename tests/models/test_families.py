@@ -23,6 +23,7 @@ from tiny_models import (
 )
 from vkq.cli import main
 from vkq.errors import ModelError
+from vkq.graph.fused import Part
 from vkq.graph.passes.fuse import fuse
 from vkq.graph.passes.simplify import simplify
 from vkq.models import build_graph, open_checkpoint
@@ -77,12 +78,12 @@ def test_quantizing_at_load(tiny, model_type):
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_a_layer_fuses_into_few_ops(tiny, model_type):
-    """Output norms add two. Whole-row norms keep Q, K and V apart."""
-    most = {"gemma2": 7, "gemma3_text": 7, "olmo2": 13, "olmo3": 13, "qwen3_5_text": 8, "lfm2": 7}
+    """Output norms add two. Whole-row norms keep V apart. A `Part` has no kernel."""
+    most = {"gemma2": 7, "gemma3_text": 7, "olmo2": 12, "olmo3": 12, "qwen3_5_text": 8, "lfm2": 7}
     most |= {"gemma4_text": 10}
     most = most.get(model_type, 5)
     graph = fuse(simplify(graph_of(tiny(model_type)[0]), context=32))
-    assert max(len(layer.ops) for layer in graph.layers) <= most
+    assert max(len(layer.ops) - len(layer.find(Part)) for layer in graph.layers) <= most
 
 
 def test_longrope_follows_the_allocated_context(tmp_path):
