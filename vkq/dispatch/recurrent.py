@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from vkq.dispatch.frame import Frame
 from vkq.dispatch.tasks import Cost, Memory, Range, scratch
 from vkq.errors import DeviceMemoryError
 from vkq.graph.fused import FusedDelta
@@ -84,9 +85,9 @@ def new_chunks(op: GatedDelta, tokens: int, runs: int) -> tuple[int, Range]:
     return count, scratch(count * size)
 
 
-def convolution_rows(tokens: int) -> int:
+def convolution_rows(frame: Frame) -> int:
     """The rows that one thread does."""
-    return 8 if tokens >= 64 else 1
+    return 8 if frame.tokens >= 64 and not frame.attention.distinct_sequences else 1
 
 
 def delta_cost(op: GatedDelta, tokens: int, runs: int) -> Cost:

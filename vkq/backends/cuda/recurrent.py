@@ -39,7 +39,7 @@ class CudaState:
         self, op: ShortConv, frame: CudaFrame, activate: bool = False
     ) -> list[Task]:
         source, before, after, *_ = *(frame[value] for value in op.inputs), None, None
-        rows = 1 if frame.attention.distinct_sequences else convolution_rows(frame.tokens)
+        rows = convolution_rows(frame)
         task = cuda_task(
             "short_conv",
             _SILU

@@ -38,7 +38,7 @@ class SpirvState:
     ) -> list[Task]:
         names, gated = ("source", "before", "after"), isinstance(op, GatedConv)
         constants = {"THREADS": _THREADS, "TAPS": len(op.taps), "ACTIVATE": activate}
-        rows = 1 if frame.attention.distinct_sequences else convolution_rows(frame.tokens)
+        rows = convolution_rows(frame)
         task = spirv_task(
             "short_conv",
             constants | {"GATED": gated, "ROWS": rows},
