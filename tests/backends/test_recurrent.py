@@ -78,7 +78,9 @@ def test_each_run_reads_and_writes_the_slots_that_it_is_given(backend, heads):
         texts = [a[:22], b[:8], c[:3]]
         plans = [(0, 8, 0), (5, 9, 5), (3, 2, 3, 7, 3)]
         runs = [(n, texts[n], len(texts[n]) - 1, plans[n]) for n in range(3)]
-        for tokens in runner.generate(forward(runner, graph, runs), [Sampling()] * 3, 4):
+        # On a GPU, one of the models has its steps cut in two, as under a mask.
+        cut = [lambda: [None] * 3] if heads == "tiled" and backend.name != "numpy" else []
+        for tokens in runner.generate(forward(runner, graph, runs), [Sampling()] * 3, 4, *cut):
             for text, token in zip(texts, tokens, strict=True):
                 logits = alone(graph, text)
                 assert logits[token] > logits.max() - 0.02

@@ -47,6 +47,9 @@ class Device(Protocol):
     def host_buffer(self, size: int) -> tuple[Range, Callable[[], np.ndarray]]:
         """Memory that kernels write and the host reads often, and a function for its bytes."""
 
+    def send(self, at: Range, array: np.ndarray) -> None:
+        """Writes the array after the work that is queued, without waiting for that work."""
+
     def reserve(self, waves: Sequence[Wave]) -> None:
         """Makes the arena large enough for these waves."""
 

@@ -13,7 +13,7 @@ from vkq.dispatch.lowering import Lowering, SamplerBuffers
 from vkq.dispatch.overlap import ONE_AFTER_ANOTHER
 from vkq.dispatch.progress import report_load
 from vkq.dispatch.rows import ROW_BYTES, SETTINGS
-from vkq.dispatch.steps import StepKey
+from vkq.dispatch.steps import SAMPLING_KINDS, StepKey
 from vkq.dispatch.tasks import Buffer, Range, Task
 from vkq.dispatch.waves import Wave, interleave, schedule
 from vkq.graph.graph import Block, Graph
@@ -60,17 +60,17 @@ class DeviceModel:
         A scored step needs `records`.
         """
         microbatches, head = [], []
-        if key.kind in ("body", "decode"):
+        if has_body := key.kind in ("body", "decode", "logits"):
             firsts = range(0, key.rows, key.microbatch_rows)
             microbatches = [self._body_tasks(key, first, lowering) for first in firsts]
-        if key.kind != "body":
-            source = self.hidden if key.kind == "decode" else self.picked
+        if key.kind not in ("body", "draw"):
+            source = self.hidden if has_body else self.picked
             places = {self.graph.hidden: source, self.graph.logits: self.logits}
             head = self.tasks(self.graph.head, lowering.frame(key.rows, self.step, places))
         sampling, logits = [], self.graph.logits
-        if key.kind in ("sample", "decode"):
+        if key.kind in SAMPLING_KINDS:
             buffers = SamplerBuffers(self.step, self.settings, self.logits, ring)
-            if key.adjusted:
+            if key.kind == "draw":
                 sampling = [lowering.adjust_task(key.rows, logits, buffers, self.adjustments)]
             sampling += lowering.sample_tasks(key.rows, logits, buffers)
         if records is not None:

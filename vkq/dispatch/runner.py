@@ -14,7 +14,7 @@ import numpy as np
 from vkq.backends.base import Sampling, Step
 from vkq.dispatch.adjustments import Adjust, packed
 from vkq.dispatch.cycles import DeviceCycles
-from vkq.dispatch.device import STEPS_IN_FLIGHT, Device, Plan, Program
+from vkq.dispatch.device import Device, Plan, Program
 from vkq.dispatch.model import DeviceModel
 from vkq.dispatch.overlap import OverlapConfig
 from vkq.dispatch.rows import (
@@ -27,7 +27,7 @@ from vkq.dispatch.rows import (
 )
 from vkq.dispatch.scores import RECORD, TakeScores, records_at
 from vkq.dispatch.speculation import Cycles, Speculation
-from vkq.dispatch.steps import Kind, StepKey, StepRows
+from vkq.dispatch.steps import SAMPLING_KINDS, WHOLE_KINDS, Kind, StepKey, StepRows
 from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError, InputError
@@ -101,7 +101,7 @@ class DeviceRunner(Generic[D]):
         adjust: Adjust | None = None,
         take_scores: TakeScores | None = None,
     ) -> Generator[list[int], None, None]:
-        """`adjust` is called before each step. It needs the last token, so none is queued ahead.
+        """`adjust` needs the last token, so it is called while the device computes the logits.
 
         `take_scores` is called before each step's tokens are yielded.
         """
@@ -112,22 +112,28 @@ class DeviceRunner(Generic[D]):
         positions = self._rows[list(rows), 2].tolist()
         furthest, mean = max(positions), sum(positions) / len(positions)
         started: deque[tuple[Program, Any]] = deque()
-        queued, in_flight = 0, 1 if adjust else STEPS_IN_FLIGHT
+        kinds: tuple[Kind, Kind] = ("head", "logits") if adjust else ("sample", "decode")
+
+        def start(kind: Kind, index: int, ahead: bool = False) -> None:
+            scored = bool(take_scores) and kind in SAMPLING_KINDS
+            program, live = self._program(kind, _one_each(len(rows), furthest + index + 1), scored)
+            if not ahead or program.is_short(mean + index + 1):  # else it would hold up a token
+                started.append((program, program.start(mean + index + 1, live)))
+
         for index in range(count):
             with self.device.using():
+                if not started:
+                    start(kinds[index > 0], index)
                 if adjust:
                     data = packed(adjust(), self.model.graph.vocabulary)
-                    self._memory.write([(self.model.adjustments, data)])
-                while queued < min(index + in_flight, count):
-                    kind: Kind = "decode" if queued else "sample"
-                    facts = _one_each(len(rows), furthest + queued + 1)
-                    program, live = self._program(kind, facts, bool(adjust), bool(take_scores))
-                    if started and not program.is_short(mean + queued + 1):
-                        break  # starting it would hold up the token before
-                    started.append((program, program.start(mean + queued + 1, live)))
-                    queued += 1
-                program, fence = started.popleft()
-                program.wait(fence)
+                    self.device.send(self.model.adjustments, data)
+                    start("draw", index)
+                due = len(started)
+                if index + 1 < count:
+                    start(kinds[1], index + 1, ahead=True)
+                for _ in range(due):
+                    program, fence = started.popleft()
+                    program.wait(fence)
                 ring = self._read_ring().view(np.int32)
                 tokens = [
                     ring.item(RING * i + (at + index) % RING) for i, at in enumerate(positions)
@@ -203,13 +209,11 @@ class DeviceRunner(Generic[D]):
     def _cycles(self) -> DeviceCycles:
         return DeviceCycles(self.model, self.device)
 
-    def _program(
-        self, kind: Kind, rows: StepRows, adjusted: bool = False, scored: bool = False
-    ) -> tuple[Program, float]:
+    def _program(self, kind: Kind, rows: StepRows, scored: bool = False) -> tuple[Program, float]:
         """The step's recording, and the share of its rows that are live."""
-        key = self._lowering.step_key(kind, rows, self.overlap)
-        if adjusted or scored:
-            key = key._replace(adjusted=adjusted, scored=scored)
+        key = self._lowering.step_key(WHOLE_KINDS.get(kind, kind), rows, self.overlap)
+        if scored or kind != key.kind:
+            key = key._replace(kind=kind, scored=scored)
         if key not in self._programs:
             records = self._records[0] if scored else None
             self._record(key, partial(self.model.waves, key, self._ring, records=records))

@@ -7,7 +7,11 @@ MAX_ROWS = 1024  # in a step. More would add scratch memory, and no speed.
 MAX_HEAD_ROWS = 64  # logits are wide, so the head takes fewer rows at a time than the body
 
 # "body" and "decode" start from tokens, "head" and "sample" from picked rows of the last body.
-Kind = Literal["body", "head", "sample", "decode"]
+# Under masks and biases a step is cut in two: "logits" is a decode step up to its sampling, and
+# "draw" adjusts the logits and samples from them.
+Kind = Literal["body", "head", "sample", "decode", "logits", "draw"]
+WHOLE_KINDS: dict[Kind, Kind] = {"logits": "decode", "draw": "sample"}  # whose kernels they use
+SAMPLING_KINDS = "sample", "decode", "draw"
 
 
 class StepRows(NamedTuple):
@@ -37,7 +41,6 @@ class StepKey(NamedTuple):
     serial: bool
     stagger: int = 0  # see OverlapConfig
     prefetch_bytes: int = 0
-    adjusted: bool = False  # whether the logits get masks and biases
     scored: bool = False  # whether the rows' tokens get log-probabilities
     verifies: bool = False  # whether it is a cycle of speculation
     drafts: int = 0  # that such a cycle's drafter makes

@@ -30,7 +30,7 @@ class Guide:
         biases: Mapping[int, float],
         constraint: Constraint | None,
     ) -> "Guide | None":
-        """None if there is nothing to steer, so that the device may work ahead."""
+        """None if there is nothing to steer, so that a step needs nothing from the host."""
         steers = presence or frequency or any(biases.values()) or constraint
         return Guide(presence, frequency, biases, constraint) if steers else None
 

@@ -7,6 +7,8 @@ import pytest
 
 from vkq.backends.base import NOT_FINITE, CacheShape, Sampling, Step
 from vkq.backends.numpy.sampler import adjusted, sample
+from vkq.backends.vulkan.logical import LogicalDevice
+from vkq.backends.vulkan.program import Program
 from vkq.dispatch.adjustments import Adjustment
 from vkq.engine import Engine
 from vkq.engine.guide import Guide
@@ -104,6 +106,29 @@ def test_masks_and_biases_give_the_same_tokens_as_numpy(backend):
                 own, mask = adjusted(own, step[row]), step[row].allowed
                 assert mask is None or int(mask[token // 32]) >> int(token % 32) & 1
             assert token == sample(own, tokens[: position + 1], setting), setting
+
+
+def test_a_mask_is_made_and_sent_while_the_logits_are_queued(open_vulkan, monkeypatch):
+    events, start, wait = [], Program.start, Program.wait
+
+    def noting(verb, method):
+        def call(program, *given):
+            draws = any(task.kernel == "sample" for wave in program.waves for task in wave)
+            events.append(f"{verb} {'draw' if draws else 'logits'}")
+            return method(program, *given)
+
+        return call
+
+    def adjust():
+        events.append("mask")
+        monkeypatch.setattr(LogicalDevice, "finish", lambda _: events.append("drain"))
+        return [None]
+
+    monkeypatch.setattr(Program, "start", noting("start", start))
+    monkeypatch.setattr(Program, "wait", noting("wait", wait))
+    generate(open_vulkan("dot"), np.ones((VOCABULARY, WIDTH), np.float16), [Sampling()], 3, adjust)
+    step = ["mask", "start draw", "start logits", "wait logits", "wait draw"]
+    assert events[events.index("mask") :] == 2 * step + step[:2] + step[3:]
 
 
 def scored_requests(backend, logits):

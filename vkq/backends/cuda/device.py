@@ -51,7 +51,8 @@ class CudaDevice:
         self._heap, self._gpu, self._lock = heap, heap.device, lock
         self.closed = False
         self.lowering = CudaLowering(heap, shape, choose)
-        events = [heap.keep(self._gpu.event()) for _ in range(STEPS_IN_FLIGHT)]
+        # One more, as a step under a mask has two recordings.
+        events = [heap.keep(self._gpu.event()) for _ in range(STEPS_IN_FLIGHT + 1)]
         self._events = itertools.cycle(events)
         self._arena: Range | None = None
 
@@ -65,6 +66,9 @@ class CudaDevice:
     def host_buffer(self, size: int) -> tuple[Range, Callable[[], np.ndarray]]:
         at, mapped = self._gpu.allocate_on_host(size)
         return range_at(self._heap.keep(at), size), lambda: mapped
+
+    def send(self, at: Range, array: np.ndarray) -> None:
+        self._heap.write([(at, array)])
 
     def reserve(self, waves: Sequence[Wave]) -> None:
         self._arena_for(Program(waves))

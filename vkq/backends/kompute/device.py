@@ -31,6 +31,9 @@ class KomputeDevice:
         at = self._tensors.zeros(size)
         return at, lambda: self._tensors.read(at)
 
+    def send(self, at: Range, array: np.ndarray) -> None:
+        self._tensors.write([(at, array)])
+
     def reserve(self, waves: Sequence[Wave]) -> None:
         """Does nothing: Kompute binds whole tensors, so each program has its own scratch."""
 

@@ -33,6 +33,9 @@ class VulkanDevice:
         at, mapped = self.space.heap.mapped(size)
         return at, lambda: mapped
 
+    def send(self, at: Range, array: np.ndarray) -> None:
+        self.space.send(at, array)
+
     def reserve(self, waves: Sequence[Wave]) -> None:
         self.space.heap.arena(plan_scratch(waves, self.lowering.caps.alignment)[1])
 

@@ -3,12 +3,16 @@
 import logging
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.vulkan.fallback import after_failure
 from vkq.backends.vulkan.kernels import Kernels
 from vkq.backends.vulkan.logical import LogicalDevice
 from vkq.backends.vulkan.memory import Heap, Transfers
 from vkq.backends.vulkan.program import Program
+from vkq.backends.vulkan.sender import Sender
+from vkq.dispatch.tasks import Range
 from vkq.dispatch.waves import Wave
 from vkq.errors import DeviceError, KernelError
 
@@ -21,6 +25,7 @@ class Workspace:
         self.heap = Heap(device, transfers)
         self.closed = False
         self._programs: list[Program] = []
+        self._senders: dict[Range, Sender] = {}
 
     def program(self, waves: Sequence[Wave], stamp_every: int = 0) -> Program:
         """A program that the caller closes."""
@@ -50,6 +55,11 @@ class Workspace:
                     failure = f"{error.kernel} {error.fault} on {self.device.physical.description}"
                     _log.warning("%s, so that step does without %s", failure, lost)
 
+    def send(self, target: Range, array: np.ndarray) -> None:
+        if target not in self._senders:
+            self._senders[target] = Sender(self.device, self.heap, target)
+        self._senders[target].send(array)
+
     def require_open(self) -> None:
         """Raises if the workspace is closed, as freed handles would crash the driver."""
         if self.closed:
@@ -61,6 +71,8 @@ class Workspace:
                 self.closed = True
                 for program in self._programs:
                     program.close()
+                for sender in self._senders.values():
+                    sender.close()
                 self.heap.close()
 
     def __enter__(self) -> "Workspace":
