@@ -53,8 +53,11 @@ def is_locked(path: Path) -> bool:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Opens a file that replaces `path` whole or not at all. Missing folders are made."""
+def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` whole or not at all. Missing folders are made.
+
+    Unless it is `durable`, nothing waits for the disk, so a power cut may leave it damaged.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     sweep(path.parent)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
@@ -63,7 +66,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             with partial.open("wb") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -86,7 +86,8 @@ def write(
     metadata = {"index": text, "checksum": _checksum(text, arrays)}
     if label:
         metadata["label"] = json.dumps(asdict(label))
-    with atomic_write(path) as file:
+    # Waiting for the disk takes long for a large model, and the checksum finds any damage.
+    with atomic_write(path, durable=label is None) as file:
         write_tensors(file, arrays, metadata)
 
 
