@@ -25,9 +25,8 @@ from vkq.weights.packed import (
 from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform, rotate
 
-_WEIGHTS_AT_ONCE = (
-    1 << 20
-)  # fewer would fit a CPU's cache, but threads would queue for the interpreter
+# Smaller slices would fit a CPU's cache, but threads would queue for the interpreter.
+_WEIGHTS_AT_ONCE = 1 << 20
 
 
 def slices(projection: Projection) -> Iterator[np.ndarray]:

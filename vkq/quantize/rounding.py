@@ -1,14 +1,19 @@
 """Rounds floats to a mode's codes, with the scale of each group found by search."""
 
+from functools import cache
+
 import numpy as np
 
 from vkq.weights.modes import Mode
 
-# With few levels, clipping beats covering the largest value. These are the distances between
-# levels, in units of the RMS, that minimize the squared error of a Gaussian.
-_GAUSSIAN_SPACING = {3: 1.224, 4: 0.9957, 8: 0.5860, 16: 0.3352}
-_TRIALS = np.linspace(0.8, 1.25, 12, dtype=np.float32)
 _FINE_LEVELS = 64  # with more than this, the error is too small to be worth a search
+_TRIALS = 16
+# The trials put a group's largest magnitude from this share of the top level to so many steps
+# beyond it. With few levels, clipping beats covering the largest value.
+_LEAST_REACH, _MOST_CLIPPED = 0.88, 2.5
+_BINS = 1024  # of a magnitude, as a share of its group's largest
+_LOOK_UPS_AT_ONCE = 1 << 17
+_TINY = np.float32(1e-30)
 
 
 def center_of(mode: Mode) -> float:
@@ -18,46 +23,61 @@ def center_of(mode: Mode) -> float:
 
 def round_groups(groups: np.ndarray, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
     """Rounds float32 [groups, size] to uint8 codes of that shape and float16 scales [groups]."""
-    x = groups.T.copy()  # NumPy reduces far faster along the first axis
-    scales = (_best_spacing(x, mode.levels) / mode.step).astype(np.float16)
-    steps = _nearest(x, scales.astype(np.float32) * mode.step, mode.levels, x)
-    steps += (mode.levels - 1) / 2
-    return steps.astype(np.uint8).T, scales
+    scratch = np.empty_like(groups)  # for every pass, since threads queue for fresh pages of memory
+    scales = (_best_spacing(groups, mode.levels, scratch) / mode.step).astype(np.float16)
+    codes = _nearest(groups, scales.astype(np.float32) * mode.step, mode.levels, scratch)
+    return codes.astype(np.uint8), scales
 
 
-def _best_spacing(x: np.ndarray, levels: int) -> np.ndarray:
+def _best_spacing(groups: np.ndarray, levels: int, scratch: np.ndarray) -> np.ndarray:
+    """Each group's distance between levels."""
+    sizes, top = np.abs(groups, out=scratch), (levels - 1) / 2
     if levels == 2:
-        return 2 * np.abs(x).mean(0)
-    covering = np.abs(x).max(0) / np.float32((levels - 1) / 2)
+        return 2 * sizes.mean(1)
+    starts = np.arange(0, sizes.size, sizes.shape[1])
+    # NumPy finds the maxima of short rows fastest this way. Magnitudes sort as their bits do.
+    largest = np.maximum.reduceat(sizes.ravel().view(np.int32), starts).view(np.float32)
     if levels > _FINE_LEVELS:
-        return covering
-    guess = covering
-    if levels in _GAUSSIAN_SPACING:
-        guess = np.minimum(covering, _GAUSSIAN_SPACING[levels] * np.sqrt(np.square(x).mean(0)))
-
-    # Each trial fixes the codes. Least squares then gives the best spacing for those codes, and
-    # the part of the group's energy that they explain.
-    best, max_explained = covering, np.zeros_like(covering)
-    steps = np.empty_like(x)  # for every trial, since threads queue for fresh pages of memory
-    for spacing in (covering, *(guess * trial for trial in _TRIALS)):
-        _nearest(x, spacing, levels, steps)
-        overlap = np.einsum("ij,ij->j", steps, x)
-        fitted = overlap / np.maximum(np.einsum("ij,ij->j", steps, steps), np.float32(0.25))
-        explained = fitted * overlap
-        best, max_explained = (
-            np.where(explained > max_explained, fitted, best),
-            np.maximum(explained, max_explained),
-        )
-    return best
+        return largest / np.float32(top)
+    # The best trial fixes the codes. Least squares then gives the best spacing for those codes.
+    steps = _nearest(groups, _best_trial(sizes, largest, levels), levels, scratch)
+    steps -= top
+    overlap, energy = (np.einsum("ij,ij->i", steps, other) for other in (groups, steps))
+    return np.asarray(overlap / np.maximum(energy, np.float32(0.25)))
 
 
-def _nearest(x: np.ndarray, spacing: np.ndarray, levels: int, out: np.ndarray) -> np.ndarray:
-    """The nearest of `levels` points that lie symmetrically about zero, in units of `spacing`."""
-    steps: np.ndarray = np.multiply(x, 1 / np.maximum(spacing, np.float32(1e-30)), out=out)
-    if levels % 2:
-        np.rint(steps, out=steps)
-    else:
-        np.floor(steps, out=steps)
-        steps += 0.5
-    top = (levels - 1) / 2
-    return np.clip(steps, -top, top, out=steps)
+def _best_trial(sizes: np.ndarray, largest: np.ndarray, levels: int) -> np.ndarray:
+    """The spacing with the least error for each row of magnitudes, which it overwrites.
+
+    One look-up gives a weight's error in all trials. With a pass over the weights for each, many
+    threads would wait for memory and for the interpreter.
+    """
+    spacings, errors = _error_table(levels, sizes.shape[1])
+    sizes *= (_BINS / np.maximum(largest, _TINY))[:, None]
+    bins, at_once = sizes.astype(np.uint16), max(_LOOK_UPS_AT_ONCE // sizes.shape[1], 1)
+    sums = [
+        errors.take(bins[start : start + at_once].T, 0, mode="clip").sum(0, errors.dtype)
+        for start in range(0, len(bins), at_once)
+    ]
+    return np.asarray(largest * spacings[np.concatenate(sums).argmin(1)])
+
+
+@cache
+def _error_table(levels: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The trial spacings for a largest magnitude of 1, and the squared errors [bins, trials].
+
+    The errors are integers, in a unit with which a group's sum cannot overflow.
+    """
+    top, sizes = (levels - 1) / 2, (np.arange(_BINS)[:, None] + 0.5) / _BINS
+    spacings = 1 / np.geomspace(top * _LEAST_REACH, top + _MOST_CLIPPED, _TRIALS)
+    steps = np.minimum(np.floor(sizes / spacings + levels / 2) - top, top)
+    errors = np.square(steps * spacings - sizes)
+    errors *= (np.iinfo(np.uint16).max // size) / errors.max()
+    return spacings.astype(np.float32), errors.round().astype(np.uint16)
+
+
+def _nearest(groups: np.ndarray, spacing: np.ndarray, levels: int, out: np.ndarray) -> np.ndarray:
+    """The codes, as floats, of the nearest of `levels` points that lie symmetrically about zero."""
+    np.multiply(groups, 1 / np.maximum(spacing, _TINY)[:, None], out=out)
+    out += levels / 2
+    return np.floor(out.clip(0, levels - 1, out=out), out=out)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -31,10 +30,11 @@ from vkq.weights.packed import PackedMatrix
 from vkq.weights.projection import LowBitMatrix, Matrix, Projection, has_mode, stored_bytes
 from vkq.weights.transform import InputTransform
 
-METHOD_VERSION = 4  # raise it with any change to the results or to the cache's layout
+METHOD_VERSION = 5  # raise it with any change to the results or to the cache's layout
 AS_STORED = 16
 _HEAD_BITS = 8  # unless asked otherwise, when the blocks are quantized
 _MAX_THREADS = 32  # more would only queue for the interpreter, each with its slices in memory
+_KEPT_BYTES = 16 << 20
 
 Report = Callable[[int, int], None]
 
@@ -86,7 +86,6 @@ def quantize_graph(
     path = cache_dir() / "quantized" / f"{key[:32]}.safetensors"
     sweep(path.parent)
     if (results := cache.load(path, originals)) is None:
-        require_finite_weights(originals)  # now, not minutes into the work
         given = {"--bits": bits, "--mode": mode, "--head-bits": head_bits}
         details = " ".join(f"{option} {v}" for option, v in given.items() if v is not None)
         label = cache.Label(origin.name, origin.path, fingerprint, METHOD_VERSION, details)
@@ -161,17 +160,26 @@ def _vocabulary_jobs(graph: Graph, head_bits: int) -> Iterator[_Job]:
 
 def _run_all(jobs: Sequence[_Job], report: Report) -> list[Projection]:
     sizes = [sum(p.rows * p.columns for p in job.projections) for job in jobs]
-    results: list[Projection] = []
+    order = sorted(range(len(jobs)), key=lambda at: -sizes[at])  # a head must not be left to last
     report(0, sum(sizes))
+    # Once a block this large is freed, glibc keeps the memory of smaller ones. Else it would give
+    # each slice fresh pages, for which threads queue.
+    np.empty(_KEPT_BYTES, np.uint8)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
+        # Damage is found now, not minutes into the work. This also reads the files in parallel.
+        list(pool.map(require_finite_weights, (job.projections for job in jobs)))
         with threadpool_limits(1):  # BLAS's own threads would spin against the pool's
-            for done, projections in zip(accumulate(sizes), pool.map(_run, jobs), strict=True):
-                results += projections
+            done, results = 0, {}
+            for at, projections in zip(
+                order, pool.map(lambda at: _run(jobs[at]), order), strict=True
+            ):
+                results[at] = projections
+                done += sizes[at]
                 report(done, sum(sizes))
     finally:
         pool.shutdown(cancel_futures=True)
-    return results
+    return [projection for at in range(len(jobs)) for projection in results[at]]
 
 
 def _run(job: _Job) -> list[Projection]:

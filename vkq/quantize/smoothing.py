@@ -28,7 +28,8 @@ def _column_sizes(group: InputGroup) -> np.ndarray:
     """The relative size of each column. A matrix counts by its rows, not by its overall size."""
     total = np.zeros(group[0].input_width)
     for projection in (op.projection for op in group):
-        energy = np.sum([np.square(w, dtype=np.float64).sum(0) for w in slices(projection)], 0)
+        parts = [np.einsum("ij,ij->j", w, w, dtype=np.float64) for w in slices(projection)]
+        energy = np.sum(parts, 0)
         total += projection.rows * energy / (energy.sum() or 1)
     return np.sqrt(total)
 
@@ -56,5 +57,7 @@ def _row_sizes(op: Matmul, block: Block) -> np.ndarray:
     gain = (
         np.resize(norm.gain.astype(np.float64), width) if isinstance(norm, Norm) else np.ones(width)
     )
-    sizes = np.concatenate([np.linalg.norm(w * gain, axis=1) for w in slices(projection)])
+    sizes = np.sqrt(
+        np.concatenate([np.square(w, dtype=np.float64) @ gain**2 for w in slices(projection)])
+    )
     return sizes if projection.bias is None else np.hypot(sizes, projection.bias)

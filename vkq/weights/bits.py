@@ -15,10 +15,12 @@ def to_planes(codes: np.ndarray, mode: Mode) -> np.ndarray:
     """uint8 [blocks, rows, columns] to uint32 [blocks, planes, rows, columns / 32]."""
     blocks, rows, columns = codes.shape
     quads = np.ascontiguousarray(np.ascontiguousarray(codes).view("<u4").reshape(-1, 8).T)
-    planes = np.zeros((mode.planes, quads.shape[1]), np.uint32)
-    for p, plane in enumerate(planes):
-        for j, quad in enumerate(quads):
-            plane |= ((quad >> np.uint32(p)) & _LOW_BITS) << np.uint32(j)
+    planes, bits = np.empty((mode.planes, quads.shape[1]), np.uint32), np.empty_like(quads)
+    for p, plane in enumerate(planes):  # in few calls, as threads queue for the interpreter
+        np.right_shift(quads, np.uint32(p), out=bits)
+        bits &= _LOW_BITS
+        bits <<= np.arange(8, dtype=np.uint32)[:, None]
+        np.bitwise_or.reduce(bits, out=plane)
     if mode is TERNARY:  # codes 0, 1, 2 become a sign (set for +1) and a mask (set for non-zero)
         planes = np.stack([planes[1], ~planes[0]])
     return planes.reshape(mode.planes, blocks, rows, columns // 32).swapaxes(0, 1)
