@@ -143,7 +143,10 @@ class Lowering(ABC, Generic[F]):
 
     def rope_table(self, rotary: Rotary) -> Range:
         # One more than the context, as sampling moves a row past the last position.
-        return self._once(rotary, lambda: [rotary.table(np.arange(self.shape.context + 1))])
+        positions = np.arange(self.shape.context + 1)
+        # In parts, as its float64 temporaries take five times the table's size.
+        parts = np.array_split(positions, len(positions) // 1024 + 1)
+        return self._once(rotary, lambda: list(map(rotary.table, parts)))
 
     def head_tables(self, epilogue: RopeAndStore) -> tuple[Range, Range | None]:
         """The epilogue's RoPE table, and the gains of its norms of heads."""

@@ -99,14 +99,13 @@ class Repacker(ABC):
         places = np.empty((len(stored), 2), np.uint32)
         used = _PLACE_BYTES * round_up(len(stored), BLOCK_ROWS)
         copies: list[tuple[np.ndarray, np.ndarray]] = []
-        for index in np.unique(owners).tolist():
-            raw, rows = whole.raw[index], np.unique(stored[owners == index])
-            for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
-                source, row_step, word_step = raw.data[run[0] : run[-1] + 1], raw.row_bytes, 4
+        for index, raw in enumerate(whole.raw):
+            for first, last in _runs(stored[owners == index]):
+                source, row_step, word_step = raw.data[first : last + 1], raw.row_bytes, 4
                 if isinstance(raw.data, np.ndarray) and not raw.data.flags.c_contiguous:
-                    source, row_step, word_step = source.T, 4, 4 * len(run)
-                own = (owners == index) & (stored >= run[0]) & (stored <= run[-1])
-                places[own, 0] = 8 * (used + (stored[own] - run[0]) * row_step) + shifts[own]
+                    source, row_step, word_step = source.T, 4, 4 * len(source)
+                own = (owners == index) & (stored >= first) & (stored <= last)
+                places[own, 0] = 8 * (used + (stored[own] - first) * row_step) + shifts[own]
                 places[own, 1] = 8 * word_step
                 to = staging[used : used + source.nbytes].view(source.dtype).reshape(source.shape)
                 pieces = ceil_div(source.nbytes, _COPY_BYTES)
@@ -125,6 +124,13 @@ def _rows_at_once(whole: Stack) -> int:
     raw = whole.raw[0]
     rows = STAGING_BYTES // (ceil_div(raw.row_bytes, raw.sharing) + _PLACE_BYTES)
     return min(rows // (2 * BLOCK_ROWS), 1 << 14) * 2 * BLOCK_ROWS
+
+
+def _runs(rows: np.ndarray) -> list[tuple[int, int]]:
+    """The first and the last of each run of these rows that has no gap."""
+    rows = np.sort(rows)  # np.unique would take longer than copying the rows does
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1)
+    return [(int(run[0]), int(run[-1])) for run in runs if len(run)]
 
 
 def _move(to: np.ndarray, source: np.ndarray) -> None:

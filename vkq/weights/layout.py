@@ -72,10 +72,15 @@ class Stack:
 
     @cached_property
     def _raw_rows(self) -> np.ndarray:
-        owners = [np.full(len(raw.order), index) for index, raw in enumerate(self.raw)]
-        orders = [raw.order for raw in self.raw]
-        shifts = [0 * raw.order if raw.shifts is None else raw.shifts for raw in self.raw]
-        return np.array([self._joined(each, BLOCK_ROWS) for each in (owners, orders, shifts)])
+        table = np.empty((3, self.rows), np.int32)
+        if self._interleave:
+            parts = list(table.reshape(3, -1, len(self.raw), BLOCK_ROWS).transpose(2, 0, 1, 3))
+        else:
+            parts = np.split(table, np.cumsum([len(raw.order) for raw in self.raw[:-1]], 0, int), 1)
+        for index, (raw, part) in enumerate(zip(self.raw, parts, strict=True)):
+            part[0], part[1] = index, raw.order.reshape(part.shape[1:])
+            part[2] = 0 if raw.shifts is None else raw.shifts.reshape(part.shape[1:])
+        return table
 
     def _parts(self, matrices: Sequence[Matrix], start: int, stop: int) -> list[Matrix]:
         if self._interleave:

@@ -6,6 +6,7 @@ its reference.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -85,12 +86,20 @@ class RawRows:
         order, whole = self.order[rows], self.tables
         if isinstance(self.data, ZippedRows):  # a device is sent long runs, not a row at a time
             data = replace(self.data, order=self.data.order[order])
-            return replace(self, data=data, order=np.arange(len(order)))
+            return replace(self, data=data, order=in_order(len(order)))
         if (order != order[:: self.sharing].repeat(self.sharing)[: len(order)]).any():
             return None
         shifts = None if self.shifts is None else self.shifts[rows]
         tables = whole and (lambda first, last: rows_from(whole, rows[first:last]))
         return replace(self, order=order, shifts=shifts, tables=tables)
+
+
+@lru_cache(16)
+def in_order(rows: int) -> np.ndarray:
+    """The order that moves no row. Matrices share it, as experts have millions of rows."""
+    order = np.arange(rows)
+    order.flags.writeable = False
+    return order
 
 
 def repack(packing: Packing, rows: np.ndarray) -> dict[str, np.ndarray]:

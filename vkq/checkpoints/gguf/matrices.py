@@ -21,7 +21,7 @@ from vkq.weights.format import Scales
 from vkq.weights.layout import format_of
 from vkq.weights.modes import QUATERNARY
 from vkq.weights.packed import WHOLE_ROW, block_width, ceil_div
-from vkq.weights.raw import RawRows
+from vkq.weights.raw import RawRows, in_order
 
 
 def read_matrix(tensor: Tensor, paired_head: int = 0) -> DenseMatrix | DeferredMatrix:
@@ -63,7 +63,7 @@ def _raw(
     if kind.base_3 or columns % kind.block_weights:
         return None
     data = tensor.data[: len(tensor.data) - kind.tail].reshape(rows, -1)
-    order, width = np.arange(rows) if order is None else order, block_width(columns, kind.group)
+    order, width = in_order(rows) if order is None else order, block_width(columns, kind.group)
     if kind.group not in (16, 32):
         scales = _unpack(tensor, kind, _blocks(tensor, kind, runs[0])[0], runs[0])["scales"]
         if (scales == scales[:, :1]).all():

@@ -18,7 +18,7 @@ from vkq.errors import ModelError
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.packed import PackedMatrix, block_width
 from vkq.weights.projection import Projection
-from vkq.weights.raw import RawRows, ZippedRows
+from vkq.weights.raw import RawRows, ZippedRows, in_order
 from vkq.weights.transform import InputTransform
 
 _KIND = replace(MXFP4, name="MXFP4 in pairs", fields=blocks.mxfp4_in_pairs)
@@ -47,7 +47,7 @@ class Mxfp4Weights(FloatWeights):
         count = exponents.shape[-1]
         rows, columns = exponents.size // count, count * _KIND.block_weights
         parts = exponents.reshape(rows, count, 1), codes.reshape(rows, count, 16)
-        data = ZippedRows(parts, np.arange(rows))
+        data = ZippedRows(parts, in_order(rows))
 
         def convert(start: int, stop: int) -> PackedMatrix:
             part = data[start:stop]
@@ -62,7 +62,7 @@ class Mxfp4Weights(FloatWeights):
                     f"tensor {name} holds NaN or infinity: get an undamaged checkpoint"
                 )
             packing = packing_of(_KIND, block_width(columns, _KIND.group))
-            return RawRows(packing, columns, data, np.arange(rows))
+            return RawRows(packing, columns, data, in_order(rows))
 
         matrix = DeferredMatrix((rows, columns), lambda: convert, raw)
         return Projection(name, matrix, InputTransform())
