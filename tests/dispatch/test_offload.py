@@ -156,6 +156,23 @@ def test_a_tied_embedding_stays_on_the_device(q8_0):
     assert on_host(placed, Embed) == [False] and all(on_host(placed, ExpertMatmul))
 
 
+def test_a_large_model_keeps_its_embedding_on_the_host_of_a_discrete_card(monkeypatch, caplog):
+    graph = Builder()
+    table, matrix = (projection(np.random.default_rng(0), WIDTH, WIDTH, "float16") for _ in "ab")
+    x = graph.embed(table, WIDTH)
+    for _ in graph.layers(2):
+        x = x + x.matmul(matrix)
+    untied, tied = (graph.graph(x.matmul(head), 16) for head in (matrix, table))
+
+    def moves(model, host):
+        return on_host(place(model, SHAPE, FreeMemory(1 << 40, host), "card"), Embed) == [True]
+
+    assert not moves(untied, inf)
+    monkeypatch.setattr("vkq.dispatch.offload._LARGE_MODEL", 2 * WIDTH**2)
+    assert moves(untied, inf) and not caplog.messages
+    assert not (moves(tied, inf) or moves(untied, None) or moves(untied, 1000))
+
+
 def test_an_embedding_that_fuses_stays_on_the_host():
     assert on_host(fuse(offloaded(op_cases.graph_of("soft_caps"), inf, inf)), Embed) == [True]
 

@@ -12,7 +12,7 @@ from vkq.dispatch.footprint import (
     format_bytes,
     host_bytes,
 )
-from vkq.dispatch.offload import offloaded
+from vkq.dispatch.offload import offloaded, with_embedding_placed
 from vkq.errors import DeviceMemoryError
 from vkq.graph.graph import Graph
 from vkq.graph.state import PAGE, CacheShape
@@ -38,10 +38,11 @@ class FreeMemory:
 
 
 def place(graph: Graph, shape: CacheShape, free: FreeMemory, device: str) -> Graph:
-    """The graph itself if it fits the device, or else one with some weights in host memory."""
+    """The graph with as many weights in host memory as it takes to fit the device."""
     if free.host is None:
         room, host = max(free.device - host_bytes(graph), 0), 0.0
     else:
+        graph = with_embedding_placed(graph, free.host - host_bytes(graph))
         room, host = free.device, max(free.host - host_bytes(graph), 0)
     need = footprint(graph, shape)
     if need.total <= room:

@@ -7,6 +7,7 @@ import numpy as np
 
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import Pointer
+from vkq.dispatch.pools import PAGE_BYTES, Pools
 from vkq.dispatch.tasks import Buffer, Copies, Range, Writes
 
 
@@ -26,14 +27,17 @@ class Heap:
     def __init__(self, device: Gpu) -> None:
         self.device, self.allocated = device, 0
         self._kept: list[Any] = []
+        self._pools = Pools(self._allocation)
 
     def keep(self, thing: Any) -> Any:
         self._kept.append(thing)
         return thing
 
     def allocate(self, size: int) -> Range:
-        self.allocated += size
-        return range_at(self.keep(self.device.allocate(size)), size)
+        if size <= PAGE_BYTES // 2:  # the driver packs these into pages itself
+            return range_at(self._allocation(size), size)
+        start, offset = self._pools.take(size)
+        return range_at(start + offset, size)
 
     def zeros(self, size: int) -> Range:
         at = self.allocate(size)
@@ -61,6 +65,11 @@ class Heap:
         self.device.settle()
         while self._kept:
             self.device.release(self._kept.pop())
+
+    def _allocation(self, size: int) -> Pointer:
+        self.allocated += size
+        start: Pointer = self.keep(self.device.allocate(size))
+        return start
 
 
 class _HostHeap(Heap):

@@ -11,12 +11,13 @@ from vkq.backends.vulkan import memory_types
 from vkq.backends.vulkan.loader import NULL, check, create, ffi, lib, vk
 from vkq.backends.vulkan.logical import LogicalDevice, Submission
 from vkq.backends.vulkan.memory_types import COHERENT, VISIBLE, Use
+from vkq.dispatch.pools import Pools
 from vkq.dispatch.tasks import Buffer, Copies, Range, Writes
 from vkq.errors import DeviceMemoryError
 from vkq.weights.packed import round_up
 
 _STAGING_BYTES = 16 << 20
-_MIN_SLAB, _MAX_SLAB = 4 << 20, 64 << 20
+_MIN_SLAB, _MAX_SLAB = 4 << 20, 8 << 20  # that small ranges share
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
@@ -197,6 +198,7 @@ class Heap:
         self._device, self._transfers, self._use = device, transfers, use
         self._on_host: Heap | None = None
         self._slabs: list[Slab] = []
+        self._pools = Pools(lambda size: self._full_slab(size, use))
         self._arenas: list[Range] = []
 
     @property
@@ -205,12 +207,12 @@ class Heap:
 
     def allocate(self, size: int) -> Range:
         padded = round_up(size, self._device.capabilities.alignment)
+        roomy = min(max(self.allocated // 4, _MIN_SLAB), _MAX_SLAB)
+        if 4 * padded > roomy:  # it would leave a large gap in a slab of mixed sizes
+            return Buffer(size, Place(*self._pools.take(padded))).whole()
         slab = next((slab for slab in self._slabs if slab.used + padded <= slab.size), None)
         if slab is None:
-            roomy = min(max(self.allocated // 4, _MIN_SLAB), _MAX_SLAB)
-            # A large range would leave a large gap, so it gets an allocation of its own.
-            slab = Slab(self._device, roomy if 4 * padded <= roomy else padded, self._use)
-            self._slabs.append(slab)
+            self._slabs.append(slab := Slab(self._device, roomy, self._use))
         slab.used += padded
         return Buffer(size, Place(slab, slab.used - padded)).whole()
 
@@ -243,9 +245,7 @@ class Heap:
         return self._on_host
 
     def mapped(self, size: int) -> tuple[Range, np.ndarray]:
-        slab = Slab(self._device, size, "polled")
-        slab.used = size
-        self._slabs.append(slab)
+        slab = self._full_slab(size, "polled")
         return slab.whole(), slab.host
 
     def arena(self, size: int) -> Range:
@@ -259,3 +259,9 @@ class Heap:
             self._on_host.close()
         while self._slabs:
             self._device.when_idle(self._slabs.pop().close)
+
+    def _full_slab(self, size: int, use: Use) -> Slab:
+        slab = Slab(self._device, size, use)
+        slab.used = size
+        self._slabs.append(slab)
+        return slab
