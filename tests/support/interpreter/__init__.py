@@ -144,6 +144,9 @@ class _Workspace:
         for source, target in copies:
             _bytes(target)[: source.size] = _bytes(source)
 
+    def send(self, at, array):
+        self.write([(at, array)])
+
     def read(self, at):
         return _bytes(at).copy()
 
