@@ -1,5 +1,6 @@
 """The shipped SPIR-V at the subgroup sizes and matrix shapes that lavapipe cannot run."""
 
+import importlib
 import os
 import re
 from contextlib import closing
@@ -11,6 +12,7 @@ import pytest
 
 import vkq
 from devices import EVERY_FEATURE, LARGE, VENDOR_GPUS
+from environment import ROOT
 from every_format import FORMATS, gated_model, irregular_model, projection
 from gguf_blocks import encode
 from gguf_files import tensors_of, write_gguf
@@ -60,12 +62,15 @@ def worst_error(got, wanted):
     return max(map(relative_error, got, wanted))
 
 
-def test_the_self_test_passes_and_covers_every_kernel():
-    covered = set()
+def test_the_self_test_passes_and_covers_every_kernel(monkeypatch):
+    """On each device, it also covers what real models would use there."""
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    workloads, covered = importlib.import_module("vendors.workloads"), set()
     for device, capabilities in DEVICES.items():
         backend = InterpretedBackend(capabilities)
         with closing(probes(backend)) as each:
             assert [name for name, is_right in each if not is_right()] == [], device
+        assert {use.task.kernel for use in workloads.uses(capabilities)} <= backend.kernels, device
         covered |= backend.kernels
     for_benchmarks = re.compile("ceiling_.*|.*_switch|.*padded")
     assert covered == {name for name in pipeline_names() if not for_benchmarks.fullmatch(name)}

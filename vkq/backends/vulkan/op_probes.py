@@ -34,13 +34,13 @@ def _normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-def _dense(rows: int) -> Projection:
-    return Projection("probe", DenseMatrix(_normal(rows, _WIDTH).astype(np.float16)))
+def _dense(rows: int, columns: int = _WIDTH) -> Projection:
+    return Projection("probe", DenseMatrix(_normal(rows, columns).astype(np.float16)))
 
 
-def _graph(layer: Layer, layers: int = 1) -> Graph:
+def _graph(layer: Layer, layers: int = 1, width: int = _WIDTH) -> Graph:
     g = Builder()
-    x = g.embed(_dense(_WIDTH), _WIDTH)
+    x = g.embed(_dense(width, width), width)
     for _ in g.layers(layers):
         x = layer(x)
     return g.graph(x * -1.0, _CONTEXT)
@@ -62,6 +62,11 @@ def _hadamard(x: Tensor) -> Tensor:
 def _attention(x: Tensor) -> Tensor:
     queries = x.norm(_normal(_HEAD), 1e-5).rope(_ROTARY, _HEAD)
     return queries.attend(x.rope(_ROTARY, _HEAD), x, _HEAD)
+
+
+def _wide_head(x: Tensor) -> Tensor:
+    """A head that most subgroups cannot hold. Small keys spread its attention."""
+    return x.attend(x * 0.1, x, x.width)
 
 
 def _delta_rule(x: Tensor) -> Tensor:
@@ -147,6 +152,7 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "layer pairs": partial(_agrees, lambda: side_by_side(_graph(_elementwise, 2), range(2))),
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
+    "wide heads": partial(_agrees, partial(_graph, _wide_head, width=512), rows=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
     "the delta rule": partial(_agrees, partial(_graph, _delta_rule), rows=8),
     "the delta rule in prefill": _layer(_delta_rule),

@@ -24,7 +24,7 @@ from vkq.graph.ops import Rotary
 from vkq.weights.converter import Converter
 from vkq.weights.deferred import DeferredMatrix
 from vkq.weights.dense import DenseMatrix
-from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, bipolar
+from vkq.weights.modes import BINARY, QUATERNARY, TERNARY, Mode, bipolar
 from vkq.weights.pack import pack
 from vkq.weights.projection import Projection
 from vkq.weights.transform import FLOAT_ACTIVATIONS, INT8, InputTransform
@@ -44,6 +44,14 @@ def probes(backend: VulkanBackend) -> Generator[Probe, None, None]:
     for rows in 1, 16, _MANY_ROWS:
         yield f"scaled matmul, M = {rows}", partial(_scaled_matmul, backend, rows)
     yield "matmul in small groups", partial(_small_groups, backend)
+    yield "matmul of floats", partial(_uniform_matmul, backend, TERNARY, 1, FLOAT_ACTIVATIONS)
+    if backend.capabilities.subgroup > 64:  # too wide to fuse the scaled matmul's short rows
+        yield "matmul of long rows", partial(_uniform_matmul, backend, bipolar(4), 1)
+    if 0 < (planes := backend.capabilities.family.popcount_planes) < 8:
+        # Popcount and dot products share the widths, and the other matmuls here have 4 planes.
+        mode = TERNARY if planes < 4 else bipolar(8)
+        for rows in 1, 4, _PREFILL_ROWS:
+            yield f"{mode.name} matmul, M = {rows}", partial(_uniform_matmul, backend, mode, rows)
     for rows in 4, 16, _MANY_ROWS:
         yield f"exact matmul, M = {rows}", partial(_exact_matmul, backend, rows)
     if backend.capabilities.dispatch_base:
@@ -97,6 +105,16 @@ def _scaled_matmul(backend: VulkanBackend, rows: int) -> bool:
     smoothing = random.uniform(0.5, 2, values.shape[1:]).astype(np.float32)
     transform = InputTransform(rotate=True, smoothing=smoothing)
     projection = Projection("probe", pack(values, scales=scales), transform)
+    x = random.normal(size=(rows, values.shape[1])).astype(np.float32)
+    return is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
+
+
+def _uniform_matmul(backend: VulkanBackend, mode: Mode, rows: int, act_bits: int = 8) -> bool:
+    """Its input is long enough for a fused kernel's workgroup to hold a subgroup of 128."""
+    random = np.random.default_rng(7)
+    values = random.integers(mode.levels, size=(40, 16 * _WIDTH)) * mode.step - mode.zero
+    transform = InputTransform(act_bits, rotate=True)
+    projection = Projection("probe", pack(values, mode.name, scales=0.5), transform)
     x = random.normal(size=(rows, values.shape[1])).astype(np.float32)
     return is_close(backend.project(x, projection), NumpyBackend().project(x, projection))
 
