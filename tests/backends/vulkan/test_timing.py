@@ -66,6 +66,14 @@ def used(**options):
         return name_of(backend.physical)
 
 
+def fail_self_test(monkeypatch, name):
+    def examine(physical):
+        return self_test.Verdict(physical.capabilities, "fault" * (name_of(physical) == name))
+
+    monkeypatch.delenv("VKQ_SELF_TEST")
+    monkeypatch.setattr(self_test, "examine", examine)
+
+
 def test_winners_add_up_and_are_timed_only_once(device, tmp_path):
     device.seconds = {"mixed matrix": [1, 1, 0.5, 0.5], "signed matrix": [0.8, 0.8, 0.5, 0.5]}
     assert used() == used() == "signed matrix"
@@ -99,14 +107,30 @@ def test_noise_from_other_work_makes_no_winner():
 def test_a_fast_choice_that_is_wrong_or_fails_the_self_test_is_not_taken(device, monkeypatch):
     device.seconds, device.wrong = {"popcount": [0.1] * 4, "signed": [0.5] * 4}, ["popcount"]
 
-    def trusted(physical):
-        return self_test.Verdict(physical.capabilities, "fault" * (name_of(physical) == "signed"))
-
-    monkeypatch.setattr(self_test, "trusted", trusted)
+    fail_self_test(monkeypatch, "signed")
     assert used() == "mixed"
     lines = timed_choices.remembered(vulkan.find_device()).lines
     assert "product popcount: gives wrong results" in lines
     assert lines[-1] == "nothing is chosen, since fault"
+
+
+def test_untested_winners_give_way_to_the_defaults_if_they_fail_later(device, monkeypatch, caplog):
+    device.seconds = {"signed": [0.5] * 4}
+    assert used() == "signed"
+    fail_self_test(monkeypatch, "signed")
+    assert used() == "mixed" and not caplog.messages
+
+
+def test_the_check_tests_the_winners_afresh(device, monkeypatch):
+    device.seconds = {"signed": [0.5] * 4}
+    fail_self_test(monkeypatch, "signed")
+    monkeypatch.setattr(self_test, "remembered", lambda p: self_test.Verdict(p.capabilities))
+    assert timed_choices.afresh(vulkan.find_device()).choices == Choices()
+
+
+def test_each_queue_has_a_verdict_of_its_own():
+    found = vulkan.find_device()
+    assert self_test.result_path(found) != self_test.result_path(replace(found, queue_family=9))
 
 
 def test_first_use_keeps_to_its_time_and_the_check_times_the_rest(device, monkeypatch):

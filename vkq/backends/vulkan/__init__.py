@@ -1,6 +1,7 @@
 """GLSL kernels on Vulkan. Importing this fails with a DeviceError if there is no loader."""
 
 import logging
+from contextlib import suppress
 
 from vkq.backends.base import DeviceInfo
 from vkq.backends.vulkan import self_test, timed_choices
@@ -8,7 +9,7 @@ from vkq.backends.vulkan.backend import VulkanBackend
 from vkq.backends.vulkan.choices import Choices, as_used
 from vkq.backends.vulkan.physical import PhysicalDevice, physical_devices
 from vkq.backends.vulkan.report import report
-from vkq.errors import DeviceError
+from vkq.errors import DeviceError, KernelError
 
 
 def devices() -> list[DeviceInfo]:
@@ -17,8 +18,12 @@ def devices() -> list[DeviceInfo]:
 
 def _info(index: int, found: PhysicalDevice) -> DeviceInfo:
     timing = timed_choices.remembered(found) if timed_choices.is_timed(found) else None
-    used = as_used(found, None, timing.choices if timing else None)
-    verdict = self_test.remembered(used) or self_test.Verdict(used.capabilities)
+    default = as_used(found, None)
+    verdict = self_test.remembered(default) or self_test.Verdict(default.capabilities)
+    if timing and not verdict.note:
+        timed = as_used(found, None, timing.choices)
+        its = self_test.remembered(timed) or self_test.Verdict(timed.capabilities)
+        verdict = verdict if its.note else its
     return DeviceInfo(
         backend="vulkan",
         index=index,
@@ -54,8 +59,11 @@ def open_backend(
     physical = as_used(found, profile, choices)
     verdict = self_test.trusted(physical)
     if profile is None and choices is None and not verdict.note and timed_choices.is_timed(found):
-        physical = as_used(found, None, timed_choices.on_first_use(found).choices)
-        verdict = self_test.trusted(physical)
+        timed = as_used(found, None, timed_choices.on_first_use(found).choices)
+        # Winners may have been kept with the self-test off. The defaults are known to be sound.
+        with suppress(KernelError):
+            if timed != physical and not (its := self_test.trusted(timed)).note:
+                physical, verdict = timed, its
     if verdict.note:
         logging.getLogger(__name__).warning("%s", verdict.note)
     backend = VulkanBackend(physical, verdict.capabilities)

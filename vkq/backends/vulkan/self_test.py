@@ -16,7 +16,7 @@ from vkq.backends.vulkan.physical import PhysicalDevice
 from vkq.errors import DeviceLostError, KernelError
 from vkq.files import atomic_write, cache_dir
 
-_VERSION = 5  # raise it when the probes change
+_VERSION = 6  # raise it when the probes change
 
 Failure = tuple[str, str]  # a kernel, and what is wrong with it
 
@@ -137,5 +137,5 @@ def _verdict(physical: PhysicalDevice, failures: list[Failure], broken: dict[str
 def result_path(physical: PhysicalDevice) -> Path:
     caps = replace(physical.capabilities, features=frozenset())
     facts = _VERSION, modules_digest(), sorted(physical.capabilities.features), caps
-    digest = hashlib.sha256(repr((facts, physical.driver)).encode()).hexdigest()
-    return cache_dir() / "checked" / f"{physical.identity}-{digest[:16]}.json"
+    digest = hashlib.sha256(repr((facts, physical.driver, physical.queue_family)).encode())
+    return cache_dir() / "checked" / f"{physical.identity}-{digest.hexdigest()[:16]}.json"

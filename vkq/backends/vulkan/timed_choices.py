@@ -84,7 +84,10 @@ def _time(physical: PhysicalDevice, seconds: float) -> Timing:
 
 
 def _self_test(physical: PhysicalDevice, choices: Choices) -> str | None:
-    return self_test.trusted(as_used(physical, None, choices)).note
+    """What is wrong with these choices. An earlier verdict may be why the user is timing again."""
+    if os.environ.get("VKQ_SELF_TEST") == "0":
+        return None
+    return self_test.examine(as_used(physical, None, choices)).note
 
 
 def _store(path: Path, timing: Timing) -> Timing:
