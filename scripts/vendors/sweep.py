@@ -41,6 +41,8 @@ class Sweep:
                 self.faults += (f"{target.title}, {use}: {f}" for f in _faults(use, counts, target))
                 self.compiled.append((use, counts))
                 yield use, counts
+        if target.has_dot and not any(counts.dot_instructions for _, counts in self.compiled):
+            self.faults.append(f"{target.title}: no pipeline uses its dot instruction")
 
     def summary(self) -> dict[str, Any]:
         target, caps = self.compiler.target, self.compiler.caps
@@ -71,6 +73,8 @@ def _faults(use: Use, counts: Counts, target: Target) -> Iterator[str]:
     budget = MATMUL_BUDGET if must_fit(use, target) else None if target.is_small else OTHER_BUDGET
     if budget is not None and counts.spills > budget:
         yield f"{counts.spills} spills, where the budget is {budget}"
+    if must_fit(use, target) and counts.scratch_bytes and not counts.spills:
+        yield f"it keeps arrays in {counts.scratch_bytes} bytes of scratch memory"
     declared = pipeline(use.task.kernel).capabilities
     if target.has_dot and _DOT_PRODUCT in declared and not counts.dot_instructions:
         yield "its dot products are emulated"

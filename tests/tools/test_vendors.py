@@ -80,7 +80,15 @@ def test_spills_emulation_and_refusals_are_faults(vendors):
         "dot products" in faults(vendors, "rdna2", lambda _: sound._replace(dot_instructions=0))[0]
     )
     assert "matrix" in faults(vendors, "xe2", lambda _: sound._replace(matrix_instructions=0))[0]
+    assert "scratch" in faults(vendors, "rdna3", lambda _: sound._replace(scratch_bytes=512))[0]
     assert len(faults(vendors, "m1", refuse)) > 20
+
+
+def test_a_gpu_that_is_not_given_its_dot_instruction_is_a_fault(vendors, monkeypatch):
+    monkeypatch.setitem(VENDOR_GPUS, "rdna2", VENDOR_GPUS["rdna2"].without("integer_dot"))
+    by_popcount = vendors.counts.Counts(1000, 64, 16, 0, 0, 0, 0)
+    (fault,) = faults(vendors, "rdna2", lambda _: by_popcount)
+    assert "no pipeline uses its dot instruction" in fault
 
 
 def test_a_renamed_statistic_is_not_read_as_no_spills(vendors):
