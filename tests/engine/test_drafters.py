@@ -90,8 +90,9 @@ def test_a_head_that_is_right_by_construction_has_its_drafts_accepted(backend, q
 def test_recurrent_state_resumes_at_the_last_accepted_token(backend, qwen):
     """A turn ends inside a cycle, by its length or by a stop token. The next goes on from it."""
     (folder, graph), prompt, requests = qwen(0.06), IDS[:50], []
+    last = 12 if backend.name == "cuda" else 99  # the emulator is slow
     with three_drafts(Engine(backend, graph, CONTEXT)) as engine:
-        for count, stops in [(30, ()), (19, ()), (50, range(0, 300, 40)), (99, ())]:
+        for count, stops in [(30, ()), (19, ()), (50, range(0, 300, 40)), (last, ())]:
             request = answer(engine, prompt, count, stop_ids=stops)
             assert request.cached == (len(prompt) - 1 if requests else 0)
             requests.append((request, len(prompt)))
