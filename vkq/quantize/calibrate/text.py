@@ -44,10 +44,10 @@ class Text:
 
 
 def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph, tokens: int) -> Text:
-    """Calibration chunks from the start of a text."""
+    """Calibration chunks from all over a text, of about so many tokens in all."""
     if tokenizer is None:
         raise ModelError("this model has no tokenizer.json to read text: leave out --calibration")
-    ids = checks.token_ids(tokenizer.encode(text[:MAX_CHARACTERS])[:tokens], graph.vocabulary)
+    ids = tokenizer.encode(text[:MAX_CHARACTERS])
     if len(ids) < _MIN_TOKENS:
         raise InputError(
             f"the calibration text has only {len(ids)} tokens: give about {tokens}, "
@@ -61,7 +61,25 @@ def from_string(text: str, tokenizer: Tokenizer | None, graph: Graph, tokens: in
             tokens,
         )
     length = min(_CHUNK, graph.max_context, len(ids) // _MIN_CHUNKS)
-    return Text(perplexity.split(ids, length, None, tokenizer.bos_id))
+    chunks = _most_varied(perplexity.split(ids, length, None, tokenizer.bos_id), tokens // length)
+    checks.token_ids(chunks.ravel().tolist(), graph.vocabulary)
+    return Text(chunks)
+
+
+def _most_varied(chunks: np.ndarray, count: int) -> np.ndarray:
+    """So many chunks, in the text's order, that between them have many different tokens.
+
+    Neighbors share a subject, and a model that is fitted to few subjects does worse on others.
+    Each pick is the chunk whose tokens the earlier picks have least often.
+    """
+    ids = np.sort(chunks, 1)
+    distinct = np.diff(ids, prepend=-1) > 0
+    seen, left = np.zeros(ids.max() + 1), np.ones(len(chunks), bool)
+    for _ in range(min(count, len(chunks))):
+        best = ((distinct / (1 + seen[ids])).sum(1) * left).argmax()
+        seen[ids[best, distinct[best]]] += 1
+        left[best] = False
+    return chunks[~left]
 
 
 def sample(
