@@ -92,3 +92,20 @@ def test_bits_go_to_the_rows_and_layers_that_matter(random):
     assert PLANES_BY_ID[second.modes].max() < planes[3].min()
     for (layout,) in allocate(estimates, 2 * min_bits([128], 256)):
         assert (layout.group, layout.modes.max()) == (WHOLE_ROW, 0)
+
+
+@pytest.mark.parametrize("group", [64, WHOLE_ROW])
+def test_rows_make_up_for_one_another_where_outputs_are_read_together(random, group):
+    weights, x, gradients = normal(random, 70, 128), correlated(random, 128), normal(random, 8, 70)
+    modes = np.uint8([[bipolar(planes).id] * 2 for planes in (3, 4, 3)])
+    layout, factor = (
+        Layout(64, group, modes, np.zeros((3, 2), bool)),
+        Factor.of(x.T @ x, TOKENS, 64),
+    )
+
+    def harm(fisher):
+        found = round_matrix(weights, factor, 0 * weights, layout, 128, fisher).to_float()
+        return np.square(gradients @ (found - weights) @ x.T).sum()
+
+    assert harm(gradients.T @ gradients) < 0.5 * harm(None)
+    assert harm(np.zeros((70, 70), np.float32)) == pytest.approx(harm(None), 0.05)

@@ -30,6 +30,8 @@ _ROW_TRIALS = np.geomspace(0.92, 1.3, 6, dtype=np.float32)
 _MAX_GROUP = 128
 _FINE_TOP = 15  # with this many levels a side, a scale that clips nothing is the better guess
 _RUN = 16  # columns that are rounded between two matmuls
+_TURNS = 4  # in which the rows are rounded, if they make up for one another
+_FISHER_DAMPING = 0.1  # with less, rows that this text left idle take errors that others will feel
 ROWS_AT_ONCE = 512  # on a CPU, for its cache
 _GPU_ELEMENTS = 1 << 27  # of all trials at once: there a column costs its launches, not its rows
 
@@ -80,18 +82,71 @@ class Layout:
 
 
 def round_matrix(
-    weights: Array, factor: Factor, drift: Array, layout: Layout, columns: int
+    weights: Array,
+    factor: Factor,
+    drift: Array,
+    layout: Layout,
+    columns: int,
+    fisher: Array | None = None,
 ) -> PackedMatrix:
-    """The matrix Q whose Q L is nearest to `weights` L + `drift`, cut to `columns`."""
-    rows, size = len(weights), layout.group or weights.shape[1]
+    """The matrix Q whose Q L is nearest to `weights` L + `drift`, cut to `columns`.
+
+    Given the Fisher information of the outputs, rows make up for one another too.
+    """
+    if fisher is None:
+        codes, scales = _round_rows(weights, factor, drift, layout, np.arange(len(weights)))
+    else:
+        codes, scales = _round_in_turns(weights, factor, drift, layout, fisher)
+    packed = pack_codes(codes[:, :columns], layout.modes, layout.width)
+    center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
+    return replace(packed, group=layout.group, scales=scales, center=center)
+
+
+def _round_in_turns(
+    weights: Array, factor: Factor, drift: Array, layout: Layout, fisher: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rounds the rows that matter most, and moves the targets of the rest to cancel their error."""
+    sizes = to_numpy(fisher.diagonal())
+    order = np.argsort(-sizes, kind="stable")
+    fisher = arrays.take(arrays.take(fisher, order, 0), order, 1)
+    damping = _FISHER_DAMPING * (sizes[order] + (sizes.mean() or 1))
+    fisher.reshape(-1)[:: len(order) + 1] += like(fisher, damping)
+    drift, parts = arrays.take(drift, order, 0), []
+    at_once = ceil_div(len(order), _TURNS)
+    for start in range(0, len(order), at_once):
+        own, rest = slice(start, start + at_once), slice(start + at_once, None)
+        errors = arrays.take(weights, order[own], 0)
+        codes, scales = _round_rows(errors, factor, drift[own], layout, order[own])
+        parts.append((codes, scales))
+        if start + at_once < len(order):
+            errors -= _values(codes, scales, layout.modes[order[own] // BLOCK_ROWS], errors)
+            misses = arrays.take(errors, factor.order, 1) @ factor.lower + drift[own]
+            drift[rest] += (
+                library(fisher).linalg.solve(fisher[rest, rest], fisher[rest, own]) @ misses
+            )
+    codes, scales = (np.concatenate(each)[np.argsort(order)] for each in zip(*parts, strict=True))
+    return codes, scales
+
+
+def _values(codes: np.ndarray, scales: np.ndarray, ids: np.ndarray, beside: Array) -> Array:
+    """The weights that the codes stand for. `ids` has the mode of each row in each block."""
+    tops, spacings = (like(beside, x[..., None]) for x in (TOPS[ids], scales * STEPS[ids]))
+    return ((like(beside, codes).reshape(*ids.shape, -1) - tops) * spacings).reshape(codes.shape)
+
+
+def _round_rows(
+    weights: Array, factor: Factor, drift: Array, layout: Layout, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The codes and scales for weights that are these rows of the layout."""
+    size = layout.group or weights.shape[1]
     lower, original = factor.lower, arrays.take(weights.T, factor.order, 0)
     residual = arrays.contiguous(drift.T)
     codes = arrays.cast(arrays.zeros(weights, original.shape), np.uint8)
-    scales: np.ndarray = np.empty((rows, len(original) // size), layout.scale_type)
+    scales: np.ndarray = np.empty((len(rows), len(original) // size), layout.scale_type)
     for start in reversed(range(0, len(original), size)):
         span, first = slice(start, start + size), factor.order[start]
         ids, exact = (
-            by_block[:, first // layout.width].repeat(BLOCK_ROWS)[:rows]
+            by_block[rows // BLOCK_ROWS, first // layout.width]
             for by_block in (layout.modes, layout.exact)
         )
         steps, scale = round_group(
@@ -107,9 +162,7 @@ def round_matrix(
         scales[:, first // size] = scale
         errors = original[span] - steps * like(steps, (scale * STEPS[ids]))
         residual[:start] += lower[span, :start].T @ errors
-    packed = pack_codes(to_numpy(arrays.contiguous(codes[:columns].T)), layout.modes, layout.width)
-    center = center_of(packed.modes_used[0])  # zero, unless the matrix is all quaternary
-    return replace(packed, group=layout.group, scales=scales, center=center)
+    return to_numpy(arrays.contiguous(codes.T)), scales
 
 
 def round_group(

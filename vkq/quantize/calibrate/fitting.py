@@ -34,8 +34,8 @@ from vkq.weights.projection import Projection
 from vkq.weights.transform import InputTransform
 
 # A quantizer takes some of a matrix's rows, their weights in the transform's basis, their input's
-# Hessian factor, and the drift.
-Quantizer = Callable[[range, Array, Factor, Array], PackedMatrix]
+# Hessian factor, and the drift. Further settings are keywords.
+Quantizer = Callable[..., PackedMatrix]
 
 _BORROWED = 0.25  # tokens for each column, that an expert's Hessian takes from that of all tokens
 

@@ -15,6 +15,7 @@ from vkq.quantize.calibrate.blocks import Stream, advanced, embed, projections_o
 from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.first_tokens import with_first_tokens
 from vkq.quantize.calibrate.fitting import Recipe, fit_layer
+from vkq.quantize.calibrate.row_feedback import with_row_feedback
 from vkq.weights.projection import Projection
 
 
@@ -30,7 +31,7 @@ def quantize_layers(
 ) -> Graph:
     """Fits the original's layers to the recipes, and puts them in `start`, after its embedding.
 
-    Given the Fisher information of their outputs, it also learns them.
+    Given the Fisher information of their outputs, it also feeds errors across rows, and learns.
     """
     if not recipes:
         return start
@@ -55,7 +56,10 @@ def quantize_layers(
         report(index, len(layers))
         carried = original.carried[index + 1]
         inputs = [type(live)(live) for live in streams[1]] if fishers else []
-        projections = fit_layer(device, layers[index], *streams, carried, recipes)
+        own = recipes
+        if fishers:
+            own = with_row_feedback(device, layers[index], streams[0], fishers[index], recipes)
+        projections = fit_layer(device, layers[index], *streams, carried, own)
         if fishers and projections:
             from vkq.quantize.calibrate.learning import learn_layer
             from vkq.quantize.calibrate.torch_device import TorchDevice

@@ -142,9 +142,9 @@ class Planner:
 
 
 def _round_rows(
-    rows: range, weights: Array, factor: Factor, drift: Array, layout: Layout, columns: int
+    rows: range, weights: Array, factor: Factor, drift: Array, layout: Layout, **settings: Any
 ) -> PackedMatrix:
-    return round_matrix(weights, factor, drift, layout.for_rows(rows), columns)
+    return round_matrix(weights, factor, drift, layout.for_rows(rows), **settings)
 
 
 def _round_sq(

@@ -24,7 +24,7 @@ from vkq.quantize.calibrate.planning import Planner
 from vkq.quantize.calibrate.statistics import output_fishers
 from vkq.quantize.options import Progress
 
-_METHOD_VERSION = 4  # raise it with any change to what is cached or resumed
+_METHOD_VERSION = 5  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
 
 Bars = Callable[[str], AbstractContextManager[Progress]]  # a progress bar for each label
