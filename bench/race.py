@@ -51,6 +51,7 @@ def run_heat(heat: Heat, programs: list[str]) -> Row:
         | {"device": ours["device"], "peer": peer["name"]}
         | {"prompt": heat.prompt, "tokens": heat.tokens, "repeats": heat.repeats}
         | ({"sequences": heat.sequences} if heat.sequences > 1 else {})
+        | ({"depth": heat.depth} if heat.depth else {})
         | _columns(ours, size)
         | {f"peer_{key}": value for key, value in _columns(peer, size).items()}
         | {f"{phase}_ratio": round(ours[phase] / peer[phase], 3) for phase in ("decode", "prefill")}
@@ -144,6 +145,13 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--sequences", type=_COUNT, default=1, help="Decode so many at once, into race-batch.json."
 )
+@click.option(
+    "--depth",
+    "-d",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Decode after so many tokens, into race-depth.json.",
+)
 @click.option("--repeats", "-r", type=_COUNT, default=5, help="Runs to take the median of.")
 @click.option("--warm-up", default=WARM_UP_SECONDS, help="Seconds of work before those runs.")
 @click.option("--timeout", default=900.0, help="Seconds after which a process is stopped.")
@@ -163,11 +171,14 @@ def main(
     as_json: bool,
     **work: Any,
 ) -> None:
+    if work["depth"] and work["sequences"] > 1:
+        raise click.UsageError("--depth is for one sequence: leave out --sequences")
+    kind = "-depth" if work["depth"] else "-batch" if work["sequences"] > 1 else ""
     programs, chosen = _programs(given), backends or _usable_backends()
     note = note or ("" if files else "The files hold random weights.")
     source = {"note": note, "commit": commit or current_commit(), "command": _command()}
     out.mkdir(parents=True, exist_ok=True)
-    rows, failed, record = [], [], "race.json" if work["sequences"] == 1 else "race-batch.json"
+    rows, failed, record = [], [], f"race{kind}.json"
     with tempfile.TemporaryDirectory() as folder:
         for file in files or random_files(shape, Path(folder)):
             for backend in chosen:

@@ -14,6 +14,8 @@ from race_process import Heat
 
 from vkq.tools.speed import warm_median
 
+_CHUNK = 512  # tokens at a time, to fill the cache
+
 
 @llama.llama_log_callback
 def _log(level: int, text: bytes, _: object) -> None:
@@ -70,12 +72,15 @@ def measure(heat: Heat, device_name: str) -> dict[str, Any]:
         new_batch(
             [(ids[n * heat.context + at], n, at) for n in range(heat.sequences)], heat.sequences
         )
-        for at in range(heat.tokens)
+        for at in range(heat.depth, heat.depth + heat.tokens)
     ]
 
-    def speed(batches: list[Any]) -> float:
-        """Tokens a second from an empty cache."""
-        llama.llama_memory_clear(llama.llama_get_memory(context), False)
+    def speed(batches: list[Any], kept: int = 0) -> float:
+        """Tokens a second, from a cache with only its first `kept` positions."""
+        if not kept:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        elif not llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, kept, -1):
+            sys.exit("llama.cpp cannot rewind this model's state: leave out --depth")
         begun = time.perf_counter()
         for batch in batches:
             if status := llama.llama_decode(context, batch):
@@ -88,8 +93,10 @@ def measure(heat: Heat, device_name: str) -> dict[str, Any]:
         "load_s": loaded - start,
         "loaded_at": loaded,
         "prefill": warm_median(lambda: speed(prompt), heat.repeats, heat.warm_up),
-        "decode": warm_median(lambda: speed(steps), heat.repeats, warm_up=0),
     }
+    if earlier := [(ids[at], 0, at) for at in range(heat.depth)]:
+        speed([new_batch(earlier[at : at + _CHUNK], 1) for at in range(0, heat.depth, _CHUNK)])
+    figures["decode"] = warm_median(lambda: speed(steps, heat.depth), heat.repeats, warm_up=0)
     llama.llama_free(context)
     llama.llama_model_free(model)
     return figures

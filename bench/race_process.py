@@ -31,10 +31,11 @@ class Heat:
     warm_up: float  # in seconds, as is the limit for each process
     timeout: float
     sequences: int = 1  # that decode together
+    depth: int = 0  # tokens in the cache before decode
 
     @property
     def context(self) -> int:
-        return max(self.prompt, self.tokens) + 1
+        return max(self.prompt, self.depth + self.tokens) + 1
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ Figures = dict[str, Any]
 def run_vkq(heat: Heat) -> Figures:
     """The second process finds the file in the page cache, and the kernels compiled."""
     first = _run_script("race_vkq.py", heat, "speed", None)
-    if heat.sequences > 1:
+    if heat.sequences > 1 or heat.depth:
         return dict(first.result)
     second = _run_script("race_vkq.py", heat, "start", None)
     return first.result | {
@@ -83,13 +83,16 @@ def _peer_device(heat: Heat) -> tuple[str, dict[str, str]]:
 def _run_llama_bench(heat: Heat, program: str) -> tuple[Finished, Figures]:
     name, environment = _peer_device(heat)
 
-    def bench(prompt: int, tokens: int, spare: int) -> Finished:
+    def bench(prompt: int, tokens: int, spare: int, depth: int = 0) -> Finished:
         options = f"-dev {name} -ngl 999 -fa 1 -p {prompt} -n {tokens} -r {heat.repeats + spare}"
+        options += f" -d {depth}" * bool(depth)
         command = [program, "-m", heat.file, *options.split(), "-v", "-o", "json"]
         return run_watched(command, heat.timeout, environment)
 
     run = bench(heat.prompt, heat.tokens, _SPARE_RUNS)
     prefill, decode = run.result
+    if heat.depth:  # in one run, it would come before the prefill too
+        (decode,) = bench(0, heat.tokens, 1, heat.depth).result
     # llama-bench counts runs, not seconds. Decode comes second, and its spare runs are long.
     if sum(prefill["samples_ns"][:_SPARE_RUNS]) < heat.warm_up * 1e9:
         spare = math.ceil(heat.warm_up * 1e9 / min(prefill["samples_ns"]))

@@ -45,7 +45,7 @@ def measure(heat: Heat, timed: bool) -> dict[str, Any]:
         if heat.sequences > 1:
             figures["decode"] = batch_speed(engine, heat.sequences, heat.tokens, heat.repeats, 0)
         else:
-            figures["decode"] = decode_speed(engine, heat.tokens, 0, heat.repeats, warm_up=0)
+            figures["decode"] = decode_speed(engine, heat.tokens, heat.depth, heat.repeats, 0)
         return figures | {
             "device_bytes": engine.runner.device.lowering.memory.allocated,
             "weight_bytes": weight_bytes(engine.runner),
