@@ -151,3 +151,12 @@ def cuda(cuda_by_name):
 
     with closing(open_backend("cuda")) as backend:
         yield backend
+
+
+@pytest.fixture
+def hopper(cuda):
+    if not ON_GPU:
+        cuda.gpu.architecture, cuda.gpu.shared_bytes = 90, 227 << 10
+    if cuda.gpu.architecture != 90:
+        pytest.skip("only Hopper has warpgroup instructions")
+    return cuda

@@ -56,15 +56,6 @@ def backend(request, open_vulkan):
     return open_vulkan("portable") if request.param == "vulkan" else request.getfixturevalue("cuda")
 
 
-@pytest.fixture
-def hopper(cuda):
-    if not ON_GPU:
-        cuda.gpu.architecture, cuda.gpu.shared_bytes = 90, 227 << 10
-    if cuda.gpu.architecture != 90:
-        pytest.skip("prefill_half needs Hopper")
-    return cuda
-
-
 def table_graph(table):
     g = Builder()
     x = g.embed(table, table.columns)
@@ -192,6 +183,8 @@ def test_packed_weights_past_the_range_of_f16_stay_finite(open_vulkan, monkeypat
         {
             ("decode", 1): ["Q4_K", "IQ4_XS", "IQ2_XS"],
             ("decode", 3): ["Q3_K"],
+            ("decode_matrix", 4): ["Q4_K", "IQ4_XS", "IQ2_XS"],
+            ("decode_matrix", 7): ["Q6_K"],
             ("decode_half", 9): ["Q4_K", "IQ2_XXS"],
             ("decode_half", 16): ["Q6_K"],
             ("prefill", 40): ["Q2_K", "MXFP4", "IQ3_S"],

@@ -15,7 +15,7 @@ from matrices import relative_error
 from op_cases import hadamard
 from running import NUMPY, logits_in_steps
 from vkq.backends.base import CacheShape, Step
-from vkq.backends.cuda.bits import FewTiles, ManyTiles
+from vkq.backends.cuda.bits import FewTiles, ManyTiles, few_tiles
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.backends.numpy.backend import NumpyBackend
 from vkq.graph.builder import Builder
@@ -158,7 +158,7 @@ def test_a_few_tokens_are_packed_under_a_rotation_of_many_blocks(cuda):
     x = g.embed(projection(rng, 8, 2048, "float16"), 2048)
     for _ in g.layers(1):
         x = hadamard(rng, x, 1024).matmul(projection(rng, 64, 2048, "binary"))
-    graph = g.graph(x * -1.0, 64)
+    graph, cuda.choose = g.graph(x * -1.0, 64), few_tiles
     with closing(cuda.load(graph, CacheShape(1, 64, 1))) as runner:
         assert "bits_pack" in {task.kernel for wave in runner.waves("body", 4) for task in wave}
     got, wanted = (logits_in_steps(one, graph, range(4), [4]) for one in (cuda, NUMPY))

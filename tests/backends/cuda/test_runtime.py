@@ -93,7 +93,8 @@ def model_kernels():
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_every_kernel_of_a_model_compiles(model_kernels, architecture):
     names = {path.stem for path in SOURCES.glob("*.cu") if not path.stem.startswith("bits")}
-    names -= {"repack", "nibbles", "decode_half", "prefill_half"}  # the next test has these
+    # The next two tests have these.
+    names -= {"repack", "nibbles", "decode_half", "decode_matrix", "prefill_half", "prefill_signed"}
     assert {kernel.name for kernel in model_kernels} == names
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(model_kernels, architecture))
 
@@ -104,9 +105,9 @@ def test_the_kernels_of_gguf_types_compile(tmp_path, kind, architecture):
     layer = Projection("w", read_matrix(tensors_of(path)["w"]), InputTransform())
     backend = CudaBackend(KernelLister())
     backend.gpu.architecture = architecture
-    for rows in 1, 9, 100:
+    for rows in 1, 4, 9, 100:
         backend.project(np.ones((rows, 256), np.float32), layer)
-    assert "decode_half" in {kernel.name for kernel in backend.gpu.kernels}
+    assert {"decode_half", "decode_matrix"} <= {kernel.name for kernel in backend.gpu.kernels}
     kernels = [*backend.gpu.kernels, Kernel.of("repack", THREADS=256)]
     assert kernels[-2].name == ("prefill_half" if architecture == 90 else "prefill")
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(kernels, architecture))
@@ -120,7 +121,8 @@ def test_the_largest_prefill_tiles_compile(architecture, mode):
     layer = projection(np.random.default_rng(0), 256, 256, mode)
     backend.project(np.ones((256, 256), np.float32), layer)
     kernel = backend.gpu.kernels[-1]
-    assert dict(kernel.constants)["WARPGROUPS"] == (architecture == 90)
+    on_warpgroups = kernel.name == "prefill_signed" or dict(kernel.constants)["WARPGROUPS"]
+    assert on_warpgroups == (architecture == 90)
     assert compiler.binary(kernel, architecture)[:4] == b"\x7fELF"
 
 

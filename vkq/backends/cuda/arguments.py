@@ -50,8 +50,9 @@ class Epilogue(NamedTuple):  # epilogue.cuh
 
 
 class Cache(NamedTuple):  # attention.cu
-    data: Range
-    scales: Range | None
+    data: Range | Out
+    scales: Range | Out | None
+    staged: Range | None
     pages: Range
     pages_per_sequence: int
 

@@ -20,6 +20,8 @@ def all_constants(epilogue: fused.Epilogue, frame: CudaFrame) -> dict[str, int]:
     if isinstance(epilogue, fused.RopeAndStore):
         constants["PAIR_GAP"] = epilogue.cache.head_size // 2
         constants |= frame.ring_constants(epilogue.cache)
+        if epilogue.cache in frame.staging:
+            constants["STAGED"] = True
     return constants
 
 
@@ -32,14 +34,13 @@ class CudaRope:
     rope_table: Range
     gains: Range | None
 
-    @property
-    def needs_whole_heads(self) -> bool:
+    def needs_whole_heads(self, frame: CudaFrame) -> bool:
         """Whether the epilogue must be a kernel of its own.
 
         A matmul's thread holds two elements of a head: too few for a norm or an 8-bit scale. No
         tile spans the widest heads.
         """
-        return bool(self.gains or self.buffers.scales or self.epilogue.cache.head_size > WIDE_HEAD)
+        return bool(self.gains or self._scales(frame) or self.epilogue.cache.head_size > WIDE_HEAD)
 
     def arguments(self, frame: CudaFrame, rows: int, out: Value, bias: Range | None) -> Epilogue:
         queries = self.epilogue.has_queries
@@ -47,7 +48,7 @@ class CudaRope:
             out=Out(frame[out]) if queries else None,
             operand=self.rope_table,
             bias=bias,
-            cache=None if self.epilogue.part == "q" else Out(self.buffers.data),
+            cache=None if self.epilogue.part == "q" else Out(self._lines(frame)),
             step=frame.step,
             tokens=frame.tokens,
             rows=rows,
@@ -55,9 +56,9 @@ class CudaRope:
             first_head=self.epilogue.first_head,
         )
 
-    def with_own_half(self, task: Task) -> Task:
+    def with_own_half(self, frame: CudaFrame, task: Task) -> Task:
         """Keys and values share no byte, so for hazards each counts as one half of the cache."""
-        part, cache = self.epilogue.part, self.buffers.data
+        part, cache = self.epilogue.part, self._lines(frame)
         if ("k" in part) == ("v" in part):
             return task
         own = cache.part(cache.size // 2 * ("v" in part), cache.size // 2)
@@ -75,6 +76,12 @@ class CudaRope:
             sums=sums,
             gains=self.gains,
             eps=float(norms[0].eps if norms else 0),
-            cache_scales=self.buffers.scales and Out(self.buffers.scales),
+            cache_scales=Out(scales) if (scales := self._scales(frame)) else None,
             epi=arguments,
         )
+
+    def _lines(self, frame: CudaFrame) -> Range:
+        return frame.staging.get(self.epilogue.cache, self.buffers.data)
+
+    def _scales(self, frame: CudaFrame) -> Range | None:
+        return None if self.epilogue.cache in frame.staging else self.buffers.scales

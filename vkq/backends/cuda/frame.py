@@ -28,6 +28,7 @@ class CudaFrame(Frame):
         super().__init__(tokens, places, attention)
         self.step, self.source_type, self.out_type, self.grid = step, source_type, out_type, grid
         self.rings: dict[KVCache, int] = {}  # the pages of each sequence's ring, or 0
+        self.staging: dict[KVCache, Range] = {}  # see `KVBuffers.staging`
 
     def ring_constants(self, cache: KVCache) -> dict[str, int]:
         return {"RING_PAGES": ring} if (ring := self.rings.get(cache)) else {}

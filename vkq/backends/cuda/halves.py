@@ -1,6 +1,6 @@
 """The plans that unpack a matmul's weights to f16, and the tiles that each takes by default."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vkq.backends.cuda.arguments import Prepared
 from vkq.backends.cuda.gpu import Gpu
@@ -101,5 +101,5 @@ def decode_half_tiles(problem: MatmulProblem, device: Gpu) -> DecodeHalfTiles:
 
 
 def _prepare_halves(problem: MatmulProblem, tile: int, order: int) -> tuple[Task, Prepared]:
-    halves = {"FORM": F16, "TOKEN_SCALE": True, "ACT_GROUP": 0, "BY_QUAD": order}
-    return prepare_task(replace(problem, input_constants=problem.input_constants | halves), tile)
+    halves = problem.with_input(FORM=F16, TOKEN_SCALE=True, ACT_GROUP=0, BY_QUAD=order)
+    return prepare_task(halves, tile)

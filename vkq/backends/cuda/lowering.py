@@ -104,6 +104,8 @@ class CudaLowering(Lowering[CudaFrame]):
     ) -> tuple[CudaFrame, list[Task]]:
         frame = CudaFrame(key.rows, step, places, key.attention)
         frame.rings = {cache: self.shape.ring_pages(cache) for cache in self._caches}
+        staging = {cache: own.staging(frame) for cache, own in self._caches.items()}
+        frame.staging = {cache: at for cache, at in staging.items() if at}
         return frame, []
 
     def ring_arrays(self) -> list[Range]:

@@ -123,9 +123,9 @@ class CudaMatmul:
 
     def tasks(self, frame: CudaFrame, choose: Chooser) -> list[Task]:
         problem, rope = self.problem(frame), self._rope
-        if rope is None or not rope.needs_whole_heads:
+        if rope is None or not rope.needs_whole_heads(frame):
             tasks = self._plan(problem, choose).tasks(problem)
-            return [*map(rope.with_own_half, tasks)] if rope else tasks
+            return [rope.with_own_half(frame, task) for task in tasks] if rope else tasks
         rows, bias = self.weights.rows, self.weights.parts.get("bias")
         sums = scratch(4 * frame.tokens * rows)
         plain = replace(

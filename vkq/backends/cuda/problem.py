@@ -1,7 +1,7 @@
 """One matmul as its kernels see it, and the tasks before and after any of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from vkq.backends.cuda.arguments import Epilogue, Input, Matrix, Out, Prepared
@@ -64,6 +64,9 @@ class MatmulProblem:
         Few tokens fill the GPU only if each is spread thin.
         """
         return 4 if self.tokens <= DECODE_TOKENS and not self.has_wide_rotation else 16, 128
+
+    def with_input(self, **constants: int) -> "MatmulProblem":
+        return replace(self, input_constants=self.input_constants | constants)
 
     def paired(self, gap: int) -> tuple[dict[str, int], int]:
         """The epilogue's constants, with this PAIR_GAP if any will do, and the number of pairs."""

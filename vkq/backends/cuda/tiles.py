@@ -14,7 +14,7 @@ from vkq.backends.cuda.problem import (
 from vkq.backends.cuda.tasks import cuda_task
 from vkq.dispatch.tasks import Task
 from vkq.weights.format import MIXED, Format
-from vkq.weights.modes import MODES
+from vkq.weights.modes import MODES, QUATERNARY
 from vkq.weights.packed import BLOCK_ROWS, ceil_div, round_up
 
 IN_PLACE, COPIED, FUSED = range(3)  # as decode.cu has them
@@ -91,10 +91,10 @@ class PrefillTiles:
 
     def tasks(self, problem: MatmulProblem) -> list[Task]:
         constants, pairs = problem.paired(16)
-        whole = _has_whole_sums(problem)
+        whole = has_whole_sums(problem)
         constants |= format_constants(problem.format) | {"WHOLE_SUMS": whole}
         constants["ACT_GROUP"] = problem.input_constants["ACT_GROUP"]
-        constants["SIGNED"] = 0 if whole or constants["EXACT"] else _signed(problem.format)
+        constants["SIGNED"] = 0 if whole or constants["EXACT"] else signed_kind(problem.format)
         constants |= {name.upper(): value for name, value in vars(self).items()}
         constants["RAGGED"] = 2 * round_up(pairs, 16 * self.tiles) != problem.rows
         constants["WARPGROUPS"] &= self.tiles % 4 == 0 and self.tokens % 64 == 0
@@ -118,6 +118,9 @@ def decode_tiles(problem: MatmulProblem, device: Gpu) -> DecodeTiles:
     words = form.stored_planes * form.width // 32 + form.high_words + min(form.groups // 2, 2)
     if tokens == 1:
         tiles, slices, room = _one_token_tiles(form, share)
+    elif tokens == 2 and not (fine and form.stored_planes >= 4):  # all blocks at once, as for one
+        tiles, room = 8 if share > 16 else share, 2 * words
+        slices = 1 if share > 16 else max(_MAX_WARPS // tiles, 1 + (share <= 10))
     else:
         tiles, room = 1 if share <= 2 else 4, 16
         slices = 8 if tiles == 1 and form.blocks <= 32 and not fine else _MAX_WARPS // tiles
@@ -164,16 +167,18 @@ def prefill_tiles(problem: MatmulProblem, device: Gpu) -> PrefillTiles:
     return PrefillTiles(32, 1, 4, warpgroups=hopper)
 
 
-def _has_whole_sums(problem: MatmulProblem) -> bool:
+def has_whole_sums(problem: MatmulProblem) -> bool:
     form, by_token = problem.format, problem.has_token_scale
     by_row = form.row_scale and form.mode != MIXED
     return bool(by_token and by_row and form.columns <= _COLUMNS_IN_INT32)
 
 
-def _signed(form: Format) -> int:
-    """See `unpack_strip` in prefill.cu."""
+def signed_kind(form: Format) -> int:
+    """SIGNED, as signed_codes.cuh has it."""
     if form.mode == MIXED or form.offsets or form.high_bits:
         return 0
     mode = MODES[form.mode]
     below_middle = mode.levels // 2 - (mode.zero + form.center) / mode.step
+    if below_middle == 1 and mode == QUATERNARY and not form.code_planes:
+        return 3
     return 1 if below_middle == 0 else 2 if below_middle == 0.5 and mode.planes < 8 else 0

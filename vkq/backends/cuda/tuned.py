@@ -12,20 +12,24 @@ from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.halves import HALF_DECODE_TOKENS, decode_half_tiles, half_tiles, takes_halves
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
+from vkq.backends.cuda.signed import signed_tiles, takes_signed
+from vkq.backends.cuda.small_batch import small_batch_tiles, takes_small_batch
 from vkq.backends.cuda.tiles import decode_tiles, prefill_tiles
 from vkq.dispatch.tuning import KernelConfig, Key, Tunable, TuningCache
 
 _FEW_TOKENS = 64  # with more, a kernel that reads the weights again for every few cannot win
 # The pairs of planes up to which a 1-bit kernel wins, by whether sums end with each group, and by
 # the most tokens.
-_MAX_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {8: 8, 64: 4, math.inf: 2}}
+_MAX_PAIRS = {False: {8: 32, 16: 16, math.inf: 12}, True: {64: 4, math.inf: 2}}
 _DEFAULTS: dict[str, Callable[[MatmulProblem, Gpu], Any]] = {
     "bits_few": few_tiles,
     "bits_many": many_tiles,
     "decode": decode_tiles,
     "decode_half": decode_half_tiles,
+    "decode_matrix": small_batch_tiles,
     "prefill": prefill_tiles,
     "prefill_half": half_tiles,
+    "prefill_signed": signed_tiles,
 }
 _TUNABLE: dict[str, Tunable] = {
     "bits_few": {
@@ -43,10 +47,12 @@ _TUNABLE: dict[str, Tunable] = {
         "ahead": (1, 2, 3, 4),
         "warpgroups": (0, 1),
     },
-    "decode": {"tiles": range(1, 9), "slices": range(1, 17), "depth": range(1, 33)},
+    "decode": {"tiles": range(1, 17), "slices": range(1, 17), "depth": range(1, 33)},
     "decode_half": {"tiles": range(1, 9), "slices": range(1, 17)},
+    "decode_matrix": {"tiles": range(1, 17), "slices": range(1, 17), "depth": range(1, 9)},
     "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4, 8)},
     "prefill_half": {"tokens": (64, 128), "tiles": (4, 8), "slices": (1, 2), "depth": (3, 6)},
+    "prefill_signed": {"tokens": (64, 128), "slices": (1, 2)},
 }
 
 
@@ -73,7 +79,8 @@ def default_configs(problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
     """A config for each kernel that can run the matmul. The first is likely to be the fastest."""
     plans = {name: _DEFAULTS[name](problem, device) for name in _kernels(problem, device)}
     # Later GPUs compile the 1-bit instruction to four times the code, so they seem to emulate it.
-    first = _likely_fastest(problem) if device.architecture <= 90 else None
+    may_use_bits = device.architecture <= 90 and "prefill_signed" not in plans
+    first = _likely_fastest(problem) if may_use_bits else None
     return [
         KernelConfig.of(
             name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]}
@@ -121,10 +128,12 @@ def key_of(problem: MatmulProblem) -> Key:
 
 
 def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
-    """The kernels that are worth trying. The first can run any matmul."""
+    """The kernels that are worth trying. The first is the default."""
     few, bits = problem.tokens <= _FEW_TOKENS, takes_bits(problem)
     usable = {
         "prefill_half": not few and takes_halves(problem) and device.architecture == 90,
+        "prefill_signed": not few and takes_signed(problem) and device.architecture == 90,
+        "decode_matrix": takes_small_batch(problem),
         "decode_half": takes_halves(problem)
         and DECODE_TOKENS < problem.tokens <= HALF_DECODE_TOKENS,
         "prefill": not problem.has_floats and problem.tokens > DECODE_TOKENS,
@@ -136,11 +145,14 @@ def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
 
 
 def _likely_fastest(problem: MatmulProblem) -> str | None:
-    """A 1-bit kernel, where it wins on an H100. Its time grows with the pairs of planes."""
+    """Another kernel than the default, where it wins on Hopper.
+
+    A 1-bit kernel's time grows with the pairs of planes.
+    """
     tokens, grouped = problem.tokens, is_grouped(problem)
     most_pairs = next(pairs for most, pairs in _MAX_PAIRS[grouped].items() if tokens <= most)
     if not takes_bits(problem) or problem.format.max_planes * problem.grid.planes > most_pairs:
-        return None
+        return "decode" if tokens == 2 and problem.format.stored_planes < 4 else None
     # The packed-dot kernel rounds one token itself, which saves a launch.
     if tokens == 1 and (grouped or problem.rows * problem.format.columns < 1 << 25):
         return None

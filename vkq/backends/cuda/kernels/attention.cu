@@ -16,18 +16,20 @@ constexpr int STORED = CEIL_DIV(HEAD_SIZE, 16) * 16;
 constexpr int COLUMN_PARTS = CEIL_DIV(STORED, VALUES);
 #define KV_HEAD (blockIdx.x / COLUMN_PARTS)
 #define FIRST_COLUMN (int)(blockIdx.x % COLUMN_PARTS * VALUES)
-// In bytes, padded so that eight lines fall in different banks.
-constexpr int LINE = 2 * STORED + 16, VALUE_LINE = 2 * VALUES + 16;
-constexpr int PAGE_BYTES = PAGE * (LINE + VALUE_LINE);
-constexpr int PIECES = STORED / 8, VALUE_PIECES = VALUES / 8;  // of 16 bytes, in a line
+constexpr int IN_A_PIECE = BYTES ? 16 : 8;  // elements in 16 bytes
+constexpr int PIECES = STORED / IN_A_PIECE, VALUE_PIECES = VALUES / IN_A_PIECE;  // in a line
 constexpr int PAGE_PIECES = PAGE * (PIECES + VALUE_PIECES);
+// In bytes, padded so that eight lines fall in different banks.
+constexpr int LINE = 16 * (PIECES + 1), VALUE_LINE = 16 * (VALUE_PIECES + 1);
+constexpr int SCALES_AT = PAGE * (LINE + VALUE_LINE), PAGE_BYTES = SCALES_AT + BYTES * 8 * PAGE;
 constexpr int KEYS = PAGE / KEY_WARPS;
 constexpr int PART = VALUES + 8;  // floats: a line's sums, its largest score and its mass
 constexpr float LOWEST = -1e30f;
 
 struct Cache {
-    const u8* data;
-    const float* scales;  // of each line, if they are bytes
+    u8* data;
+    float* scales;      // of each line, if they are bytes
+    const u16* staged;  // with EARLY and BYTES, each row's own keys and values, which this kernel stores
     const int* pages;
     FIELD int pages_per_sequence;
 };
@@ -51,20 +53,13 @@ INLINE void load_page(u8* to, const Cache& cache, int page, int oldest, int newe
         u8* at = to + line * LINE + 16 * piece;
         if (is_part) {
             at = to + PAGE * LINE + position * VALUE_LINE + 16 * piece;
-            piece = min(FIRST_COLUMN / 8 + (int)piece, PIECES - 1);
+            piece = min(FIRST_COLUMN / IN_A_PIECE + (int)piece, PIECES - 1);
         }
-        if (!BYTES) {
-            if (!EARLY || position != left_out)
-                copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
-            continue;
-        }
-        uint2 bytes = ((const uint2*)cache.data)[from * PIECES + piece];
-        float scale = seen ? cache.scales[from] : 0.0f;
-        auto widen = [&](u32 two) {
-            return to_halves(scale * (signed char)two, scale * (signed char)(two >> 8));
-        };
-        *(uint4*)at = {widen(bytes.x), widen(bytes.x >> 16), widen(bytes.y), widen(bytes.y >> 16)};
+        if (!EARLY || BYTES || position != left_out) copy_async(at, cache.data + (from * PIECES + piece) * 16, seen);
     }
+    if (BYTES && THREAD < PAGE / 2)
+        copy_async(to + SCALES_AT + 16 * THREAD,
+                   cache.scales + cache_line(page * PAGE, THREAD / (PAGE / 4) * KV_HEADS + KV_HEAD, KV_HEADS) + THREAD % (PAGE / 4) * 4);
 }
 
 INLINE void load_position(u8* to, const Cache& cache, int slot) {
@@ -75,47 +70,112 @@ INLINE void load_position(u8* to, const Cache& cache, int slot) {
                    cache.data + (from * PIECES + piece) * 16);
 }
 
-// `ages` are those of this warp's first key, as each of the thread's two lines sees it.
-INLINE void attend(Softmax& state, const u32 (&query)[STORED / 16][4], const u8* keys, const u8* values,
-                   const int (&ages)[2], float cap) {
-    float scores[KEYS / 8][4] = {};
+// Rounds the row's own key and value into the cache, and into their page if that has been asked for.
+INLINE void store_position(u8* page, const Cache& cache, int row, int slot) {
+    constexpr int OWN = CEIL_DIV(STORED, 32);
+    int head = WARP % 2 * KV_HEADS + KV_HEAD, position = slot % PAGE;
+    float x[OWN], largest = 1e-20f;
+    UNROLLED(i, OWN) {
+        int element = 32 * i + LANE;
+        x[i] = element < HEAD_SIZE ? from_half(cache.staged[(row * 2 * KV_HEADS + head) * STORED + element]) : 0.0f;
+        largest = max_or_nan(largest, fabsf(x[i]));
+    }
+    float scale = across_lanes<32>(largest, Max()) / 127;
+    u64 line = cache_line(slot, head, KV_HEADS);
+    wait_for_copies<0>();
+    __syncthreads();
+    if (WARP >= 2) return;
+    UNROLLED(i, OWN)
+        if (int element = 32 * i + LANE; element < HEAD_SIZE) {
+            u8 code = cache.data[line * STORED + element] = __float_as_uint(x[i] / scale + MAGIC);
+            if (page) page[(WARP * PAGE + position) * LINE + element] = code;
+        }
+    if (LANE == 0) cache.scales[line] = scale;
+    if (LANE == 0 && page) ((float*)(page + SCALES_AT))[WARP * PAGE + position] = scale;
+}
+
+// The even or the odd two of four signed bytes, as halves that are 128 times smaller.
+INLINE u32 widen(u32 bytes, int odd) {
+    return fma_halves((bytes >> 8 * odd & 0x00ff00ff) ^ 0x64806480, 0x20002000, 0xc880c880);  // (1152 + x) / 128 - 9
+}
+
+// Of 16 lines of bytes, the address for two pieces from `piece` on. A lone last piece comes twice.
+INLINE const u8* two_pieces(const u8* lines, int line_bytes, int piece, int pieces) {
+    return lines + LANE % 16 * line_bytes + 16 * (piece + (piece + 1 < pieces ? LANE / 16 : 0));
+}
+
+using Query = u32[STORED / 16][4];
+
+INLINE void add_scores(float (&scores)[KEYS / 8][4], const Query& query, const u8* keys) {
     UNROLLED(k, STORED / 16)
         UNROLLED(n, KEYS / 16) {
             u32 b[4];
-            load_matrices(b, keys + (16 * n + LANE / 16 * 8 + LANE % 8) * LINE + 32 * k + LANE / 8 % 2 * 16);
-            UNROLLED(i, 2) mma_f16(scores[2 * n + i], query[k], b[2 * i], b[2 * i + 1]);
+            if (!BYTES) {
+                load_matrices(b, keys + (16 * n + LANE / 16 * 8 + LANE % 8) * LINE + 32 * k + LANE / 8 % 2 * 16);
+                UNROLLED(i, 2) mma_f16(scores[2 * n + i], query[k], b[2 * i], b[2 * i + 1]);
+            } else if (k % 2 == 0) {
+                load_matrices(b, two_pieces(keys + 16 * n * LINE, LINE, k, PIECES));
+                UNROLLED(i, 4)
+                    if (k + i / 2 < PIECES) mma_f16(scores[2 * n + i % 2], query[(k + i / 2) % PIECES], widen(b[i], 0), widen(b[i], 1));
+            }
         }
+}
+
+// With BYTES, the two matrices of sums for each 16 columns have the even ones and the odd ones.
+INLINE void add_values(Softmax& state, const u32 (&weights)[KEYS / 16][4], const u8* values) {
+    UNROLLED(k, KEYS / 16)
+        UNROLLED(n, VALUES / 16) {
+            u32 b[4];
+            if (!BYTES) {
+                load_matrices_transposed(b, values + (16 * k + LANE % 16) * VALUE_LINE + 32 * n + LANE / 16 * 16);
+                UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
+            } else if (n % 2 == 0) {
+                load_matrices_transposed(b, two_pieces(values + 16 * k * VALUE_LINE, VALUE_LINE, n, VALUE_PIECES));
+                UNROLLED(i, 4)
+                    if (n + i / 2 < VALUE_PIECES)
+                        mma_f16(state.sums[(2 * n + i) % (VALUES / 8)], weights[k], widen(b[i / 2 * 2], i % 2), widen(b[i / 2 * 2 + 1], i % 2));
+            }
+        }
+}
+
+// This warp's keys begin with `key` of the page. `ages` are that one's, for the thread's two lines.
+INLINE void attend(Softmax& state, const Query& query, const u8* page, int key, const int (&ages)[2], float cap) {
+    float scores[KEYS / 8][4] = {};
+    add_scores(scores, query, page + key * LINE);
+    auto key_of = [](int n, int i) { return 8 * n + LANE % 4 * 2 + i; };
+    auto is_hidden = [](int age) { return age < 0 || (WINDOW && age >= WINDOW); };
+    const float* scales = (const float*)(page + SCALES_AT) + key;
     u32 weights[KEYS / 16][4];
     UNROLLED(half, 2) {
         float largest = state.largest[half];
         UNROLLED(n, KEYS / 8)
             UNROLLED(i, 2) {
-                int age = ages[half] - (8 * n + LANE % 4 * 2 + i);
                 float& score = scores[n][2 * half + i];
+                if (BYTES) score *= 128 * scales[key_of(n, i)];
                 if (CAPPED) score = soft_cap(score, cap);
-                if (age < 0 || (WINDOW && age >= WINDOW)) score = 2 * LOWEST;
+                if (is_hidden(ages[half] - key_of(n, i))) score = 2 * LOWEST;
                 largest = fmaxf(largest, score);
             }
         largest = across_lanes<4>(largest, Max());
         float shrink = fast_exp2(state.largest[half] - largest), mass = 0;
         UNROLLED(n, KEYS / 8) {
-            float a = fast_exp2(scores[n][2 * half] - largest),
-                  b = fast_exp2(scores[n][2 * half + 1] - largest);
-            weights[n / 2][n % 2 * 2 + half] = to_halves(a, b);
-            mass += a + b;
+            float shares[2];
+            UNROLLED(i, 2) {
+                mass += shares[i] = fast_exp2(scores[n][2 * half + i] - largest);
+                if (BYTES && !is_hidden(ages[half] - key_of(n, i))) shares[i] *= 128 * scales[PAGE + key_of(n, i)];
+            }
+            weights[n / 2][n % 2 * 2 + half] = to_halves(shares[0], shares[1]);
         }
         state.largest[half] = largest;
         state.mass[half] = state.mass[half] * shrink + mass;
         UNROLLED(n, VALUES / 8)
             UNROLLED(i, 2) state.sums[n][2 * half + i] *= shrink;
     }
-    UNROLLED(k, KEYS / 16)
-        UNROLLED(n, VALUES / 16) {
-            u32 b[4];
-            load_matrices_transposed(b, values + (16 * k + LANE % 16) * VALUE_LINE + 32 * n + LANE / 16 * 16);
-            UNROLLED(i, 2) mma_f16(state.sums[2 * n + i], weights[k], b[2 * i], b[2 * i + 1]);
-        }
+    add_values(state, weights, page + PAGE * LINE + key * VALUE_LINE);
 }
+
+// Which two of each 16 columns a thread has in the first or the second register of an operand or a sum.
+INLINE int column_of(int second, int i) { return BYTES ? LANE % 4 * 4 + second + 2 * i : 8 * second + LANE % 4 * 2 + i; }
 
 INLINE u64 head_of(int first_row, int line) {
     return (u64)(first_row + line / SHARING) * QUERY_HEADS + KV_HEAD * SHARING + line % SHARING;
@@ -130,8 +190,7 @@ INLINE void store_lines(const Softmax& state, float* out, int first_row, int lin
         int line = WARP % ROW_WARPS * 16 + 8 * half + LANE / 4;
         float *own = part(line, WARP / ROW_WARPS), mass = across_lanes<4>(state.mass[half], Sum());
         if (line >= lines) continue;
-        UNROLLED(n, VALUES / 8)
-            ((float2*)own)[4 * n + LANE % 4] = {state.sums[n][2 * half], state.sums[n][2 * half + 1]};
+        UNROLLED(n, VALUES / 8) UNROLLED(i, 2) own[n / 2 * 16 + column_of(n % 2, i)] = state.sums[n][2 * half + i];
         if (LANE % 4 == 0) own[VALUES] = state.largest[half], own[VALUES + 1] = mass;
     }
     __syncthreads();
@@ -186,48 +245,61 @@ KERNEL(THREADS) attention(const float* queries, Cache cache, const Step* step, f
         int oldest = WINDOW ? max(start.position - WINDOW + 1, 0) : 0, newest = start.position + rows - 1;
         int first_page = oldest / PAGE + blockIdx.z, stride = gridDim.z;
         const int* pages = cache.pages + start.sequence * cache.pages_per_sequence;
-        auto request = [&](int turn, int left_out = -1) {
-            int page = first_page + turn * stride, base = page * PAGE;
+        // A page's number is asked for a turn before the page is.
+        auto number_of = [&](int turn) { return pages[min(first_page + turn * stride, newest / PAGE)]; };
+        auto request = [&](int turn, int number, int left_out = -1) {
+            int base = (first_page + turn * stride) * PAGE;
             if (base <= newest)
-                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, pages[page], oldest - base,
-                          newest - base, left_out - base);
+                load_page(dynamic_shared() + turn % DEPTH * PAGE_BYTES, cache, number, oldest - base, newest - base,
+                          left_out - base);
             commit_copies();
         };
         // With EARLY, no other row of the step is of this sequence, so only its newest line is awaited.
         if (!EARLY) wait_for_inputs();
+        int number = number_of(0);
 #pragma unroll 1
-        for (int turn = 0; turn < DEPTH; ++turn) request(turn, newest);
-        if (EARLY) {
-            wait_for_inputs();
-            int behind = newest / PAGE - first_page, turn = behind / stride;
-            if (behind == turn * stride && turn < DEPTH)
-                load_position(dynamic_shared() + turn * PAGE_BYTES, cache, slot_of(start));
-            commit_copies();
+        for (int turn = 0; turn < DEPTH; ++turn) {
+            int next = number_of(turn + 1);
+            request(turn, number, newest);
+            number = next;
         }
+        int behind = newest / PAGE - first_page, last_turn = behind / stride;
+        bool has_newest = EARLY && behind == last_turn * stride;
+        u8* last_page = last_turn < DEPTH ? dynamic_shared() + last_turn * PAGE_BYTES : nullptr;
+        if (EARLY) wait_for_inputs();
+        if (!BYTES && has_newest && last_page) load_position(last_page, cache, slot_of(start));
+        if (!BYTES && EARLY) commit_copies();
 
-        u32 query[STORED / 16][4];
+        Query query;
         int positions[2];
         UNROLLED(half, 2) {
             int line = min(WARP % ROW_WARPS * 16 + 8 * half + LANE / 4, rows * SHARING - 1);
-            const float2* own = (const float2*)(queries + head_of(row, line) * HEAD_SIZE) + LANE % 4;
-            UNROLLED(i, STORED / 8) {
-                float2 two = 8 * i + LANE % 4 * 2 < HEAD_SIZE ? own[4 * i] : float2{};
-                query[i / 2][i % 2 * 2 + half] = to_halves(two.x * scale, two.y * scale);
+            const float* own = queries + head_of(row, line) * HEAD_SIZE;
+            UNROLLED(k, STORED / 16) {
+                float2 two[2];
+                UNROLLED(i, 2) {
+                    int column = 16 * k + (BYTES ? column_of(0, i) : column_of(i, 0));
+                    two[i] = column < HEAD_SIZE ? *(const float2*)(own + column) : float2{};
+                }
+                query[k][half] = to_halves(two[0].x * scale, (BYTES ? two[1].x : two[0].y) * scale);
+                query[k][2 + half] = to_halves((BYTES ? two[0].y : two[1].x) * scale, two[1].y * scale);
             }
             positions[half] = start.position + line / SHARING;
         }
 
+        if (BYTES && has_newest) store_position(last_page, cache, row, slot_of(start));
+
         Softmax state;
         for (int turn = 0, page = first_page; page * PAGE <= newest; ++turn, page += stride) {
-            if (EARLY && turn == 0) wait_for_copies<0>();
+            if (EARLY && !BYTES && turn == 0) wait_for_copies<0>();
             wait_for_copies<DEPTH - 1>();
             __syncthreads();
             int key = WARP / ROW_WARPS * KEYS,
                 ages[2] = {positions[0] - page * PAGE - key, positions[1] - page * PAGE - key};
-            const u8* own = dynamic_shared() + turn % DEPTH * PAGE_BYTES;
-            attend(state, query, own + key * LINE, own + PAGE * LINE + key * VALUE_LINE, ages, cap);
+            attend(state, query, dynamic_shared() + turn % DEPTH * PAGE_BYTES, key, ages, cap);
             __syncthreads();
-            request(turn + DEPTH);
+            request(turn + DEPTH, number);
+            number = number_of(turn + DEPTH + 1);
         }
         store_lines(state, out, row, rows * SHARING, sinks);
         if (TILE > 1) __syncthreads();

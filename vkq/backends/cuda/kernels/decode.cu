@@ -104,6 +104,7 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogu
     int row = expert_row(epi, first_token) + min(pair_row(blockIdx.x * PAIRS + own % PAIRS, own / PAIRS), matrix.rows - 1);
     int first = slice * SLICE_BLOCKS,
         count = BLOCKS % SLICES ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
+    int live = min(live_tokens(epi) - first_token, TOKENS);  // later it would queue behind the weights
 
     // Weights never change, so they are on their way while the kernel before still runs.
     Strip strips[DEPTH];
@@ -111,7 +112,6 @@ KERNEL(THREADS, 1) decode(Matrix matrix, Input input, Prepared prepared, Epilogu
         if (i < count) strips[i] = load_strip(matrix, row, first + i);
     if (READING != IN_PLACE) matrix = with_shared_grid(matrix);
     if (READING == FUSED) prefetch_table(input);
-    int live = min(live_tokens(epi) - first_token, TOKENS);
     wait_for_inputs();
     let_next_start();
     if (live <= 0) return;

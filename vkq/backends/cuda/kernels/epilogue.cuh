@@ -69,7 +69,12 @@ INLINE void store_head(const Epilogue& epi, int token, int head, int element, fl
         float* query = (float*)epi.out + (u64)token * epi.stride + head * 2 * PAIR_GAP + element;
         query[0] = y.x, query[PAIR_GAP] = y.y;
     } else {
-        u16* line = (u16*)epi.cache + cache_line(slot, head - QUERY_HEADS, KV_HEADS) * STORED_HEAD + element;
+#ifdef STAGED  // for `attention` to round and store
+        u64 index = token * 2 * KV_HEADS + head - QUERY_HEADS;
+#else
+        u64 index = cache_line(slot, head - QUERY_HEADS, KV_HEADS);
+#endif
+        u16* line = (u16*)epi.cache + index * STORED_HEAD + element;
         line[0] = half_or_nan(y.x), line[PAIR_GAP] = half_or_nan(y.y);
     }
 }

@@ -81,12 +81,23 @@ INLINE float narrow_scale(const Input& input, float largest, float squares, int 
     return ACT_BITS <= 4 ? fminf(scale, input.rms_scale * sqrtf(squares / count)) : scale;
 }
 
+// For prefill_signed.cu, whose lanes each have one word. Of 8 LANES, each has the same quad of every word
+// here. A block has one scale, and those of two octets of tokens lie as a lane reads them.
+INLINE void store_for_signed(const u32* quads, const Prepared& to, int token, int block, float scale) {
+    u8* at = to.values + (u64)token * PADDED + block * WIDTH;
+    int quad = THREAD % LANES;
+    if (GROUPS == 1) ((uint4*)at)[quad] = {quads[0], quads[1], quads[2], quads[3]};
+    else UNROLLED(group, 2) ((uint2*)at)[8 * group + quad % 4 * 2 + quad / 4] = {quads[2 * group], quads[2 * group + 1]};
+    if (quad == 0) ((float*)to.act_scales)[block * to.stride + token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2] = scale;
+}
+
 // Rounds and stores a block. `factor` is what the values have yet to be multiplied by.
 INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale,
                         float factor) {
     constexpr int GROUP_QUADS = GROUP / 4, GROUP_LANES = LANES < GROUP_QUADS ? LANES : GROUP_QUADS;
     float inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f)), total = 0;
     bool live = block < BLOCKS;
+    u32 quads[QUADS];
     UNROLLED(quad, QUADS) {
         int column = column_of(block, 4 * quad);
         if (ACT_GROUP) {
@@ -108,6 +119,8 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
             UNROLLED(c, 4) bits[c] = __float_as_uint(v[c] + MAGIC);
             u32 bytes =
                 __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+            quads[quad] = bytes;
+            if (BY_QUAD) continue;
             if (live) *(u32*)at = bytes;
             total += __int_as_float(dot_u8_s8(0x01010101u, bytes, MAGIC_BITS)) - MAGIC;
         } else if (FORM == F32) {
@@ -124,9 +137,10 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
             total = 0;
         }
     }
+    if (BY_QUAD && live) store_for_signed(quads, to, token, block, scale * factor);
 }
 
-#if BY_QUAD
+#if BY_QUAD == 1 || BY_QUAD == 2
 // Halves in the order of halves.cuh. Of 8 LANES, each has the same quad of every word. For decode_half.cu,
 // BY_QUAD is 2: what a warp loads at once then lies together, for all tokens.
 INLINE void store_by_quad(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale, float factor) {
@@ -211,7 +225,7 @@ INLINE void prepare_token(const Input& input, int token, int first_block, const 
             if (!TOKEN_SCALE) scale = narrow_scale(input, most, all, min(COLUMNS - block * WIDTH, WIDTH));
             if (block < WIDE_BLOCKS) scale = most * (1.0f / 127);
         }
-#if BY_QUAD
+#if BY_QUAD == 1 || BY_QUAD == 2
         store_by_quad(x[pass], to, place, block, scale, factor);
 #else
         store_block(x[pass], to, place, block, scale, factor);

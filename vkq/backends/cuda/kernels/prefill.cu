@@ -2,7 +2,7 @@
 // memory and multiplies them by TOKENS tokens. A block of threads has TILES such warps across the
 // rows, times SLICES along the columns. The grid is (tokens, rows), so weights are read once.
 #include "prefill_tile.cuh"
-#include "weights.cuh"
+#include "signed_codes.cuh"
 
 constexpr int LINE = WIDTH + 16;  // of codes; padded, so that eight lines fall in different banks
 constexpr int WEIGHT_BYTES = 32 * (LINE + 8 * GROUPS);  // a warp's codes, then their `scale_and_offset`
@@ -49,29 +49,13 @@ struct Copier {
     }
 };
 
-// Most formats have their zero at the middle code (SIGNED is 1), or half a step below it (2). At the
-// top of a byte their codes are then the signed weights, which spares the term in a token's sum.
 INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
-    constexpr int RAISE = SIGNED ? 8 - MAX_PLANES : 0;
-    constexpr u32 TOPS = BYTE_ONES * (255 << RAISE & 255),
-                  HALVES = BYTE_ONES * (SIGNED == 2 ? (1 << RAISE) / 2 : 0);
-    if constexpr (SIGNED && MODE == TERNARY) {  // as the codes 1 to 3
-        UNROLLED(word, WORDS) {
-            u32 sign = strip.planes[0][word], mask = strip.planes[1][word];
-            strip.planes[0][word] = mask, strip.planes[1][word] = sign | ~mask;
-        }
-        strip.mode = QUATERNARY;
-    }
+    if (SIGNED && !CODE_PLANES) make_signed<WORDS>(strip);
     u8* own = to + LANE * LINE;
     UNROLLED(word, WORDS) {
-        if (SIGNED && !CODE_PLANES) strip.planes[STORED_PLANES - 1][word] ^= ~0u;
         Codes codes(matrix, strip, word);
         if (SIGNED && CODE_PLANES) UNROLLED(j, CODE_BITS) codes.words[j] ^= BYTE_ONES << (MAX_PLANES - 1);
-        auto quad = [&](int j) {
-            return SIGNED
-                       ? select_bits(TOPS, codes.words[j % CODE_BITS] << (RAISE - j + j % CODE_BITS), HALVES)
-                       : codes.quad(j);
-        };
+        auto quad = [&](int j) { return SIGNED ? signed_quad(codes, j) : codes.quad(j); };
         UNROLLED(half, 2)
             ((uint4*)own)[2 * word + half] = {quad(4 * half), quad(4 * half + 1), quad(4 * half + 2),
                                               quad(4 * half + 3)};
@@ -79,7 +63,7 @@ INLINE void unpack_strip(u8* to, const Matrix& matrix, Strip strip) {
     for_each_high(strip, [&](int column, int high) { own[column] = high + 128; });
     UNROLLED(group, GROUPS) {
         float2 affine = scale_and_offset(matrix, strip, group);
-        ((float2*)(to + 32 * LINE))[group * 32 + LANE] = {affine.x / (1 << RAISE), affine.y};
+        ((float2*)(to + 32 * LINE))[group * 32 + LANE] = {affine.x * BYTE_FACTOR, affine.y};
     }
     __syncwarp();
 }

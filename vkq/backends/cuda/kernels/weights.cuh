@@ -9,6 +9,7 @@ constexpr int SPARE_SUB_SCALE = 1, SPARE_INDEX = 2, INDEX_IN_SUB_SCALE = 3;
 constexpr bool SQ = HIGH_BITS > 0;
 constexpr int WORDS = WIDTH / 32;
 constexpr int TABLE_BYTES = 2 * SCALE_HALVES;  // of one row of a block
+constexpr int OFFSET_BYTES = SCALES == TWO_LEVEL ? 2 + 2 * OFFSETS : OFFSETS * TABLE_BYTES;
 constexpr int STORED_PLANES = CODE_PLANES ? CODE_PLANES : MAX_PLANES;
 constexpr int HIGH_WORDS = CEIL_DIV(WIDTH / SPAN * SPAN_HIGHS * HIGH_BITS, 32);
 constexpr int CODE_BITS = MAX_PLANES <= 2 ? MAX_PLANES : MAX_PLANES <= 4 ? 4 : 8;
@@ -41,7 +42,7 @@ INLINE int zero_of(int mode) {
     return SQ ? 128 : mode == TERNARY ? 1 : mode == QUATERNARY ? 0 : (1 << planes_of(mode)) - 1;
 }
 
-template <int SIZE>
+template <int SIZE, bool SHARED = false>
 INLINE void load_bytes(u32* to, const void* from) {
     if constexpr (SIZE == 2) to[0] = *(const u16*)from;
     if constexpr (SIZE == 4) to[0] = *(const u32*)from;
@@ -51,13 +52,22 @@ INLINE void load_bytes(u32* to, const void* from) {
     }
     if constexpr (SIZE == 12) UNROLLED(i, 3) to[i] = ((const u32*)from)[i];
     UNROLLED(i, SIZE / 16) {
-        uint4 v = load_once((const uint4*)from + i);
+        uint4 v = SHARED ? ((const uint4*)from)[i] : load_once((const uint4*)from + i);
         to[4 * i] = v.x, to[4 * i + 1] = v.y, to[4 * i + 2] = v.z, to[4 * i + 3] = v.w;
     }
 }
 
 INLINE u64 first_plane(const Matrix& matrix, u32 tile_block) {
     return MODE == MIXED ? matrix.map[tile_block] >> 4 : tile_block * STORED_PLANES;
+}
+
+template <bool SHARED>
+INLINE void load_tables(Strip& strip, const Matrix& matrix, u32 row, u32 block) {
+    u32 entry = ROW_SCALE ? row : (row / 32 * BLOCKS + block) * 32 + row % 32;
+    load_bytes<TABLE_BYTES, SHARED>(strip.scales, matrix.scales + (u64)entry * TABLE_BYTES);
+    // With two levels, the offsets' place has the super-block's halves.
+    if (SCALES == TWO_LEVEL) entry = (row / 32 * (COLUMNS / 256) + block * WIDTH / 256) * 32 + row % 32;
+    load_bytes<OFFSET_BYTES, SHARED>(strip.offsets, matrix.offsets + (u64)entry * OFFSET_BYTES);
 }
 
 // Unless it is WHOLE, it has only `word` of each plane, which takes the first one's place.
@@ -71,14 +81,7 @@ INLINE Strip load_strip(const Matrix& matrix, u32 row, int block, u32 word = 0) 
     UNROLLED(p, STORED_PLANES)
         if (p < MIN_PLANES || p < planes_of(strip.mode))
             load_bytes<WHOLE ? 4 * WORDS : 4>(strip.planes[p], planes + p * 32 * WORDS + word);
-    u64 table = (u64)(ROW_SCALE ? row : own) * TABLE_BYTES;
-    load_bytes<TABLE_BYTES>(strip.scales, matrix.scales + table);
-    if constexpr (SCALES == TWO_LEVEL) {  // the super-block's halves
-        u32 index = (row / 32 * (COLUMNS / 256) + (u32)block * WIDTH / 256) * 32 + row % 32;
-        load_bytes<2 + 2 * OFFSETS>(strip.offsets, matrix.offsets + (u64)index * (2 + 2 * OFFSETS));
-    } else if (OFFSETS) {
-        load_bytes<TABLE_BYTES>(strip.offsets, matrix.offsets + table);
-    }
+    load_tables<false>(strip, matrix, row, block);
     if constexpr (SQ) {
         constexpr int RUN = HIGH_WORDS % 4 == 0 ? 4 : HIGH_WORDS % 2 == 0 ? 2 : 1;
         const u32* highs = matrix.highs + (u64)tile_block * 32 * HIGH_WORDS + row % 32 * RUN;
