@@ -81,7 +81,7 @@ void main() {
         barrier();
         UNROLLED(i, LOADS) {
             uint index = i * THREADS + THREAD;
-            if (index < 2 * SPAN * HEAD_VECTORS) tile[index / HEAD_VECTORS * LINE + index % HEAD_VECTORS] = loaded[i];
+            if (index < 2 * SPAN * HEAD_VECTORS) tile[index / HEAD_VECTORS * LINE + index % HEAD_VECTORS] = as_halves(loaded[i]);
         }
         barrier();
         if (first + SPAN <= last) load_span(start.sequence, first + SPAN, last, head);

@@ -13,6 +13,7 @@ layout(binding = 7) readonly buffer Pages { uint data[]; } pages;
 
 const uint HEAD_SIZE = 2 * PAIR_GAP, HEAD_VECTORS = HEAD_SIZE / 8, GROUP_HEADS = QUERY_HEADS / KV_HEADS;
 #define HEADS 1
+#define BYTES false
 #define SHARD_HEADS KV_HEADS
 uint first_query_head() { return 0; }
 

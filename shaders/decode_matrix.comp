@@ -85,6 +85,43 @@ void stage_scales(bool live) {
     }
 }
 
+Tokens tokens[PRODUCTS];
+Ints products[ROW_UNITS];
+Floats block_sums[ROW_UNITS];
+
+// Product `k` of the block, which is `i` of those that are staged.
+void multiply_unit(Tokens own, uint k, uint i, uint n) {
+    Rows rows;
+    coopMatLoad(rows, tile, gl_SubgroupID * AREA + n * UNIT_N * LINE + (HALVED ? i / 2 : i) * UNIT_K / 4, LINE, BY_COLUMNS);
+    if (k % GROUP_STEPS == 0) products[n] = Ints(0);
+    products[n] = coopMatMulAdd(own, rows, products[n]);
+    if ((k + 1) % GROUP_STEPS != 0) return;
+    uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
+    if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
+    else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
+    if (!EXACT && (ACT_GROUP > 0 || k + 1 == PRODUCTS))
+        ADD_TIMES_TOKEN_SCALE(float_sums[n], block_sums[n], own_token_scales(k / GROUP_STEPS))
+}
+
+void multiply_step(uint stage, uint i) {
+    Tokens own = tokens[stage * STAGED_STEPS];  // as tokens[k], but with no index to compute
+    UNROLLED(j, STAGED_STEPS) if (j == i) own = tokens[stage * STAGED_STEPS + j];
+    UNROLLED(n, ROW_UNITS) multiply_unit(own, stage * STAGED_STEPS + i, i, n);
+}
+
+void stage_rows(Strip strip, uint row, uint stage) {
+    if (CODE_PLANES > 0) stage_table_values(strip, row, stage);
+    else { WITH_FIELD(planes_of(strip.mode), stage_values(strip, row, stage, field)) }
+}
+
+void multiply_stage(Strip strips[2], uint stage) {
+    subgroupBarrier();
+    UNROLLED(i, ROW_LOADS) stage_rows(strips[i], own_index(i), stage);
+    subgroupBarrier();
+    const uint at_once = ON_CPU ? 1 : STAGED_STEPS;
+    UNROLLED_ON_GPU(run, STAGED_STEPS / at_once) REPEATED(i, at_once, multiply_step(stage, run + i))
+}
+
 void multiply_block(uint block) {
     subgroupBarrier();
     UNROLLED(i, TOKEN_LOADS) {
@@ -96,42 +133,13 @@ void multiply_block(uint block) {
     Strip strips[2] = next_strips;
     if (block + SLICES < BLOCKS) load_block(block + SLICES);
     subgroupBarrier();
-    Tokens tokens[PRODUCTS];
     UNROLLED(k, PRODUCTS) {
         uint at = HALVED ? k / 2 * 12 + k % 2 * 4 : k * UNIT_K / 4;
         coopMatLoad(tokens[k], tile, gl_SubgroupID * AREA + at, TOKEN_LINE, BY_ROWS);
     }
-
-    Ints products[ROW_UNITS];
-    Floats block_sums[ROW_UNITS];
     UNROLLED(n, ROW_UNITS) block_sums[n] = Floats(-0.0);  // adding to -0 folds away
-    UNROLLED(stage, WORDS / STAGED) {
-        subgroupBarrier();
-        UNROLLED(i, ROW_LOADS) {
-            if (CODE_PLANES > 0) stage_table_values(strips[i], own_index(i), stage);
-            else { WITH_FIELD(planes_of(strips[i].mode), stage_values(strips[i], own_index(i), stage, field)) }
-        }
-        subgroupBarrier();
-        UNROLLED_ON_GPU(i, STAGED_STEPS) {
-            uint k = stage * STAGED_STEPS + i;
-            Tokens own = tokens[stage * STAGED_STEPS];  // as tokens[k], but with no index to compute
-            UNROLLED(j, STAGED_STEPS) if (j == i) own = tokens[stage * STAGED_STEPS + j];
-            UNROLLED(n, ROW_UNITS) {
-                Rows rows;
-                uint at = n * UNIT_N * LINE + (HALVED ? i / 2 : i) * UNIT_K / 4;
-                coopMatLoad(rows, tile, gl_SubgroupID * AREA + at, LINE, BY_COLUMNS);
-                if (k % GROUP_STEPS == 0) products[n] = Ints(0);
-                products[n] = coopMatMulAdd(own, rows, products[n]);
-                if ((k + 1) % GROUP_STEPS == 0) {
-                    uint group = own_group(k / GROUP_STEPS), row = group * ROWS + n * UNIT_N;
-                    if (EXACT) SCALED(Ints, products[n], row, group * UNIT_M, int_sums[n])
-                    else SCALED(Floats, products[n], row, group * UNIT_M, block_sums[n])
-                    if (!EXACT && (ACT_GROUP > 0 || k + 1 == PRODUCTS))
-                        ADD_TIMES_TOKEN_SCALE(float_sums[n], block_sums[n], own_token_scales(k / GROUP_STEPS))
-                }
-            }
-        }
-    }
+    multiply_stage(strips, 0);
+    if (WORDS > STAGED) multiply_stage(strips, 1);
 }
 
 void main() {
@@ -150,6 +158,7 @@ void main() {
 
     subgroupBarrier();
     UNROLLED(n, ROW_UNITS) {
+        float_sums[n] = float_sums[n] * float(min(push.rows, 1));  // as in prefill_matrix.comp
         if (EXACT) coopMatStore(int_sums[n], tile, gl_SubgroupID * AREA + n * UNIT, UNIT_N, BY_ROWS);
         else coopMatStore(float_sums[n], tile, gl_SubgroupID * AREA + n * UNIT, UNIT_N, BY_ROWS);
     }

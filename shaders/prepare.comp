@@ -21,6 +21,32 @@ const uint BLOCKS_AT_ONCE = THREADS / LANES;
 // Only PLANES uses it. Adreno 840 gives wrong results if such a length comes from a select.
 shared uint codes[FORM % 2 * THREADS * QUADS + 1];
 
+#ifdef SUBGROUPS
+shared float parts[THREADS / SUBGROUP];
+
+void share(float part) {
+    barrier();
+    if (subgroupElect()) parts[gl_SubgroupID] = part;
+    barrier();
+}
+
+float sum_of_workgroup(float value) {
+    share(sum_lanes(value, SUBGROUP));
+    value = 0.0;
+    UNROLLED(i, THREADS / SUBGROUP) value += parts[i];
+    return value;
+}
+
+float largest_of_workgroup(float value) {
+    share(max_or_nan_lanes(value, SUBGROUP));
+    UNROLLED(i, THREADS / SUBGROUP) value = max_or_nan(value, parts[i]);
+    return value;
+}
+#else
+float sum_of_workgroup(float value) { return sum_lanes(value, THREADS); }
+float largest_of_workgroup(float value) { return max_or_nan_lanes(value, THREADS); }
+#endif
+
 void store_bytes(uint token, uint block, uint quad, ivec4 values, bool live) {
     if (FORM == PLANES)
         codes[THREAD / LANES * WIDTH / 4 + quad] = pack_bytes((values + act_zero(block)) >> act_step(block) - 1);
@@ -49,12 +75,12 @@ float load_block(uint token, uint block, out vec4 x[4]) {
 vec2 mean_and_inverse_deviation(uint token) {
     float total = 0.0, squares = 0.0;
     for (uint quad = THREAD; 4 * quad < INPUTS; quad += THREADS) total += sum4(load_quad(token, quad));
-    float mean = sum_lanes(total, THREADS) / INPUTS;
+    float mean = sum_of_workgroup(total) / INPUTS;
     for (uint quad = THREAD; 4 * quad < INPUTS; quad += THREADS) {
         vec4 centered = mix(vec4(0), load_quad(token, quad) - mean, columns_below(quad, INPUTS));
         squares += dot(centered, centered);
     }
-    return vec2(mean, inverse_rms(sum_lanes(squares, THREADS) / INPUTS, push.eps));
+    return vec2(mean, inverse_rms(sum_of_workgroup(squares) / INPUTS, push.eps));
 }
 
 // One scale for the token keeps them in range. prefill_half.comp wants each quad's even columns first.
@@ -75,6 +101,10 @@ void main() {
     uint token = gl_WorkGroupID.y;
     if (token >= step.count) return;
     if (CHOICES_PER_INPUT > 0) choose_input(step.row[token].token);
+    uint block = gl_WorkGroupID.x * BLOCKS_AT_ONCE + THREAD / LANES;
+    bool live = block < BLOCKS;
+    block = min(block, BLOCKS - 1);
+    Raw own = load_raw(token, block);
     vec4 x[4];
 
     // What depends on the whole token, every workgroup works out for itself.
@@ -83,27 +113,24 @@ void main() {
     vec2 size = vec2(0);
     if (NORM || TOKEN_SCALE || FORM == HALVES) {
         for (uint first = 0; first < BLOCKS; first += BLOCKS_AT_ONCE) {
-            uint block = first + THREAD / LANES;
-            float own = load_block(token, min(block, BLOCKS - 1), x);
+            uint other = first + THREAD / LANES;
+            float energy = BLOCKS <= BLOCKS_AT_ONCE ? apply_gains(own, block, x) : load_block(token, min(other, BLOCKS - 1), x);
             if (TOKEN_SCALE) rotate_block(x);
-            if (block < BLOCKS) {
-                squares += own;
+            if (other < BLOCKS) {
+                squares += energy;
                 vec2 part = measure(x);
                 size = vec2(max_or_nan(size.x, part.x), size.y + part.y);
             }
         }
     }
-    if (NORM) squares = sum_lanes(squares, THREADS);
+    if (NORM) squares = sum_of_workgroup(squares);
     float factor = rotation_factor() * norm_factor(squares, push.eps);
     if (FORM == HALVES) {
-        store_halves(token, max_or_nan_lanes(size.x, THREADS), factor);
+        store_halves(token, largest_of_workgroup(size.x), factor);
         return;
     }
 
-    uint block = gl_WorkGroupID.x * BLOCKS_AT_ONCE + THREAD / LANES;
-    bool live = block < BLOCKS;
-    block = min(block, BLOCKS - 1);
-    load_block(token, block, x);
+    apply_gains(own, block, x);
     rotate_far_blocks(token, block, x);
     rotate_block(x);
     if (FORM == FLOATS) {
@@ -112,7 +139,8 @@ void main() {
                 floatBitsToUint(x[i][c] * factor);
         return;
     }
-    float scale = INTEGERS ? 1.0 : TOKEN_SCALE ? choose_scale(size, THREADS, COLUMNS, false) : block_scale(x, block);
+    if (TOKEN_SCALE) size = vec2(largest_of_workgroup(size.x), RMS_SCALE == 0.0 ? 0.0 : sum_of_workgroup(size.y));
+    float scale = INTEGERS ? 1.0 : TOKEN_SCALE ? choose_scale(size, 1, COLUMNS, false) : block_scale(x, block);
     quantize_block(token, block, x, scale, factor, live);
     if (FORM == PLANES) {
         barrier();

@@ -11,6 +11,7 @@ const float WHOLE_MASS = 1073741824.0;
 
 layout(binding = 2) buffer STEP_BLOCK;
 layout(binding = 3) readonly buffer Logits { float data[]; } logits;
+layout(binding = 3) readonly buffer LogitQuads { vec4 data[]; } logit_quads;
 layout(binding = 4) readonly buffer Summaries { Summary data[]; } summaries;
 layout(binding = 5) coherent buffer Lists { uvec2 data[]; } lists;  // (key, token), then (key, chunk)
 layout(binding = 6) writeonly buffer Tokens { uint data[]; } tokens;
@@ -18,9 +19,25 @@ layout(binding = 6) writeonly buffer Tokens { uint data[]; } tokens;
 shared uint bins[8 * 16];
 shared uint counter;
 shared uvec2 short_list[THREADS];  // keys, and what each counts for
+shared uvec2 list_heads[2 * THREADS];  // usually all of each list, which saves trips to memory
 
-uint row, chunks, candidates_at, chunks_at;
+const uint CANDIDATES = 0, CHUNKS = 1;  // the lists
+
+uint row, chunks;
 float largest, total_mass;
+
+uint place_in(uint list, uint i) { return row * (push.vocabulary + chunks) + list * push.vocabulary + i; }
+
+uvec2 entry_of(uint list, uint i) {
+    if (i < THREADS) return list_heads[list * THREADS + i];
+    return lists.data[place_in(list, i)];
+}
+
+void append(uint list, uvec2 entry) {
+    uint i = atomicAdd(counter, 1, IN_WORKGROUP);
+    if (i < THREADS) list_heads[list * THREADS + i] = entry;
+    else lists.data[place_in(list, i)] = entry;
+}
 
 uint mass_of(uint key) { return uint(exp(float_of(key) - largest) / total_mass * WHOLE_MASS + 0.5); }
 
@@ -31,14 +48,22 @@ void start_counting() {
 }
 
 uint counted() {
-    groupMemoryBarrier();
     barrier();
     return counter;
 }
 
+uint listed() {
+    uint length = counted();
+    if (length > THREADS) {
+        groupMemoryBarrier();
+        barrier();
+    }
+    return length;
+}
+
 // As `threshold`, for at most THREADS entries: each thread adds up those at or above its own.
-uint short_threshold(uint list, uint length, bool by_mass, uint target) {
-    uint own = THREAD < length ? lists.data[list + THREAD].x : 0, above = 0;
+uint short_threshold(uint own, uint length, bool by_mass, uint target) {
+    uint above = 0;
     start_counting();
     short_list[THREAD] = uvec2(own, THREAD >= length ? 0 : by_mass ? mass_of(own) : 1);
     barrier();
@@ -53,16 +78,16 @@ uint short_threshold(uint list, uint length, bool by_mass, uint target) {
 // The largest key such that the entries at or above it reach `target`, in number or in mass.
 // It is found four bits at a time; it is 0 if they never do.
 uint threshold(uint list, uint length, bool by_mass, uint target) {
-    if (length <= THREADS) return short_threshold(list, length, by_mass, target);
+    uint found = 0, own = THREAD < length ? entry_of(list, THREAD).x : 0;
+    if (length <= THREADS) return short_threshold(own, length, by_mass, target);
     barrier();
     for (uint i = THREAD; i < 8 * 16; i += THREADS) bins[i] = 0;
     barrier();
-    uint found = 0, own = lists.data[list + THREAD].x;
     for (uint pass = 0; pass < 8; ++pass) {
         uint shift = 28 - 4 * pass;
         for (uint i = THREAD; i < length; i += THREADS) {
             uint key = own;
-            if (i != THREAD) key = lists.data[list + i].x;
+            if (i != THREAD) key = lists.data[place_in(list, i)].x;
             if ((key ^ found) >> shift < 16)
                 atomicAdd(bins[pass * 16 + (key >> shift & 15)], by_mass ? mass_of(key) : 1, IN_WORKGROUP);
         }
@@ -83,27 +108,40 @@ uint list_chunks(uint floor_key) {
     start_counting();
     for (uint c = THREAD; c < chunks; c += THREADS) {
         uint key = summaries.data[row * chunks + c].key;
-        if (key >= floor_key) lists.data[chunks_at + atomicAdd(counter, 1, IN_WORKGROUP)] = uvec2(key, c);
+        if (key >= floor_key) append(CHUNKS, uvec2(key, c));
     }
-    return counted();
+    return listed();
 }
 
 uint list_candidates(uint floor_key) {
     uint length = list_chunks(floor_key) * CHUNK;
     start_counting();
-    const uint batch = 16;  // loads in flight together
-    for (uint i = THREAD; i < length / batch; i += THREADS) {
-        uint first = lists.data[chunks_at + i / (CHUNK / batch)].y * CHUNK + i % (CHUNK / batch);
-        uint keys[batch];
-        UNROLLED(j, batch)
-            keys[j] = key_of(logits.data[row * push.stride + min(first + j * (CHUNK / batch), push.vocabulary - 1)]);
-        UNROLLED(j, batch) {
-            uint token = first + j * (CHUNK / batch);
-            if (token < push.vocabulary && keys[j] >= floor_key)
-                lists.data[candidates_at + atomicAdd(counter, 1, IN_WORKGROUP)] = uvec2(keys[j], token);
+    // Nearly all logits fall short, so a thread first marks the few of its 32 that don't.
+    for (uint i = THREAD; i < length / 32; i += THREADS) {
+        uint first = entry_of(CHUNKS, i / (CHUNK / 32)).y * CHUNK + i % (CHUNK / 32) * 4, marks = 0;
+        UNROLLED(j, 8) {
+            vec4 four = logit_quads.data[(row * push.stride + min(first + j * (CHUNK / 8), push.vocabulary - 1)) / 4];
+            UNROLLED(c, 4) marks |= uint(key_of(four[c]) >= floor_key) << 4 * j + c;
+        }
+        for (; marks != 0; marks &= marks - 1) {
+            uint bit = findLSB(marks), token = first + bit / 4 * (CHUNK / 8) + bit % 4;
+            if (token < push.vocabulary) append(CANDIDATES, uvec2(key_of(logits.data[row * push.stride + token]), token));
         }
     }
-    return counted();
+    return listed();
+}
+
+// Every thread adds the same numbers in the same order.
+float sum_of_workgroup(float value) {
+    UNROLLED(level, 2) {
+        uint gap = level == 0 ? 1 : 16, first = level == 0 ? THREAD / 16 * 16 : 0;
+        barrier();
+        short_list[THREAD].x = floatBitsToUint(value);
+        barrier();
+        value = 0.0;
+        UNROLLED(i, level == 0 ? 16 : THREADS / 16) value += uintBitsToFloat(short_list[first + i * gap].x);
+    }
+    return value;
 }
 
 uint hash(uint x) {
@@ -118,19 +156,21 @@ float exponential(uint bits) {
     return d < 0.03125 ? d * (1.0 + d * (0.5 + d * (1.0 / 3.0 + d * 0.25))) : -log(u);
 }
 
-uint draw(Settings own, uint position) {
+// `own_key` is the largest in this thread's chunks.
+uint draw(Settings own, uint position, uint own_key) {
     total_mass = 0.0;
     for (uint c = THREAD; c < chunks; c += THREADS) {
         Summary chunk = summaries.data[row * chunks + c];
         total_mass += chunk.mass * exp(float_of(chunk.key) - largest);
     }
-    total_mass = sum_lanes(total_mass, THREADS);
+    total_mass = sum_of_workgroup(total_mass);
 
     // A cheap floor first, so that few logits are looked at again.
     bool use_top_k = own.top_k != 0 && own.top_k < push.vocabulary;
     uint min_p_key = key_of(largest + own.log_min_p), kept = min_p_key;
-    if (use_top_k) {  // the k best chunks hold k logits at least that large
-        kept = threshold(chunks_at, list_chunks(0), false, own.top_k);
+    if (use_top_k) {  // the k best threads' chunks, or the k best of all, hold k logits at least that large
+        if (2 * own.top_k <= THREADS) kept = short_threshold(own_key, THREADS, false, own.top_k);
+        else kept = threshold(CHUNKS, list_chunks(0), false, own.top_k);
     } else if (own.top_p < 1.0) {  // all logits below this weigh less than 1 - top_p together
         kept = max(kept, key_of(largest + min(log((1.0 - own.top_p) * total_mass / push.vocabulary), 0.0)));
     }
@@ -138,21 +178,21 @@ uint draw(Settings own, uint position) {
 
     float mass = WHOLE_MASS;
     if (use_top_k) {
-        kept = threshold(candidates_at, length, false, own.top_k);
+        kept = threshold(CANDIDATES, length, false, own.top_k);
         start_counting();
         for (uint i = THREAD; i < length; i += THREADS) {
-            uint key = lists.data[candidates_at + i].x;
+            uint key = entry_of(CANDIDATES, i).x;
             if (key >= kept) atomicAdd(counter, mass_of(key), IN_WORKGROUP);
         }
         mass = float(counted());
     }
-    if (own.top_p < 1.0) kept = max(kept, threshold(candidates_at, length, true, uint(own.top_p * mass) + 1));
+    if (own.top_p < 1.0) kept = max(kept, threshold(CANDIDATES, length, true, uint(own.top_p * mass) + 1));
     kept = max(kept, min_p_key);
 
     uint stream = hash(hash(own.seed) + position);
     uvec2 best = uvec2(0, ~0u);
     for (uint i = THREAD; i < length; i += THREADS) {
-        uvec2 entry = lists.data[candidates_at + i];
+        uvec2 entry = entry_of(CANDIDATES, i);
         float score = (float_of(entry.x) - largest) / own.temperature - log(exponential(hash(stream + entry.y)));
         if (entry.x >= kept) keep_best(best, key_of(score), entry.y);
     }
@@ -163,8 +203,6 @@ void main() {
     row = gl_WorkGroupID.x;
     if (row >= step.count) return;
     chunks = CEIL_DIV(push.vocabulary, CHUNK);
-    candidates_at = row * (push.vocabulary + chunks);
-    chunks_at = candidates_at + push.vocabulary;
     Settings own = settings.data[row];
     Row state = step.row[row];
     uint next_slot = slot_of(state.sequence, state.position + 1);
@@ -174,10 +212,11 @@ void main() {
         Summary chunk = summaries.data[row * chunks + c];
         keep_best(best, chunk.key, chunk.token);
     }
+    uint own_key = best.x;
     best = best_of_workgroup(best);
     largest = float_of(best.x);
     bool finite = best.x < INFINITE_KEY;
-    uint token = finite && own.temperature > 0.0 ? draw(own, state.position) : best.y;
+    uint token = finite && own.temperature > 0.0 ? draw(own, state.position, own_key) : best.y;
 
     if (THREAD == 0) {
         tokens.data[row * RING + state.position % RING] = finite ? token : NOT_FINITE;

@@ -24,6 +24,7 @@ layout(push_constant) uniform Push {
     float scale;  // includes log2(e), since the softmax uses exp2
     uint first_head;  // of this shard, among the KV heads
     uint values_at;  // in words of halves, so with BYTES it is where the scales begin
+    uint staged_values_at;
 } push;
 
 // The first query head that this dispatch serves.
@@ -33,12 +34,15 @@ uvec4 narrow(vec4 a, vec4 b) {
     return uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
 }
 
-// Eight elements, as halves.
+// Eight elements: halves, or two words of bytes and their line's largest magnitude.
 uvec4 cached(uint at) {
     if (!BYTES) return cache.data[at];
-    uvec2 bytes = cache2.data[at];
-    float largest = cache_scales.data[push.values_at + at / HEAD_VECTORS];
-    return narrow(unpackSnorm4x8(bytes.x) * largest, unpackSnorm4x8(bytes.y) * largest);
+    return uvec4(cache2.data[at], floatBitsToUint(cache_scales.data[push.values_at + at / HEAD_VECTORS]), 0);
+}
+
+uvec4 as_halves(uvec4 stored) {
+    float largest = uintBitsToFloat(stored.z);
+    return BYTES ? narrow(unpackSnorm4x8(stored.x) * largest, unpackSnorm4x8(stored.y) * largest) : stored;
 }
 
 #include "cache.glsl"

@@ -49,7 +49,7 @@ uvec2 act_scale(uint token, uint block, uint group) {
     return act_scales.data[((FIRST_TOKEN + token) * BLOCKS + block) * GROUPS + group];
 }
 void choose_input(uint choice) {}
-void request_input(uint token, uint pass) {}
+void request_input(uint pass) {}
 void take_input() {
     if (SHARED_GRID > 0) barrier();
 }
@@ -69,7 +69,7 @@ Strip held[AHEAD][2];
 // The input is asked for first, or it would queue behind the weights. They are then on their way
 // while `take_input` quantizes it.
 void request_operands(uint pair) {
-    request_input(0, 0);
+    request_input(0);
     UP_TO_1(i, LEAD, if (i < ROUNDS) load_pair(pair, i, held[i]))
     stage_grid();
 }

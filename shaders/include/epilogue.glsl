@@ -17,6 +17,9 @@ layout(constant_id = 100) const uint PART_0 = 0;
 layout(constant_id = 101) const uint PART_1 = 0;
 layout(constant_id = 102) const uint PART_2 = 0;
 layout(constant_id = 103) const uint PART_3 = 0;
+// With GATE_PAIRS, `operand` has the next matmul's gains. They are applied here, and so is its rotation
+// within each 16 values, which lie in 16 lanes.
+layout(constant_id = 106) const bool STARTS_ROTATION = false;
 
 layout(binding = 3) writeonly buffer Result { uint data[]; } result;
 layout(binding = 4) readonly buffer Operand { float data[]; } operand;  // residual, gate or angles
@@ -65,6 +68,7 @@ EpilogueInputs load_epilogue_inputs(uint token, uint pair) {
             operands.operand[side] = operand.data[2 * angle + side];
         }
     }
+    if (STARTS_ROTATION) operands.operand.x = operand.data[min(pair, push.rows / 2 - 1)];
     if (EPILOGUE == ROPE_STORE) operands.slot = step.row[token].slot;
     if (EXPERT_ROWS > 0) operands.slot = step.row[token].token;
     return operands;
@@ -99,6 +103,16 @@ void store_in_part(uint token, uint row, float y) {
     if (row - start < width) result.data[start * push.out_stride + token * (width + 3 & ~3u) + row - start] = floatBitsToUint(y);
 }
 
+float with_rotation_started(float y, uint pair, float gain) {
+#ifdef SUBGROUPS
+    if (STARTS_ROTATION) {
+        y *= gain;
+        REPEATED(level, 4, y = ((pair >> level & 1) == 0 ? y : -y) + subgroupShuffleXor(y, 1u << level))
+    }
+#endif
+    return y;
+}
+
 void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInputs operands) {
     if (!operands.live || pair_row(pair, 0) >= OWN_ROWS) return;
     if (EXPERT_ROWS > 0 && operands.slot == NO_CHOICE) return;
@@ -107,7 +121,7 @@ void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInp
     if (EPILOGUE == ROPE_STORE) {
         rope_and_store(token, pair, y, operands);
     } else if (EPILOGUE == GATE_PAIRS) {
-        result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(gated(y.x, y.y));
+        result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(with_rotation_started(gated(y.x, y.y), pair, operands.operand.x));
     } else {
         UNROLLED(side, 2) if (pair_row(pair, side) < OWN_ROWS) {
             if (EPILOGUE == ADD) y[side] += operands.operand[side];

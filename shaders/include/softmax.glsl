@@ -30,10 +30,20 @@ void start_head(uint h, vec4 first, vec4 second, float scale) {
     mass[h] = 0.0;
 }
 
+// Eight elements come as halves; or with BYTES as two words of int8, and their line's largest magnitude.
+// A byte in the low bits of the half 1024.0 needs no conversion from an integer.
+vec4 elements_of(uvec4 stored, uint second) {
+    if (!BYTES) return widen(second == 0 ? stored.xy : stored.zw);
+    return widen(uvec2(stored[second], stored[second] >> 8) & 0x00ff00ffu ^ 0x64806480u).xzyw - 1152.0;
+}
+
+float factor_of(uvec4 stored) { return BYTES ? uintBitsToFloat(stored.z) * (1.0 / 127) : 1.0; }
+
 void attend(uvec4 keys[4], uvec4 values[4], bvec4 seen) {
     UNROLLED(h, HEADS) {
         vec4 scores;
-        UNROLLED(i, 4) scores[i] = dot(q[h][0], widen(keys[i].xy)) + dot(q[h][1], widen(keys[i].zw));
+        UNROLLED(i, 4)
+            scores[i] = (dot(q[h][0], elements_of(keys[i], 0)) + dot(q[h][1], elements_of(keys[i], 1))) * factor_of(keys[i]);
         scores = sum_lanes(scores, HEAD_LANES);
         scores = mix(vec4(LOWEST), CAP == 0.0 ? scores : soft_cap(scores, CAP), seen);
         float top = max(largest[h], max4(scores)), shrink = exp2(largest[h] - top);
@@ -42,8 +52,9 @@ void attend(uvec4 keys[4], uvec4 values[4], bvec4 seen) {
         mass[h] = mass[h] * shrink + sum4(shares);
         UNROLLED(i, 2) weighted[h][i] *= shrink;
         UNROLLED(i, 4) {
-            weighted[h][0] += shares[i] * widen(values[i].xy);
-            weighted[h][1] += shares[i] * widen(values[i].zw);
+            float share = shares[i] * factor_of(values[i]);
+            weighted[h][0] += share * elements_of(values[i], 0);
+            weighted[h][1] += share * elements_of(values[i], 1);
         }
     }
 }

@@ -14,6 +14,7 @@ layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all b
 // If not 0, the input is merged as it is read, from three parts this many vec4s apart: see merge.comp.
 layout(constant_id = 49) const uint UNMERGED = 0;
 layout(constant_id = 104) const uint ROTATED_BLOCKS = 1;  // that one rotation spans
+layout(constant_id = 107) const bool ROTATION_STARTED = false;  // within each 16 values: see epilogue.glsl
 
 layout(constant_id = 57) const bool ANY_ROUNDING = false;  // adds may round towards zero
 
@@ -105,14 +106,15 @@ void rotate_far_blocks(uint token, uint block, inout vec4 x[4]) {
 }
 
 vec4 rotate_lanes(vec4 x) {
-    EACH_DISTANCE(distance, LANES * NEAR_BLOCKS, x = ((THREAD & distance) == 0 ? 1.0 : -1.0) * x + exchange(x, distance))
+    EACH_DISTANCE(distance, LANES * NEAR_BLOCKS, if (!ROTATION_STARTED || distance >= 4)
+        x = ((THREAD & distance) == 0 ? 1.0 : -1.0) * x + exchange(x, distance))
     return x;
 }
 
 // The Hadamard transform, less the factor that rotation_factor() gives.
 void rotate_block(inout vec4 x[4]) {
     if (!ROTATE) return;
-    REPEATED(i, QUADS, {
+    if (!ROTATION_STARTED) REPEATED(i, QUADS, {
         x[i] = x[i].xxzz + vec4(1, -1, 1, -1) * x[i].yyww;
         x[i] = x[i].xyxy + vec4(1, 1, -1, -1) * x[i].zwzw;
     })

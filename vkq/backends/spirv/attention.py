@@ -20,6 +20,7 @@ _MATRIX_SUBGROUPS = 4
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
 _MAX_FUSED_WEIGHTS = 200_000
 _FUSED_THREADS, _FUSED_REGISTERS = 512, 128
+_ROOMY_THREADS = 384  # so few have the registers for four heads, and for the next positions
 _ROW_REGISTERS, _HEAD_REGISTERS = 48, 36  # of a thread of the row kernels, and more for each head
 
 
@@ -30,14 +31,16 @@ def attention_tasks(
     cache: KVBuffers,
     pages: Range,
     sinks: Range | None = None,
+    staged: Range | None = None,
 ) -> list[Task]:
     """The tasks of one attention.
 
-    `query` has elements i and i + head_size / 2 side by side, as the cache has.
+    `query` has elements i and i + head_size / 2 side by side, as the cache has. With
+    `staged`, each row takes its own key and value from there.
     """
     device, key, size = frame.caps, frame.attention, op.cache.head_size
     name, tiles = (key.contiguous and _matrix_kernel(size, device)) or _row_kernel(
-        op, frame.tokens, key, device
+        op, frame.tokens, key, device, cache.shape.bits
     )
     constants: Constants = {**tiles, **cache.constants}
     constants |= {"QUERY_HEADS": op.heads, "WINDOW": min(op.window or 0, 1 << 30)}
@@ -54,6 +57,9 @@ def attention_tasks(
     if sinks:
         constants["SINKS"], bindings["sinks"] = True, sinks
     push = {"pages_per_sequence": cache.pages_per_sequence, "scale": LOG2_E * op.scale}
+    if staged:
+        constants["STAGED"], bindings["staged"] = True, staged
+        push["staged_values_at"] = staged.size // 8
     cost = Cost(
         frame.tokens, 2 * op.out.width // shards, cache.shard_heads * cache.head_bytes, True
     )
@@ -154,7 +160,7 @@ def _matrix_kernel(head_size: int, device: Capabilities) -> tuple[str, dict[str,
 
 
 def _row_kernel(
-    op: Attention, tokens: int, key: AttentionKey, device: Capabilities
+    op: Attention, tokens: int, key: AttentionKey, device: Capabilities, bits: int
 ) -> tuple[str, dict[str, int]]:
     lanes = 1 << (op.cache.head_size // 8 - 1).bit_length()
     family, subgroup = device.family, device.subgroup
@@ -164,22 +170,27 @@ def _row_kernel(
     # Heads that share keys share a workgroup, unless that would leave processors idle.
     group = op.heads // op.cache.kv_heads
     plenty = key.split_kv or tokens * op.cache.kv_heads >= 0.9 * device.units
-    most = 1 if not plenty else 4 if tokens > 1 else 2
+    # More heads share the work of widening bytes.
+    most = 1 if not plenty else 4 if tokens > 1 or bits == 8 else 2
     most = max(1, min(most, (family.registers - _ROW_REGISTERS) // _HEAD_REGISTERS))
     heads = max(n for n in range(1, most + 1) if group % n == 0)
     threads = 64
+    ahead = key.split_kv and shuffles and device.is_gpu and not family.has_few_registers
     if shuffles and device.is_gpu:
         # With few workgroups, each takes up to 256 positions at once to cut the trips to memory.
         few = not plenty and tokens * op.heads <= device.units
         wanted = 128 if tokens > 32 else 64 * lanes if few else 512
         needed = _ROW_REGISTERS + _HEAD_REGISTERS * heads
+        if ahead and heads > 2:
+            wanted = _ROOMY_THREADS
         threads = threads_with(needed, family, min(device.threads, max(wanted, 64)))
     while shuffles and threads // subgroup * heads * (32 * lanes + 8) > device.shared_bytes:
-        threads //= 2
+        threads = 1 << (threads - 1).bit_length() - 1
     splits = 1
     if key.split_kv:
         splits = max(1, min(device.units * heads // (tokens * op.heads), _MAX_SPLITS))
     constants = {"THREADS": threads, "HEAD_LANES": lanes, "HEADS": heads, "SPLITS": splits}
+    constants |= {"AHEAD": True} if ahead else {}
     if shuffles and subgroup != device.subgroup:
         constants["SUBGROUP"] = subgroup
     return "attention_subgroup" if shuffles else "attention", constants

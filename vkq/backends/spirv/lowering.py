@@ -16,6 +16,7 @@ from vkq.backends.spirv.launches import DECODE_TOKENS
 from vkq.backends.spirv.matmul import Chooser, SpirvMatmul, upload_for
 from vkq.backends.spirv.prefetch import with_prefetch
 from vkq.backends.spirv.recurrent import SpirvState
+from vkq.backends.spirv.rotation import start_rotations_early
 from vkq.backends.spirv.tasks import spirv_task
 from vkq.dispatch.lowering import CycleBuffers, Lowered, Lowering, SamplerBuffers, Stage
 from vkq.dispatch.overlap import OverlapConfig
@@ -141,8 +142,9 @@ class SpirvLowering(Lowering[SpirvFrame]):
         few = microbatch <= DECODE_TOKENS
         attention = AttentionKey(
             contiguous=rows.runs == 1 and not few,
-            # Only recurrent ops ask, and other models would record their steps twice.
-            distinct_sequences=self._is_recurrent and rows.sequences == rows.tokens,
+            # Only recurrent ops and 8-bit caches ask. Other models would record their steps twice.
+            distinct_sequences=(self._is_recurrent or self.shape.bits == 8)
+            and rows.sequences == rows.tokens,
             split_kv=few and rows.positions > SHORT_CONTEXT,
         )
         stagger = overlap.decode_stagger if few else overlap.prefill_stagger
@@ -184,6 +186,7 @@ class SpirvLowering(Lowering[SpirvFrame]):
         return [array for cache in rings for array in self._caches[cache].arrays]
 
     def fuse_tasks(self, tasks: list[Task], frame: SpirvFrame) -> list[Task]:
+        tasks = start_rotations_early(tasks, frame.caps)
         # The fused task states only the matmul's cost, so it suits short contexts alone.
         return tasks if frame.attention.split_kv else fuse_qkv_attention(tasks, frame.caps)
 
@@ -298,9 +301,15 @@ class SpirvLowering(Lowering[SpirvFrame]):
 
         def tasks(frame: SpirvFrame) -> list[Task]:
             staged = frame.staging.get(op.cache) if is_first_reader else None
+            # Where no row needs another's key, the store shares the next matmul's wave.
+            key = frame.attention
+            late = self.shape.bits == 8 and key.distinct_sequences and not key.contiguous
             stores = buffers.store_tasks(staged, frame.step_of(op.cache), frame.tokens)
-            attend = attention_tasks(op, frame[query], frame, buffers, pages, sinks)
-            return [*(before(frame) if before else ()), *stores, *attend]
+            attend = attention_tasks(
+                op, frame[query], frame, buffers, pages, sinks, staged if late else None
+            )
+            first = before(frame) if before else []
+            return first + (attend + stores if late else stores + attend)
 
         return tasks
 

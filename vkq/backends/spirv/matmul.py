@@ -220,6 +220,10 @@ class SpirvMatmul:
     ) -> Task:
         form = self.weights.format
         threads = min(frame.caps.threads, 256, _LANES << (form.blocks - 1).bit_length())
+        # A CPU's barriers cost little, and its narrow subgroups reach less of a rotation.
+        caps = frame.caps
+        shuffles = caps.is_gpu and "subgroups" in caps.features and caps.subgroup >= _LANES
+        threads = max(threads, caps.subgroup * shuffles)
         kind = _PLANES if consumer.endswith("popcount") else _BYTES
         runs = ceil_div(form.blocks * _LANES, threads)
         if consumer == "prefill_half":
@@ -237,7 +241,7 @@ class SpirvMatmul:
             "act_scales": scratch(blocks * form.groups * 8),
         }
         return spirv_task(
-            "prepare",
+            "prepare_subgroup" if shuffles else "prepare",
             constants,
             bindings,
             (runs, problem.tokens, 1),

@@ -50,8 +50,13 @@ def _decode_defaults(
     name: str, problem: MatmulProblem, device: Capabilities
 ) -> Iterator[KernelConfig]:
     form, fused = problem.format, "fused" in name
+    share = problem.rows / 2 / device.units
     if fused and problem.tokens > 2:
-        return  # every workgroup would quantize every token
+        # Every workgroup quantizes every token, which pays only in a small matmul.
+        is_small = problem.tokens <= 4 and 8 < share <= 16 and 16 < form.blocks <= 32
+        if is_small and device.is_gpu and device.family == GENERAL:
+            yield KernelConfig.of(name, PAIRS=16, SLICES=32, AHEAD=1, LANES=8)
+        return
     if not device.is_gpu:  # threads are not free on a CPU, and neither is repeated quantizing
         lanes = {"LANES": 8} if fused else {}
         yield KernelConfig.of(name, PAIRS=min(128, device.threads), SLICES=1, AHEAD=1, **lanes)
@@ -63,7 +68,6 @@ def _decode_defaults(
     if problem.tokens > 2:  # bound by loads of activations, so spread as widely as possible
         slices = min(device.threads // 8, 32, 4 << (form.blocks // 4).bit_length())
         yield KernelConfig.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
-    share = problem.rows / 2 / device.units
     narrow = form.max_planes <= 2 and not form.high_bits
     long_rows = fused and share > 24 and form.blocks > 64 and narrow
     most = decode_threads(form, device.family, min(device.threads, 1024 if long_rows else 512))
@@ -75,6 +79,10 @@ def _decode_defaults(
     slices = max(min(slices, 1 << (form.blocks - 1).bit_length()), 32 // pairs)
     if problem.tokens == 1 and most >= 512 and device.family == GENERAL:
         pairs, slices = _for_one_token(pairs, slices, share, form.blocks)
+        if fused and narrow and pairs == 16 and 8 < share <= 16 and 64 < form.blocks <= 128:
+            slices = min(
+                ceil_div(form.blocks, 4) * 2, device.threads // pairs
+            )  # two passes, and two rounds
     # More lanes for each block pay only if they need no more passes over the input.
     wide = device.subgroup >= 16 and (form.blocks > 16 or share >= _BUSY_SHARE)
     wide = wide and pairs * slices >= 16 * form.blocks
@@ -92,7 +100,7 @@ def _for_one_token(pairs: int, slices: int, share: float, blocks: int) -> tuple[
     if share >= _BUSY_SHARE and blocks in (4, 8, 16):  # a block for each thread
         return max(16, 128 // blocks), blocks
     rounds = share / pairs
-    if 2 < rounds < 2.3 or (1 < rounds < 1.3 and blocks > 64):  # the last would be nearly empty
+    if 2 < rounds < 2.3 or (1 < rounds < 1.3 and blocks > 32):  # the last would be nearly empty
         wider = round_up(math.ceil(share / int(rounds)), max(pairs // 4, 8))
         return wider, max(pairs * slices // wider // 4 * 4, 4)
     return pairs, slices
