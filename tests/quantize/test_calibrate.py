@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -388,6 +389,14 @@ def test_the_smallest_budget_is_named_and_works_and_is_called_unusable(llama, tm
     assert "unusable" in result.stderr and not json.loads(result.stdout)["usable"]
     assert least - 0.001 < json.loads(result.stdout)["bits_per_weight"] <= least
     assert "Warning" not in command("quantize", source, "-o", out, "--bits", 7).stderr
+
+
+def test_a_long_text_gives_its_most_varied_chunks_in_order(llama):
+    dull, (a, b, c) = np.tile([1, 2], 32), np.arange(3, 3 + 3 * 64).reshape(3, 64)
+    ids = np.concatenate([dull, dull, b, b, dull, a // 2 * 2, c, dull]).tolist()
+    tokenizer = SimpleNamespace(encode=lambda _: ids, bos_id=None)
+    chunks = text.from_string("", tokenizer, graph_of(llama), 3 * 64).chunks
+    np.testing.assert_array_equal(chunks, [b, a // 2 * 2, c])
 
 
 def test_a_short_text_works_with_a_warning(llama, tmp_path, out):

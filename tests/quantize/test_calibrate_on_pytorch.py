@@ -18,7 +18,7 @@ from quantizing import (
 )
 from strict_torch import as_on_a_gpu
 from tiny_models import write_kind
-from vkq.quantize.calibrate import device, duration, fitting, learning, text
+from vkq.quantize.calibrate import device, duration, fitting, learning, row_feedback, text
 from vkq.quantize.calibrate.torch_device import TorchDevice
 from vkq.quantize.gptq import Factor
 
@@ -85,6 +85,7 @@ def test_learning_that_does_harm_is_dropped(tmp_path, out, monkeypatch, kind):
     monkeypatch.setattr(text, "TOKENS", {"normal": 256, "high": 256})
     monkeypatch.setattr(learning, "_CODE_RATE", 3)
     monkeypatch.setattr(learning, "_SCALE_RATE", 3)
+    monkeypatch.setattr(row_feedback, "_TOKENS_PER_ROW", 0.5)  # so that this short text has some
     quantize(source, tmp_path / "fitted", "--bits", 4)
     with as_on_a_gpu():
         quantize(source, out, "--bits", 4, "--effort", "high")

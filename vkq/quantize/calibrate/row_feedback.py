@@ -12,14 +12,14 @@ from functools import partial
 import numpy as np
 
 from vkq import arrays
-from vkq.arrays import Array, library, to_numpy
+from vkq.arrays import Array, library
 from vkq.graph.graph import Block, InputGroup
 from vkq.graph.ops import Linear, Matmul
-from vkq.quantize.calibrate.blocks import Stream, gains_of, length_of
+from vkq.graph.reference import Live
+from vkq.quantize.calibrate.blocks import Stream, gains_of, inputs_on, length_of
 from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.first_tokens import FirstTokens
 from vkq.quantize.calibrate.fitting import Recipe
-from vkq.quantize.calibrate.statistics import backward
 
 _STRIDE = 4  # one chunk in so many is enough
 _MAX_WIDTH = 2  # in widths of the residual stream. An MLP's hidden units gain nothing.
@@ -61,10 +61,15 @@ def _fishers(
     """The Fisher information of each op's output, from random gradients of the layer's."""
     jittered = device.put(fisher + np.float32(_JITTER) * np.eye(len(fisher), dtype=np.float32))
     root, random = library(jittered).linalg.cholesky(jittered), np.random.default_rng(0)
-    noise = (random.standard_normal((length_of(inputs), len(fisher)), np.float32) for _ in inputs)
-    gradients = [{layer.output: to_numpy(device.put(each) @ root.T)} for each in noise]
+    context = device.context(length_of(inputs))
+
+    def seed(live: Live) -> Live:
+        noise = random.standard_normal((length_of(inputs), len(fisher)), np.float32)
+        return {layer.output: device.put(noise) @ root.T}
+
     sums = {op: arrays.zeros(root, (op.out.width,) * 2) for op in ops}
-    for _, found in backward(device, layer, inputs, gradients):
+    for live in inputs:
+        _, found = device.differentiate(layer, context, inputs_on(device, layer, live), seed)
         for op, total in sums.items():
             rows = found[op.out] * device.put(gains_of(found[op.out]))
             total += rows.T @ rows
