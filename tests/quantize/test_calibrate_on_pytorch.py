@@ -18,6 +18,7 @@ from quantizing import (
 )
 from strict_torch import as_on_a_gpu
 from tiny_models import write_kind
+from vkq.quantize import gptq
 from vkq.quantize.calibrate import device, duration, fitting, learning, row_feedback, text
 from vkq.quantize.calibrate.torch_device import TorchDevice
 from vkq.quantize.gptq import Factor
@@ -76,6 +77,25 @@ def test_learned_codes_or_else_scales_make_up_for_a_poor_start(llama, out, monke
     fitted, learned, scaled = (result["kl_divergence"] for result in results)
     assert 1.1 * learned < scaled < fitted
     assert len({result["bits_per_weight"] for result in results}) == 1
+
+
+def test_the_last_matmul_of_a_layer_is_rounded_by_the_layers_fisher(llama, out, monkeypatch):
+    given, cosines, round_in_turns = [], [], gptq._round_in_turns
+
+    def spy(*arguments):
+        given.append(arguments[-1].cpu().numpy())
+        return round_in_turns(*arguments)
+
+    def no_learning(device, layer, fitted, inputs, targets, fisher):
+        norms = np.linalg.norm(given[-1]) * np.linalg.norm(fisher)
+        cosines.append((given[-1] * fisher).sum() / norms)
+        return fitted
+
+    monkeypatch.setenv(VARIABLE, TORCH)
+    monkeypatch.setattr(gptq, "_round_in_turns", spy)
+    monkeypatch.setattr(learning, "learn_layer", no_learning)
+    quantize(llama, out, "--bits", 5.5, "--effort", "high")
+    assert len(given) == 2 * 7 and min(cosines) > 0.93
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "E2B"])

@@ -11,7 +11,7 @@ from vkq.quantize.calibrate.blocks import width_of
 _PROBE = 768  # the size of the matrices whose product is timed
 _ONE_CORE_SECONDS = 1.1e-6  # for each weight, of the work that is not matmuls
 # Matmuls' operations for each weight and token, as fitted to timed runs.
-_FITTING, _LEARNING, _SAMPLING = 12, 12, 8
+_FITTING, _LEARNING, _SAMPLING = 12, 18, 8
 
 
 def cpu_seconds(graph: Graph, tokens: int, learn: bool, sample: bool) -> float:
