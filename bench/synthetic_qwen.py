@@ -1,8 +1,9 @@
 """Writes a Qwen3.5 GGUF of random Q2_0 blocks, with an MTP block after its layers."""
 
+import math
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from vkq.checkpoints.gguf.tensor_types import Q2_0_ID
 
 _HEAD, _DELTA_HEAD, _TAPS, _PERIOD = 256, 128, 4, 4
+_ROTATION = 1024  # Ternary Bonsai 2 27B's block
 
 
 class QwenShape(NamedTuple):
@@ -31,7 +33,7 @@ QWEN_SHAPES = {
 }
 
 
-def write_qwen(path: Path, shape: QwenShape) -> None:
+def write_qwen(path: Path, shape: QwenShape, rotated: bool = False) -> None:
     writer, rng = gguf.GGUFWriter(path, "qwen35"), np.random.default_rng(0)
     for key, value in _keys(shape).items():
         writer.add_uint32(f"qwen35.{key}", value)
@@ -45,7 +47,11 @@ def write_qwen(path: Path, shape: QwenShape) -> None:
         blocks[:, :2] = np.array([columns**-0.5], "<f2").view(np.uint8)
         return blocks.view(np.int8).ravel()
 
-    for name, tensor in _tensors(shape, rng).items():
+    tensors = _tensors(shape, rng)
+    if rotated:
+        for key, value in _rotation_keys(tensors, shape.layers).items():
+            writer.add_key_value(f"prism.hadamard.{key}", value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
             writer.add_tensor(name, ternary(*tensor), raw_shape=tensor, raw_dtype=Q2_0_ID)
         else:
@@ -73,6 +79,29 @@ def _keys(shape: QwenShape) -> dict[str, int]:
         "ssm.group_count": shape.key_heads,
         "ssm.time_step_rank": shape.value_heads,
         "ssm.inner_size": shape.value_heads * _DELTA_HEAD,
+    }
+
+
+def _rotation_keys(tensors: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Rotates what Bonsai 2 does. Random weights need no change to go with it."""
+    unrotated = "token_embd", "ssm_alpha", "ssm_beta", f"blk.{layers}."
+    columns = {
+        name: tensor[1]
+        for name, tensor in tensors.items()
+        if isinstance(tensor, tuple) and not any(part in name for part in unrotated)
+    }
+    widths = sorted(set(columns.values()))
+    return {
+        "version": 1,
+        "block_size": math.gcd(_ROTATION, *widths),
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": widths,
+        "sign_values": np.random.default_rng(0).choice([-1, 1], sum(widths)).tolist(),
+        "weight_names": list(columns),
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": True,
     }
 
 
