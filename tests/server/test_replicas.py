@@ -3,10 +3,12 @@
 import json
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
+from serving import running
 from vkq.api.options import Options
 from vkq.backends.base import DeviceInfo
 from vkq.cli import main
@@ -14,7 +16,7 @@ from vkq.errors import DeviceError, InputError
 from vkq.server import Settings
 from vkq.server.replicas import replica
 from vkq.server.replicas.cluster import deployed
-from vkq.server.replicas.router import conversation_key
+from vkq.server.replicas.router import Router, conversation_key
 
 VULKAN, CUDA = Options(backend="vulkan"), Options(backend="cuda")
 
@@ -46,6 +48,24 @@ def test_turns_of_one_conversation_have_one_key():
         return conversation_key("/v1/chat/completions", json.dumps({"messages": messages}).encode())
 
     assert key("be", "a") == key("be", "a", "b", "c") != key("be", "other")
+
+
+def test_a_replica_that_dies_between_its_status_and_its_body_gives_a_503(monkeypatch):
+    class RayError(Exception):
+        pass
+
+    async def answer(path, body):
+        yield {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"9")]}
+        raise RayError
+
+    others = dict.fromkeys(("BackPressureError", "RayServeException"), LookupError)
+    for name in ("ray.exceptions", "ray.serve.exceptions"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(RayError=RayError, **others))
+    post = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=answer))
+    deployment = SimpleNamespace(handle=SimpleNamespace(post=post), context=9, running=lambda: 1)
+    with running(Router(deployment, Settings("m", drain_seconds=0))) as served:
+        status, body, _ = served.call("POST", "/v1/completions", '{"prompt": "a"}')
+    assert (status, json.loads(body)["error"]["code"]) == (503, "replica_failed")
 
 
 @pytest.mark.parametrize(("option", "cure"), [([], "vkq[ray]"), (["--device", "0"], "--device")])

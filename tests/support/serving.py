@@ -74,17 +74,20 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-@contextmanager
 def serving(engine, tokenizer, **settings):
-    server = Server(engine, tokenizer, Settings("tiny", **{"drain_seconds": 0} | settings))
+    return running(Server(engine, tokenizer, Settings("tiny", **{"drain_seconds": 0} | settings)))
+
+
+@contextmanager
+def running(server):
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=(listener,), daemon=True)
         thread.start()
-        running = Running(listener.getsockname()[1], server)
+        served = Running(listener.getsockname()[1], server)
         try:
-            yield running
+            yield served
         finally:
-            running.client.close()
+            served.client.close()
             server.drain()
             thread.join(30)
             assert not thread.is_alive()

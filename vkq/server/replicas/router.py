@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from vkq.server.access import Workshop, authorize, read_body
 from vkq.server.app import app_with
@@ -102,13 +102,18 @@ class Router(BaseServer):
         answer = self._deployment.handle.post.options(stream=True, session_id=key).remote(
             path, body
         )
-        status = 0
+        start: Message = {}
         try:
             async for message in answer:
-                status = message.get("status", status)
+                # The status waits for the body, as an error could not follow a declared length.
+                if message["type"] == "http.response.start":
+                    start = message
+                    continue
+                if not client.started:
+                    await client.send(start)
                 await client.send(message)
-                if message["type"] == "http.response.body" and not message.get("more_body"):
-                    return status
+                if not message.get("more_body"):
+                    return int(start["status"])
             raise ApiError(500, "the replica's answer broke off")
         except BackPressureError:
             raise queue_full(self._settings.max_queue) from None
