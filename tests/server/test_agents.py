@@ -155,6 +155,21 @@ def test_a_tool_round_trip_in_messages(claude, script, stream):
 
 
 @either_way
+def test_anthropics_tool_runner_goes_on_without_a_thread(served, script, stream):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks it up."""
+        script.text = "Both."
+        return "rain" if city == "Oslo" else "sun"
+
+    script.text, options = CALLS, {"model": "any", "max_tokens": 500, "stream": stream}
+    with served.anthropic() as client:
+        runner = client.beta.messages.tool_runner(messages=HELLO, tools=[weather], **options)
+        assert runner.until_done().content[0].text == "Both."
+    assert_results_came_back(script.prompt)
+
+
+@either_way
 def test_a_schema_is_parsed_by_each_client(served, claude, script, stream):
     script.text, greedy = WILFUL, {"extra_body": {"temperature": 0}}
     thinking = {"type": "adaptive"}

@@ -9,6 +9,8 @@ from starlette.responses import Response
 
 from vkq.errors import DeviceError, Error, InputError
 
+# At this code, Anthropic's tool runner goes on by sending the whole conversation each time.
+NO_THREADS = "thread_unsupported_request"
 _MAX_MESSAGE = 500  # a message may quote what the client sent
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
@@ -46,7 +48,10 @@ class ApiError(Error):
     def anthropic_body(self) -> dict[str, Any]:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
         kind = _ANTHROPIC_TYPES.get(self.status, usual)
-        return {"type": "error", "error": {"type": kind, "message": str(self)[:_MAX_MESSAGE]}}
+        error: dict[str, Any] = {"type": kind, "message": str(self)[:_MAX_MESSAGE]}
+        if self.code == NO_THREADS:
+            error["details"] = {"error_code": self.code}
+        return {"type": "error", "error": error}
 
     def body_for(self, path: str) -> dict[str, Any]:
         return self.anthropic_body() if path.startswith("/v1/messages") else self.body()

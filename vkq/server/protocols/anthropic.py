@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from vkq.server.choices import Choice
-from vkq.server.errors import ApiError
+from vkq.server.errors import NO_THREADS, ApiError
 from vkq.server.parameters import Parameters
 from vkq.server.protocols.base import Body, Effort, Writer, call_message, event, merged
 from vkq.server.protocols.blocks import Block, BlocksWriter
@@ -111,8 +111,12 @@ class MessagesBody(Body):
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: ResponseFormat | None = None
+    thread: Json | None = None
 
     def parameters(self) -> Parameters:
+        if self.thread is not None:
+            message = "thread is not supported: leave it out, and send the whole conversation"
+            raise ApiError(400, message, "thread", NO_THREADS)
         system = [part.message("system") for part in self.system if part.text]
         turns = [block.message(one.role) for one in self.messages for block in one.content]
         messages, prefill = merged([*system, *turns]), ""
