@@ -262,6 +262,7 @@ def test_messages_continue_an_answer_and_name_their_stop(claude, script):
         ({"properties": {str(n): {} for n in range(1001)}}, "1000 keys"),
         ({"prefixItems": [{}] * 10_001}, "10000 objects"),
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"allOf": [{"patternProperties": {f"^{n}$": {}}} for n in range(129)]}, "128 patterns"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -16,6 +16,7 @@ import vkq
 from environment import ROOT
 from talking import END, MARKERS, template_of, tokenizer_of
 from tiny_models import write_llama
+from vkq.errors import InputError
 from vkq.text.reply import Reply
 from vkq.text.tools import Tools
 from vkq.text.turn import ChatOptions, Turn
@@ -144,6 +145,11 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
 
     schema = {"$ref": "#/$defs/0", "$defs": {str(number): link(number) for number in range(500)}}
     assert wander(tokenizer_of("llama"), ChatOptions(schema=schema), 0, "{}") == Reply("{}")
+
+
+def test_a_schema_that_is_only_itself_is_refused_in_plain_words():
+    with pytest.raises(InputError, match="nothing fits"):
+        wander(tokenizer_of("llama"), ChatOptions(schema={"$ref": "#"}), 0)
 
 
 @pytest.fixture(scope="module")

@@ -141,6 +141,8 @@ def _unenforceable(report: str) -> InputError:
     """llguidance's report also quotes our grammar, and gives a place in it."""
     if "grammar.symbols.len()" in report:  # how llguidance says so
         return InputError("the schema is too large: it expands to too many rules")
+    if report.startswith("NoExtensionBias"):  # no token may come next
+        return InputError("the schema cannot be enforced: nothing fits it")
     lines = report.strip().splitlines()
     cause = re.sub(r"^at \d+\(\d+\): ", "", lines[0])
     cause += next((line[6:] for line in lines if line.startswith("error:")), "")  # of a pattern

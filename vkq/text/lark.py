@@ -16,6 +16,7 @@ _ANY_TEXT = "/(?s:.*)/"
 MAX_CHARACTERS = 1 << 19
 MAX_PARTS = 10_000  # objects and required names, in all of a grammar's schemas
 MAX_KEYS = 1000  # of one object: the time to compile its properties is quadratic
+MAX_PATTERNS = 128  # of `patternProperties`, in all: `allOf` merges them, and their time is cubic
 
 
 class Lark:
@@ -26,6 +27,7 @@ class Lark:
         self._tokens = {code: f"<[{token}]>" for token, code in markers.code_of_token.items()}
         self._rules: list[str] = []
         self._characters = self._parts = 0
+        self._patterns: set[str] = set()
 
     def source(self, start: str) -> str:
         return "\n".join([_OPTIONS, f"start: {start}", *self._rules])
@@ -79,7 +81,7 @@ class Lark:
             rest = self.rule(later) if required else self.one_of([later, rest])
         return first
 
-    def _count(self, part: dict[str, Any]) -> None:
+    def _count(self, part: dict[str, Any]) -> dict[str, Any]:
         required = part.get("required")
         names = len(required) if isinstance(required, list) else 0
         self._parts += 1 + names
@@ -87,6 +89,11 @@ class Lark:
             raise _too_large(f"{MAX_KEYS} keys in one object")
         if self._parts > MAX_PARTS:
             raise _too_large(f"{MAX_PARTS} objects and required names")
+        if isinstance(patterns := part.get("patternProperties"), dict):
+            self._patterns.update(patterns)
+        if len(self._patterns) > MAX_PATTERNS:
+            raise _too_large(f"{MAX_PATTERNS} patterns in patternProperties")
+        return part
 
 
 def _too_large(limit: str) -> InputError:
