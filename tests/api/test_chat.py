@@ -55,8 +55,26 @@ def test_the_settings_reach_the_template(options, ending):
         assert script.prompt.endswith(ending)
 
 
-def test_a_prompt_may_open_the_thoughts_and_think_false_closes_them():
-    model, script = talker("hm\n</think>\n\n4", template=template_of("hermes") + "<think>\n\n")
+@pytest.mark.parametrize(
+    ("taken", "efforts"),
+    [
+        (("xhigh", "medium", "low"), ["low", "medium", "xhigh"]),  # Qwen3.8's
+        (("none", "high"), ["high", "high", "high"]),
+        (("low", "medium"), ["low", "medium", "medium"]),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(taken, efforts):
+    template = f"{{{{ reasoning_effort if reasoning_effort in {taken} else raise_exception('') }}}}"
+    model, script = talker("4", template=template)
+    for think, effort in zip(("low", "medium", "high"), efforts, strict=True):
+        model.chat(HELLO, think=think)
+        assert script.prompt == effort
+
+
+@pytest.mark.parametrize("dialect", ["hermes", "llama"])  # OLMo 3 shows only the opening marker
+def test_a_prompt_may_open_the_thoughts_and_think_false_closes_them(dialect):
+    template = template_of(dialect) + "<think>\n\n"
+    model, script = talker("hm\n</think>\n\n4", dialect, template=template)
     assert model.chat(HELLO) == vkq.Reply("4", "hm")
     script.text = "4"
     assert model.chat(HELLO, think=False) == vkq.Reply("4")

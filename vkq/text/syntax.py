@@ -24,6 +24,7 @@ _THINKING = (
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<|channel>", "<channel|>", "thought"),
 )
+_EFFORTS = ("low", "medium", "high", "xhigh")
 _PROBE = "vkqprobe"  # a word to look for in what a template writes
 _USER = {"role": "user", "content": "a"}
 
@@ -34,7 +35,8 @@ class Syntax:
         source = template.source if template else ""
         self._own_dialect = find_dialect(source, added_tokens)
         self.is_harmony = isinstance(self._own_dialect, Harmony)
-        known = (one for place in (source, added_tokens) for one in _THINKING if one[1] in place)
+        places = ((one, place) for place in (source, added_tokens) for one in _THINKING)
+        known = (one for one, place in places if one.opening in place or one.closing in place)
         self.thinking = next(known, None)
 
     @cached_property
@@ -69,10 +71,31 @@ class Syntax:
     def takes_system(self) -> bool:
         return self._shows([{"role": "system", "content": _PROBE}, _USER])
 
+    @cached_property
+    def takes_several_systems(self) -> bool:
+        probe, other = ({"role": "system", "content": text} for text in (_PROBE, "a"))
+        return self._shows([probe, other, _USER]) and self._shows([other, probe, _USER])
+
+    def effort(self, wanted: str) -> str:
+        """The nearest effort that the template takes. Qwen3.8's has "xhigh" and no "high"."""
+        at = _EFFORTS.index(wanted)
+        nearest = (*_EFFORTS[at:], *reversed(_EFFORTS[:at]))
+        return next((one for one in nearest if one in self._efforts), wanted)
+
+    @cached_property
+    def _efforts(self) -> set[str]:
+        return {
+            effort
+            for effort in _EFFORTS
+            if self._render([_USER], enable_thinking=True, reasoning_effort=effort)
+        }
+
     def _shows(self, messages: list[Json], **variables: Any) -> bool:
+        return _PROBE in self._render(messages, **variables)
+
+    def _render(self, messages: list[Json], **variables: Any) -> str:
+        """Empty if the template refuses."""
         try:
-            return self._template is not None and _PROBE in self._template.render(
-                messages, variables
-            )
+            return self._template.render(messages, variables) if self._template else ""
         except Error:
-            return False
+            return ""

@@ -10,6 +10,7 @@ from vkq.text.dialects import harmony
 from vkq.text.grammar import Constraint, turn_constraint
 from vkq.text.parsing import Parser
 from vkq.text.streaming import Answer
+from vkq.text.syntax import Syntax
 from vkq.text.tokenizer import Tokenizer
 from vkq.text.tools import Tools
 
@@ -46,7 +47,7 @@ class Turn:
         """A prompt that is far over `limit` tokens is refused before it is all tokenized."""
         self._tokenizer, self._options = tokenizer, options
         syntax = tokenizer.syntax
-        variables = _think_variables(options.think, syntax.is_harmony)
+        variables = _think_variables(options.think, syntax)
         variables |= options.template_variables
         try:
             rendered, tools = for_template(tokenizer, messages, options.tools.listed)
@@ -85,11 +86,11 @@ class Turn:
         return Answer(tokenizer, stops, continued, markers.code_of_token), parser
 
 
-def _think_variables(think: bool | str | None, always_thinks: bool) -> dict[str, Any]:
+def _think_variables(think: bool | str | None, syntax: Syntax) -> dict[str, Any]:
     """The setting, under each name that templates have for it."""
     if think is None:
         return {}
     variables: dict[str, Any] = dict.fromkeys(("enable_thinking", "thinking"), bool(think))
-    if isinstance(think, str) or (always_thinks and not think):
-        variables["reasoning_effort"] = think or "low"
+    if isinstance(think, str) or (syntax.is_harmony and not think):  # gpt-oss always thinks
+        variables["reasoning_effort"] = syntax.effort(think or "low")
     return variables
