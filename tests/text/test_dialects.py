@@ -1,6 +1,7 @@
 """Each dialect's calls: however the stream is cut, and as transformers reads them."""
 
 import json
+import sys
 from functools import cache
 
 import pytest
@@ -51,9 +52,9 @@ SAID = {
 cached_tokenizer = cache(tokenizer_of)
 
 
-def read(dialect, text, markers="special", cuts=(), **options):
+def read(dialect, text, markers="special", cuts=(), tools=TOOLS, **options):
     syntax = cached_tokenizer(dialect, markers).syntax
-    parser = Parser(syntax, Tools.of(TOOLS, **options), thinking=False, is_json=False)
+    parser = Parser(syntax, Tools.of(tools, **options), thinking=False, is_json=False)
     text = parser.markers.encode(text)
     ends = [0, *sorted(cuts), len(text)]
     pieces = [p for a, b in zip(ends, ends[1:], strict=False) for p in parser.push(text[a:b])]  # noqa: RUF007
@@ -131,6 +132,37 @@ def test_xml_keeps_a_string_as_it_is():
     assert read("xml", text)[2] == [("weather", {"city": "  12\n"})]
 
 
+NULLABLE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string", "minLength": 1}, '"a\\n"', '"a\\n"'),
+        (NULLABLE, '"exact words"', '"exact words"'),
+        (NULLABLE, "None", None),
+        ({"type": ["string", "integer"]}, "true", "true"),
+        ({"type": ["string", "integer"]}, "2", 2),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/code"}, "404", "404"),
+    ],
+)
+def test_xml_gives_a_free_argument_its_type_as_transformers_does(schema, text, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    said = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n"
+    said += "</tool_call>"
+    template = next(t for names, t in _RESPONSE_TEMPLATE_FALLBACKS.items() if "qwen3_5" in names)
+    (theirs,) = parse_response(said, template, prefix="", tools=tools)["tool_calls"]
+    assert theirs["function"]["arguments"] == {"a": value}
+    assert read("xml", said, tools=tools)[2] == [("f", {"a": value})]
+
+
+def test_a_number_beyond_a_float_does_not_spoil_its_call():
+    text = '<tool_call>{"name": "now", "arguments": {"a": -1e999}}</tool_call>'
+    assert read("hermes", text)[2] == [("now", {"a": -sys.float_info.max})]
+
+
 def history(text="a"):
     calls = [
         {"id": f"call_{name}", "function": {"name": name, "arguments": json.dumps({"k": text})}}
@@ -178,6 +210,43 @@ def test_a_template_that_knows_no_tools_is_told_of_them(refused):
     assert prompt.startswith("user:" if refused == "system" else "system:")
     assert json.dumps(TOOLS[0]) in prompt and "assistant:<tool_call>" in prompt
     assert "user:<tool_response>\nacall_weather\n</tool_response>\n<tool_response>" in prompt
+
+
+def prompt_of(template, messages, tools=None):
+    tokenizer = tokenizer_of("llama", template=template)
+    return tokenizer.spell(Turn(tokenizer, messages, ChatOptions(tools=Tools.of(tools))).ids)
+
+
+def test_results_and_the_users_next_words_are_one_turn_where_roles_must_alternate():
+    template = (
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 is even) %}"
+        "{{ raise_exception('no') }}{% endif %}{{ m.content }}|{% endfor %}"
+    )
+    messages = [*history(), {"role": "user", "content": "and?"}]
+    assert prompt_of(template, messages, TOOLS).endswith("</tool_response>\n\nand?|")
+
+
+@pytest.mark.parametrize(
+    ("shown", "prompt"),
+    [
+        ("true", "one|two|q|"),
+        ("loop.first or m.role != 'system'", "one\n\ntwo|q|"),
+        ("loop.first or m.role != 'system' or raise_exception('no')", "one\n\ntwo|q|"),
+        ("m.role != 'system' or loop.nextitem.role != 'system'", "one\n\ntwo|q|"),
+    ],
+)
+def test_system_messages_are_joined_for_a_template_that_takes_only_one(shown, prompt):
+    template = f"{{% for m in messages %}}{{% if {shown} %}}{{{{ m.content }}}}|{{% endif %}}"
+    messages = [{"role": "system", "content": text} for text in ("one", "two")]
+    assert prompt_of(template + "{% endfor %}", [*messages, history()[0]]) == prompt
+
+
+def test_a_tool_with_no_parameters_suits_qwen3_coders_template():
+    template = (
+        "<tool_call><parameter={% for tool in tools or [] %}{{ tool.function.name }}"
+        "{{ tool.function.parameters.properties | length }}{% endfor %}"
+    )
+    assert prompt_of(template, history()[:1], TOOLS).endswith("weather3now0")
 
 
 def test_harmony_continues_an_answer_in_its_final_channel():

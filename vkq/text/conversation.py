@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from vkq.errors import InputError
@@ -29,6 +29,7 @@ def for_template(
     """The template's `messages` and `tools`. What it would leave out is written into the text."""
     check_messages(given)
     messages = [_message(tokenizer, message, index) for index, message in enumerate(given)]
+    _join_system_messages(tokenizer, messages)
     if not tools and not any(m["role"] == "tool" or "tool_calls" in m for m in messages):
         return messages, None
     syntax, listed = tokenizer.syntax, tokenizer.as_text(tools, tags=True)
@@ -72,6 +73,13 @@ def _call(call: Any, index: int) -> Json:
     return {**call, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def _join_system_messages(tokenizer: Tokenizer, messages: list[Json]) -> None:
+    """Agent frameworks often open with several, of which many templates show only one."""
+    texts = [one["content"] for one in takewhile(lambda one: one["role"] == "system", messages)]
+    if len(texts) > 1 and not tokenizer.syntax.takes_several_systems:
+        messages[: len(texts)] = [messages[0] | {"content": "\n\n".join(texts)}]
+
+
 def _match_results(messages: list[Json]) -> None:
     """Names each result, and puts them in the order of their calls: most templates drop the ids."""
     ordered: list[Json] = []
@@ -103,8 +111,11 @@ def _results_from_the_user(messages: list[Json]) -> list[Json]:
         if is_result:
             results = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in run)
             merged.append({"role": "user", "content": "\n".join(results)})
-        else:
-            merged += run
+            continue
+        others = list(run)
+        if merged and others[0]["role"] == "user":
+            merged[-1]["content"] += f"\n\n{others.pop(0)['content']}"
+        merged += others
     return merged
 
 

@@ -25,6 +25,8 @@ class Parser:
         self.markers = syntax.markers(bool(tools.listed))
         self.calls = 0
         self._syntax, self._tools, self._is_json = syntax, tools, is_json
+        constrained = is_json or tools.required or tools.strict
+        self._dialect = syntax.dialect.under_grammar() if constrained else syntax.dialect
         self._text, self._ended = "", False
         self._reading = self._harmony() if syntax.is_harmony else self._answer(thinking)
 
@@ -46,20 +48,20 @@ class Parser:
             yield from self._skip_space()
         if not self._tools.listed:
             yield from self._stream("content")
-        elif not (opening := self._syntax.dialect.opening):
+        elif not (opening := self._dialect.opening):
             if (yield from self._opens_with("{", skip=False)):
                 yield from self._calls("")
             yield from self._stream("content")
         elif self._is_json and not (yield from self._opens_with(opening, skip=False)):
             yield from self._stream("content")
         else:
-            openings = opening, *self._syntax.dialect.other_openings
+            openings = opening, *self._dialect.other_openings
             while not self.done and (found := (yield from self._stream("content", *openings))):
                 yield from self._calls(found)
 
     def _calls(self, opening: str) -> Reading[None]:
         """Reads what follows an opening marker. If that is no call, it goes out as text."""
-        dialect = self._syntax.dialect
+        dialect = self._dialect
         end = self.markers.encode(dialect.closing or opening)
         kept = 0 if dialect.closing else len(end)  # the next call's opening is left to be read
         at = first = yield from self._find(end)
@@ -96,7 +98,7 @@ class Parser:
 
     def _parse(self, body: str) -> list[Reply]:
         with suppress(ValueError, RecursionError):
-            calls = self._syntax.dialect.parse(self.markers.spell(body), self._tools.schemas)
+            calls = self._dialect.parse(self.markers.spell(body), self._tools.schemas)
             pieces = [Reply(tool_calls=[call.as_openai()]) for call in calls]
             self.calls += len(pieces)
             return pieces if self._tools.parallel else pieces[:1]

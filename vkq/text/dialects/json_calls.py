@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,14 @@ from vkq.text.lark import Lark, quoted
 from vkq.text.reply import Json
 from vkq.text.tools import Call
 
+
+def _finite(number: str) -> float:
+    """A schema allows 1e999, but infinity could not be written as JSON again."""
+    return min(max(float(number), -sys.float_info.max), sys.float_info.max)
+
+
 JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-DECODER = json.JSONDecoder(strict=False)  # models write line ends inside strings
+DECODER = json.JSONDecoder(strict=False, parse_float=_finite)  # models write line ends in strings
 _BETWEEN = re.compile(r"[\s;,]*")
 
 
@@ -36,6 +43,10 @@ class Dialect:
 
     def parse_own(self, body: str, schemas: Mapping[str, Json]) -> list[Call]:
         raise ValueError("not JSON")
+
+    def under_grammar(self) -> "Dialect":
+        """The dialect that reads what this one's grammar allows."""
+        return self
 
     def write(self, calls: Sequence[Call]) -> str:
         """Earlier calls as the model wrote them, for a template that leaves them out."""
