@@ -20,6 +20,7 @@ from vkq.errors import ModelError
 from vkq.quantize import describe
 from vkq.quantize.options import QuantizeOptions
 from vkq.tools.inspection import inspect_model
+from vkq.tools.plots.mode_map import mode_maps
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +109,13 @@ def test_the_table_and_the_sharing_layers_take_no_device_memory(tiny):
     assert host_bytes(graph) == 2 * 300 * 4 * 64
     stored = load_file(tiny("E2B")[0] / "model.safetensors").values()
     assert facts["weights"] == sum(tensor.size for tensor in stored if tensor.ndim == 2)
+
+
+def test_the_map_of_modes_keeps_layers_of_other_shapes_in_their_places(tiny):
+    maps = mode_maps(graph_of(tiny("E2B")[0]))
+    keys = maps["self_attn.k_proj"]
+    filled = (keys != keys[-1, -1]).reshape(len(keys), 4, -1).any(2)
+    assert filled.sum(0).tolist() == [2, 4, 0, 0]  # tiles of rows; the last layers share caches
 
 
 def test_what_cannot_run_is_refused(tiny, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from vkq.graph.graph import Graph
+from vkq.graph.ops import Linear
 from vkq.tools.plots.saving import save_figure
 from vkq.weights.dense import DenseMatrix
 from vkq.weights.layout import raw_of
@@ -23,13 +24,16 @@ _GAP = len(_NAMES)
 
 
 def mode_maps(graph: Graph) -> dict[str, np.ndarray]:
-    """For each kind of matrix, the mode ids of all layers side by side, with gaps between."""
-    kinds: dict[str, list[np.ndarray]] = {}
-    for projection, _ in graph.block_projections():
-        kind = re.sub(r"^.*\.\d+\.|\.weight", "", projection.name)
-        padded = np.pad(_ids(projection.matrix), ((0, 0), (0, 1)), constant_values=_GAP)
-        kinds.setdefault(kind, []).append(padded)
-    return {kind: np.concatenate(layers, 1) for kind, layers in kinds.items()}
+    """For each kind of matrix, the mode ids of all layers side by side, with gaps between.
+
+    Each layer gets the same room, although its matrix may be smaller than another's, or missing.
+    """
+    kinds: dict[str, dict[int, np.ndarray]] = {}
+    for index, block in [(0, graph.embedding), *enumerate(graph.layers)]:
+        for op in block.find(Linear):
+            kind = re.sub(r"^.*\.\d+\.|\.weight", "", op.projection.name)
+            kinds.setdefault(kind, {})[index] = _ids(op.projection.matrix)
+    return {kind: _side_by_side(found, len(graph.layers)) for kind, found in kinds.items()}
 
 
 def plot_modes(path: Path, graph: Graph, title: str) -> None:
@@ -53,6 +57,14 @@ def plot_modes(path: Path, graph: Graph, title: str) -> None:
         handles=[Patch(color=_COLORS[i], label=_NAMES[i]) for i in used], loc="outside right upper"
     )
     save_figure(figure, path)
+
+
+def _side_by_side(by_layer: dict[int, np.ndarray], layers: int) -> np.ndarray:
+    rows, columns = np.max([ids.shape for ids in by_layer.values()], 0)
+    whole = np.full((rows, layers, columns + 1), _GAP, np.uint8)
+    for index, ids in by_layer.items():
+        whole[: len(ids), index, : ids.shape[1]] = ids
+    return whole.reshape(rows, -1)
 
 
 def _ids(matrix: Matrix) -> np.ndarray:
