@@ -128,7 +128,7 @@ def format_of(first: Matrix, *others: Matrix) -> Format:
         row_scale=matrix.group == WHOLE_ROW,
         offsets=matrix.offsets is not None or matrix.centers is not None,
         zero_points=matrix.centers is not None,
-        center=float(matrix.center),
+        center=float(matrix.center) if matrix.centers is None else 0.0,
         all_bipolar=all(mode.step == 2 for mode in modes),
     )
     if not isinstance(matrix, SqMatrix):

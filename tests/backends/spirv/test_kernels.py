@@ -157,6 +157,15 @@ def test_scales_and_offsets(open_vulkan, tier, tokens, case):
     assert relative_error(got, x @ weights.T) < (1e-3 if in_halves else 1e-5)
 
 
+def test_zero_points_take_the_place_of_the_center(open_vulkan):
+    rng = np.random.default_rng(7)
+    matrix, _ = scaled_matrix(rng, "quaternary", (32, 128), 64, np.float16, center=1.5)
+    matrix = replace(matrix, centers=rng.integers(0, 4, (32, 2), np.int16))
+    x = np.full((1, 128), 127, np.float32)
+    got = open_vulkan("dot").project(x, Projection("w", matrix, InputTransform()))
+    assert relative_error(got, x @ matrix.to_float().T) < 1e-5
+
+
 @pytest.mark.parametrize("tokens", TOKENS["matrix"])
 @pytest.mark.parametrize("center", [0.0, 1.0])
 def test_bipolar_blocks_of_every_width_in_one_matrix(open_vulkan, center, tokens):
