@@ -16,8 +16,9 @@ from tiny_models import oracle_logits, write_model, write_multimodal
 from vkq.backends.base import CacheShape, Sampling
 from vkq.cli import main
 from vkq.dispatch.footprint import footprint
+from vkq.dispatch.placement import FreeMemory, place
 from vkq.engine import Engine
-from vkq.errors import ModelError
+from vkq.errors import DeviceMemoryError, ModelError
 from vkq.quantize.calibrate import text
 
 QWEN = "qwen3_5_text"
@@ -92,6 +93,17 @@ def test_the_memory_estimate_counts_every_slot(tiny):
     graph, shape = graph_of(tiny(QWEN)), CacheShape.for_engine(2, 64)
     added = footprint(graph, shape).cache - footprint(graph, CacheShape(2, 64, 2)).cache
     assert added == 5 * 4 * (4 * 32 * 32 + 4 * 256)
+
+
+def test_a_refusal_tells_recurrent_state_from_the_kv_cache(tiny):
+    shape = CacheShape.for_engine(64, 64)
+    with pytest.raises(DeviceMemoryError, match=r"KV cache 1\.0 MiB, recurrent state 3\.8 MiB"):
+        place(graph_of(tiny(QWEN)), shape, FreeMemory(0), "card")
+
+
+def test_inspect_takes_a_model_with_no_attention(tmp_path):
+    write_model(tmp_path, "lfm2", tokenizer=False, layer_types=["conv"] * 2)
+    assert "0 heads (0 KV)" in CliRunner().invoke(main, ["inspect", str(tmp_path)]).output
 
 
 def merged(converted):

@@ -11,6 +11,7 @@ from vkq.dispatch.footprint import (
     footprint,
     format_bytes,
     host_bytes,
+    state_bytes,
 )
 from vkq.dispatch.offload import offloaded, with_embedding_placed
 from vkq.errors import DeviceMemoryError
@@ -57,10 +58,11 @@ def place(graph: Graph, shape: CacheShape, free: FreeMemory, device: str) -> Gra
             *(_moved(graph, placed), format_bytes(left)),
         )
         return placed
-    facts = (
-        f"this model needs about {format_bytes(need.total)} (weights "
-        f"{format_bytes(need.weights)}, KV cache {format_bytes(need.cache)})"
-    )
+    state = state_bytes(graph, shape)
+    parts = f"weights {format_bytes(need.weights)}, KV cache {format_bytes(need.cache - state)}"
+    if state:
+        parts += f", recurrent state {format_bytes(state)}"
+    facts = f"this model needs about {format_bytes(need.total)} ({parts})"
     if left < need.total:
         facts += f", or {format_bytes(left)} with {_moved(graph, placed)} in host memory"
     facts += f", but {device} has {format_bytes(room)} free"

@@ -8,6 +8,7 @@ from vkq.graph.ops import Attention, Embed
 from vkq.models import build_graph, open_checkpoint
 from vkq.quantize.options import Progress, QuantizeOptions
 from vkq.quantize.summary import describe, describe_formats, describe_matrices
+from vkq.weights.deferred import DeferredMatrix
 
 
 def inspect_model(
@@ -24,6 +25,8 @@ def inspect_model(
     everything = [*tables.items(), *graph.block_projections(), *head]
     matrices = []
     for projection, inputs in everything:
+        if isinstance(projection.matrix, DeferredMatrix):
+            projection.matrix.first_row()  # scans the scales, which a load leaves to the device
         bits, modes = describe_matrices([(projection, inputs)])
         shape = [projection.rows, inputs]
         matrices.append(
@@ -34,8 +37,8 @@ def inspect_model(
         "architecture": checkpoint.config.text("model_type"),
         "layers": len(graph.layers),
         "hidden_size": hidden,
-        "heads": layers[0].heads,
-        "kv_heads": layers[0].cache.kv_heads,
+        "heads": layers[0].heads if layers else 0,
+        "kv_heads": layers[0].cache.kv_heads if layers else 0,
         "vocabulary": graph.vocabulary,
         "max_context": graph.max_context,
         "weights": sum(projection.rows * inputs for projection, inputs in everything),

@@ -15,6 +15,8 @@ from tiny_models import VOCABULARY, write_llama, write_model
 from vkq.backends.base import Sampling
 from vkq.errors import ModelError
 from vkq.models import open_checkpoint
+from vkq.quantize.options import QuantizeOptions
+from vkq.tools.inspection import inspect_model
 from vkq.tools.plots.mode_map import plot_modes
 from vkq.tools.tune.model import tune_model
 
@@ -324,6 +326,14 @@ def test_a_wrong_tensor_is_named(llama, path, name, weights, message):
         logits_of(
             llama.write(path, tensors={name: None if weights is None else encode(weights, "F32")})
         )
+
+
+@pytest.mark.parametrize("name", ["blk.1.ffn_up.weight", "token_embd.weight"])
+def test_inspect_finds_a_scale_that_is_no_number(llama, path, name):
+    stored = encode(llama.tensors[name].weights, "Q4_0")
+    stored.data[-18:-16] = 0xFF
+    with pytest.raises(ModelError, match=f"{name} holds NaN"):
+        inspect_model(llama.write(path, tensors={name: stored}), QuantizeOptions())
 
 
 def test_a_file_is_known_by_its_content_and_fingerprinted_by_it(llama, path, tmp_path):
