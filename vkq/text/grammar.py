@@ -61,7 +61,7 @@ def turn_constraint(
     may_think: bool,
 ) -> Constraint | None:
     """For an assistant's turn. Its thoughts, which the prompt may have opened, are free."""
-    if schema is None and not tools.required and not tools.strict:
+    if schema is None and not tools.constrained:
         return None
     syntax = tokenizer.syntax
     lark = Lark(syntax.markers(bool(tools.listed)))

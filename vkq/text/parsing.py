@@ -25,7 +25,7 @@ class Parser:
         self.markers = syntax.markers(bool(tools.listed))
         self.calls = 0
         self._syntax, self._tools, self._is_json = syntax, tools, is_json
-        constrained = is_json or tools.required or tools.strict
+        constrained = is_json or tools.constrained
         self._dialect = syntax.dialect.under_grammar() if constrained else syntax.dialect
         self._text, self._ended = "", False
         self._reading = self._harmony() if syntax.is_harmony else self._answer(thinking)

@@ -65,6 +65,11 @@ class Tools:
         """The tools whose calls must fit their schemas, even when the model chooses freely."""
         return {tool["function"]["name"] for tool in self.listed if tool["function"].get("strict")}
 
+    @property
+    def constrained(self) -> bool:
+        """Whether the tools alone put the answer under a grammar."""
+        return self.required or bool(self.strict)
+
 
 def _listed(tools: Any) -> list[Json]:
     if tools is None:
