@@ -11,9 +11,9 @@ const uint HEAD_VECTORS = HEAD_SIZE / 8;
 #define PAGES_PER_SEQUENCE push.pages_per_sequence
 
 layout(binding = 0) readonly buffer Query { vec4 data[]; } query;
-layout(binding = 1) readonly buffer Cache { uvec4 data[]; } cache;
+layout(binding = 1) STREAMED buffer Cache { uvec4 data[]; } cache;
 layout(binding = 1) readonly buffer Cache2 { uvec2 data[]; } cache2;
-layout(binding = 1) readonly buffer CacheScales { float data[]; } cache_scales;
+layout(binding = 1) STREAMED buffer CacheScales { float data[]; } cache_scales;
 layout(binding = 2) readonly buffer STEP_BLOCK;
 layout(binding = 3) readonly buffer Pages { uint data[]; } pages;
 layout(binding = 4) writeonly buffer Result { float data[]; } result;

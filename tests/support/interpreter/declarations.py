@@ -97,6 +97,8 @@ class Declarations:
         name = name.removeprefix("Spec").removeprefix("Constant")
         if name == "" and kind.bits == 32:
             return operands
+        if name == "" and kind.is_float and kind.bits == 16:  # halves are held as floats
+            return [machine.evaluate("UnpackHalf2x16", operands[0], 0)]
         if name in ("True", "False", "Null", "Undef"):
             return [machine.POISON if name == "Undef" else int(name == "True")] * kind.scalars
         if name == "Composite":

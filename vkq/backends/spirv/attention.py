@@ -16,7 +16,7 @@ from vkq.weights.packed import ceil_div
 # Past this many positions, splitting saves more than the combining dispatch costs.
 SHORT_CONTEXT = 1024
 _MAX_SPLITS = 32
-_MATRIX_SUBGROUPS = 4
+_MATRIX_SUBGROUPS, _SPLIT_SUBGROUPS = 4, 8
 # For one query head, its key and its value. Past this, so few workgroups are slower than a barrier.
 _MAX_FUSED_WEIGHTS = 200_000
 _FUSED_THREADS, _FUSED_REGISTERS = 512, 128
@@ -39,8 +39,10 @@ def attention_tasks(
     `staged`, each row takes its own key and value from there.
     """
     device, key, size = frame.caps, frame.attention, op.cache.head_size
-    name, tiles = (key.contiguous and _matrix_kernel(size, device)) or _row_kernel(
-        op, frame.tokens, key, device, cache.shape.bits
+    name, tiles = (
+        (key.contiguous and _matrix_kernel(size, device))
+        or (key.split_kv and _split_kernel(op, frame.tokens, key, device, cache.shape.bits))
+        or _row_kernel(op, frame.tokens, key, device, cache.shape.bits)
     )
     constants: Constants = {**tiles, **cache.constants}
     constants |= {"QUERY_HEADS": op.heads, "WINDOW": min(op.window or 0, 1 << 30)}
@@ -157,6 +159,34 @@ def _matrix_kernel(head_size: int, device: Capabilities) -> tuple[str, dict[str,
         return None
     tiles = {"THREADS": threads, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
     return "attention_matrix", tiles | ({"PARTS": parts} if parts > 1 else {})
+
+
+def _split_kernel(
+    op: Attention, tokens: int, key: AttentionKey, device: Capabilities, bits: int
+) -> tuple[str, dict[str, int]] | None:
+    size, (m, n, k) = op.cache.head_size, device.half_unit
+    module = pipeline("attention_split")
+    if (
+        (key.distinct_sequences and bits == 16)  # then the row kernel keeps up with the memory
+        or not module.features <= device.features
+        or device.family.has_few_registers
+        or not 32 <= size <= 128
+        or size % 16
+        or not {m, n, k} <= {8, 16}
+        or not m <= device.subgroup <= 2 * m
+    ):
+        return None
+    group = op.heads // op.cache.kv_heads
+    heads = max(count for count in range(1, m + 1) if group % count == 0)
+    tile = 1 if key.distinct_sequences else min(m // heads, tokens)
+    workgroups = op.heads // heads * ceil_div(tokens, tile)
+    # Shared memory holds the queries, a staged key and value, and each subgroup's span and softmax.
+    line = 2 * size + 16
+    room = (device.shared_bytes - (m + 2) * line) // (16 * line + 56 * m)
+    subgroups = min(_SPLIT_SUBGROUPS, room, device.threads // device.subgroup)
+    tiles = {"THREADS": subgroups * device.subgroup, "UNIT_M": m, "UNIT_N": n, "UNIT_K": k}
+    splits = max(1, min(device.units // workgroups, _MAX_SPLITS))
+    return "attention_split", tiles | {"HEADS": heads, "TILE": tile, "SPLITS": splits}
 
 
 def _row_kernel(

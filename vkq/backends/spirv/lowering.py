@@ -140,12 +140,13 @@ class SpirvLowering(Lowering[SpirvFrame]):
         if recorded == 2 * DECODE_TOKENS and self._halves_small_batches:
             microbatch = DECODE_TOKENS
         few = microbatch <= DECODE_TOKENS
+        split_kv = few and rows.positions > SHORT_CONTEXT
         attention = AttentionKey(
             contiguous=rows.runs == 1 and not few,
-            # Only recurrent ops and 8-bit caches ask. Other models would record their steps twice.
-            distinct_sequences=(self._is_recurrent or self.shape.bits == 8)
+            # Where no kernel asks, it would only have steps recorded twice.
+            distinct_sequences=(self._is_recurrent or self.shape.bits == 8 or split_kv)
             and rows.sequences == rows.tokens,
-            split_kv=few and rows.positions > SHORT_CONTEXT,
+            split_kv=split_kv,
         )
         stagger = overlap.decode_stagger if few else overlap.prefill_stagger
         prefetch = overlap.prefetch_bytes if few and microbatch == recorded else 0

@@ -1,6 +1,6 @@
 """Probes of the kernels that only some models or options use. Each brings in as few as it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ import numpy as np
 
 from vkq.backends.base import CacheShape, Runner, Sampling, Step
 from vkq.backends.numpy.backend import NumpyBackend
+from vkq.backends.spirv.attention import SHORT_CONTEXT
 from vkq.backends.spirv.experts import copy_task
 from vkq.backends.spirv.prefetch import fetch_task
 from vkq.backends.vulkan.backend import VulkanBackend
@@ -25,6 +26,7 @@ from vkq.weights.projection import Projection
 
 _WIDTH = 128  # and the vocabulary, as there is no head
 _ROWS, _CONTEXT, _HEAD = 24, 64, 32
+_FAR = SHORT_CONTEXT + _ROWS  # a position where attention is split
 _ROTARY = Rotary(100.0 ** -np.linspace(0, 1, _HEAD // 2))
 
 Layer = Callable[[Tensor], Tensor]
@@ -104,6 +106,23 @@ def _layer(layer: Layer, kv_bits: int = 16) -> Callable[[VulkanBackend], bool]:
     return partial(_agrees, partial(_graph, layer), kv_bits=kv_bits)
 
 
+def _long_context(backend: VulkanBackend) -> bool:
+    """Drafts, and then one token. One page stands for all the earlier ones, to give them keys."""
+    graph, shape = replace(_graph(_attention), max_context=_FAR + 4), CacheShape(1, _FAR + 4, 2, 8)
+    table = np.zeros((1, shape.pages_per_sequence), np.int32)
+    table[0, -1] = 1
+
+    def logits(runner: Runner) -> Iterator[np.ndarray]:
+        with closing(runner):
+            for start, stop in (0, _ROWS), (_FAR, _FAR + 3), (_FAR + 3, _FAR + 4):
+                step = _step(start, stop)
+                runner.forward(replace(step, tokens=step.tokens % _WIDTH, page_table=table))
+                yield runner.logits([stop - start - 1])
+
+    runners = (one.load(graph, shape) for one in (backend, NumpyBackend()))
+    return is_close(*(np.vstack([*logits(runner)]) for runner in runners))
+
+
 def _scores(backend: VulkanBackend) -> bool:
     with closing(backend.load(_graph(_elementwise), _shape())) as runner:
         runner.forward(_step(0, 1))
@@ -152,6 +171,7 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "layer pairs": partial(_agrees, lambda: side_by_side(_graph(_elementwise, 2), range(2))),
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
+    "the 8-bit cache far into the context": _long_context,
     "wide heads": partial(_agrees, partial(_graph, _wide_head, width=512), rows=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
     "the delta rule": partial(_agrees, partial(_graph, _delta_rule), rows=8),
