@@ -44,7 +44,9 @@ def write_qwen(path: Path, shape: QwenShape, rotated: bool = False) -> None:
     def ternary(rows: int, columns: int) -> np.ndarray:
         codes = np.array([byte for byte in range(256) if not byte & byte >> 1 & 0x55], np.uint8)
         blocks = codes[rng.integers(0, len(codes), (rows * columns // 64, 18), np.uint8)]
-        blocks[:, :2] = np.array([columns**-0.5], "<f2").view(np.uint8)
+        # If a row's scales were equal, vkq would keep just one, and read less than a real file has.
+        scales = columns**-0.5 * rng.uniform(0.8, 1.2, (len(blocks), 1))
+        blocks[:, :2] = scales.astype("<f2").view(np.uint8)
         return blocks.view(np.int8).ravel()
 
     tensors = _tensors(shape, rng)
