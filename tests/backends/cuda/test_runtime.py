@@ -24,6 +24,7 @@ from vkq.backends.cuda.backend import CudaBackend
 from vkq.backends.cuda.blas import Gemm
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.launch import SOURCES, Kernel, Launch, Pointer
+from vkq.backends.cuda.one_token import one_token_tiles
 from vkq.checkpoints.gguf.matrices import read_matrix
 from vkq.dispatch.offload import offloaded
 from vkq.dispatch.speculation import Speculation
@@ -93,8 +94,9 @@ def model_kernels():
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_every_kernel_of_a_model_compiles(model_kernels, architecture):
     names = {path.stem for path in SOURCES.glob("*.cu") if not path.stem.startswith("bits")}
-    # The next two tests have these.
+    # The next tests have these.
     names -= {"repack", "nibbles", "decode_half", "decode_matrix", "prefill_half", "prefill_signed"}
+    names -= {"decode_bits"}
     assert {kernel.name for kernel in model_kernels} == names
     assert all(code[:4] == b"\x7fELF" for code in compiler.binaries(model_kernels, architecture))
 
@@ -124,6 +126,16 @@ def test_the_largest_prefill_tiles_compile(architecture, mode):
     on_warpgroups = kernel.name == "prefill_signed" or dict(kernel.constants)["WARPGROUPS"]
     assert on_warpgroups == (architecture == 90)
     assert compiler.binary(kernel, architecture)[:4] == b"\x7fELF"
+
+
+@pytest.mark.parametrize(("mode", "group"), [("binary", 128), ("ternary", 64)])
+def test_the_kernel_for_one_token_compiles(mode, group):
+    backend = CudaBackend(KernelLister())
+    backend.gpu.architecture, backend.choose = 90, one_token_tiles
+    layer = projection(np.random.default_rng(0), 256, 256, mode, group)
+    backend.project(np.ones((1, 256), np.float32), layer)
+    (kernel,) = backend.gpu.kernels
+    assert kernel.name == "decode_bits" and compiler.binary(kernel, 90)[:4] == b"\x7fELF"
 
 
 def test_compiled_code_is_kept_and_a_damaged_copy_is_rebuilt(tmp_path, monkeypatch):

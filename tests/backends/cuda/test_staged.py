@@ -1,27 +1,34 @@
 """The kernels that stage weights in shared memory, and unpack them in registers."""
 
+from contextlib import closing
+from functools import partial
+
 import numpy as np
 import pytest
 
 from environment import ON_GPU
-from every_format import projection
+from every_format import linear, norm, projection, rotary
 from matrices import relative_error
 from running import NUMPY
+from vkq.backends.base import CacheShape, Step
 from vkq.backends.cuda import tuned
+from vkq.backends.cuda.one_token import OneTokenTiles, one_token_tiles, takes_one_token
 from vkq.backends.cuda.signed import SignedTiles, takes_signed
 from vkq.backends.cuda.small_batch import SmallBatchTiles, takes_small_batch
+from vkq.backends.cuda.tiles import decode_tiles
+from vkq.graph.builder import Builder
 
 ROWS, INPUTS = 150, 5 * 128 - 9  # neither fills its last tile
 
 
-def assert_agrees(cuda, plan, takes, tokens, mode, **settings):
+def assert_agrees(cuda, plan, takes, tokens, mode, inputs=INPUTS, **settings):
     def choose(problem, gpu):
         assert takes(problem) and plan.fits(problem, gpu)
         return plan
 
     rng = np.random.default_rng(tokens)
-    layer = projection(rng, ROWS, INPUTS, mode, **settings)
-    x, cuda.choose = rng.normal(size=(tokens, INPUTS)).astype(np.float32), choose
+    layer = projection(rng, ROWS, inputs, mode, **settings)
+    x, cuda.choose = rng.normal(size=(tokens, inputs)).astype(np.float32), choose
     assert max(map(relative_error, cuda.project(x, layer), NUMPY.project(x, layer))) < 1e-5
 
 
@@ -52,11 +59,52 @@ def test_signed_prefill_agrees_with_the_reference(hopper, plan, mode, settings):
     assert_agrees(hopper, plan, takes_signed, 140, mode, **settings)
 
 
+@pytest.mark.parametrize(
+    ("plan", "mode", "settings"),
+    [
+        (OneTokenTiles(1, 1, 2, 1), "binary", {"group": 128, "bias": True}),
+        (OneTokenTiles(4, 1, 3, 2, 1), "ternary", {"group": 64, "smoothing": True}),
+        (OneTokenTiles(6, 2, 1, 1), "quaternary", {"group": 64, "table": "center"}),
+        (OneTokenTiles(3, 1, 4, 3), "bipolar2", {"group": 128, "rotate": True}),
+        (OneTokenTiles(2, 2, 5, 1), "binary", {"group": 64, "permutation": True}),
+    ],
+)
+def test_one_token_agrees_with_the_reference(hopper, plan, mode, settings):
+    assert_agrees(hopper, plan, takes_one_token, 1, mode, 5 * 128, **settings)
+
+
+@pytest.mark.parametrize(("mode", "group", "head"), [("binary", 128, 128), ("ternary", 64, 32)])
+def test_one_token_takes_a_layers_norms_and_epilogues(hopper, mode, group, head):
+    rng, g, positions = np.random.default_rng(0), Builder(), np.arange(3, dtype=np.int32)[:, None]
+    layer, angles = partial(linear, rng, mode=mode, group=group), rotary(head // 2)
+    x = g.embed(projection(rng, 16, 256, "float16"), 256)
+    for _ in g.layers(1):
+        h = norm(rng, x)
+        q, k, v = (layer(h, rows) for rows in (256, 128, 128))
+        x = x + layer(q.rope(angles, head).attend(k.rope(angles, head), v, head), 256)
+        h = norm(rng, x)
+        x = x + layer(layer(h, 256).activate("silu") * layer(h, 256), 256)
+    graph = g.graph(layer(norm(rng, x), 70), 64)
+
+    def run(backend):
+        with closing(backend.load(graph, CacheShape(1, 64, 1))) as runner:
+            for at in positions:
+                runner.forward(Step(at, 0 * at, at, positions[:1]))
+            return runner.logits([0])
+
+    hopper.choose = one_token_tiles
+    got = run(hopper)
+    assert relative_error(got, run(NUMPY)) < 3e-2  # attention's halves move some roundings
+    hopper.choose = decode_tiles
+    assert relative_error(got, run(hopper)) < 1e-5
+
+
 @pytest.mark.skipif(ON_GPU, reason="the choice depends on the card")
 @pytest.mark.parametrize(
     ("tokens", "mode", "kernel"),
     [
-        (1, "ternary", "decode"),
+        (1, "ternary", "decode_bits"),
+        (1, "bipolar3", "decode"),
         (2, "ternary", "decode"),
         (4, "binary", "decode_matrix"),
         (4, "mixed", "decode"),
@@ -68,6 +116,6 @@ def test_each_batch_gets_the_kernel_that_suits_its_format(hopper, tokens, mode, 
     def choose(problem, gpu):
         raise StopIteration(tuned.default_configs(problem, gpu)[0].pipeline)
 
-    layer, hopper.choose = projection(np.random.default_rng(0), ROWS, 1280, mode), choose
+    layer, hopper.choose = projection(np.random.default_rng(0), ROWS, 4096, mode), choose
     with pytest.raises(StopIteration, match=f"^{kernel}$"):
-        hopper.project(np.ones((tokens, 1280), np.float32), layer)
+        hopper.project(np.ones((tokens, 4096), np.float32), layer)

@@ -17,13 +17,13 @@ INLINE u64 describe(const void* rows, u32 gap) {
 }
 INLINE void hold(u32&) {}
 
-template <int TILES>
-static __attribute__((noinline)) void count_in_warpgroup(u32 (&c)[TILES][4], u64 a, u64 b) {
+template <int OCTETS>
+static __attribute__((noinline)) void count_in_warpgroup(u32 (&c)[OCTETS][4], u64 a, u64 b) {
     auto word = [](u64 operand, int row, int k) {
         return ((const u32*)shared_memory)[4 * (operand % 65536 + row + k / 4 * (operand >> 16)) + k % 4];
     };
     int lane = threadIdx.x % 32, token = threadIdx.x / 32 % 4 * 16 + lane / 4;
-    for (int j = 0; j < TILES; ++j)
+    for (int j = 0; j < OCTETS; ++j)
         for (int e = 0; e < 4; ++e)
             for (int k = 0; k < 8; ++k)
                 c[j][e] += __popc(word(a, token + e / 2 * 8, k) & word(b, 8 * j + lane % 4 * 2 + e % 2, k));

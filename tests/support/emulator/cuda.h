@@ -100,6 +100,12 @@ T __reduce_add_sync(u32, T value) {
     return sum;
 }
 
+inline u32 __reduce_max_sync(u32, u32 value) {
+    Lanes<u32> lanes(value);
+    for (int lane = 0; lane < 32; ++lane) value = max(value, lanes[lane]);
+    return value;
+}
+
 inline u32 __ballot_sync(u32 mask, bool vote) {
     return __reduce_add_sync(mask, (u32)vote << threadIdx.x % 32);
 }

@@ -50,19 +50,19 @@ INLINE void hold(u32& count) { asm volatile("" : "+r"(count)::"memory"); }
 #define THIRTY TEN() TEN(1) TEN(2)
 #define COUNT(n) "wgmma.mma_async.sync.aligned.m64n" #n "k256.s32.b1.b1.and.popc "
 
-// c [64, 8 * TILES] += a [64, 256] times b [8 * TILES, 256] transposed.
-template <int TILES>
-INLINE void count_in_warpgroup(u32 (&c)[TILES][4], u64 a, u64 b) {
-    if constexpr (TILES == 4) {
+// c [64, 8 * OCTETS] += a [64, 256] times b [8 * OCTETS, 256] transposed.
+template <int OCTETS>
+INLINE void count_in_warpgroup(u32 (&c)[OCTETS][4], u64 a, u64 b) {
+    if constexpr (OCTETS == 4) {
         asm volatile(COUNT(32) "{" TEN() "%10, %11, %12, %13, %14, %15}, %16, %17, 1;"
                      : SIXTEEN(0)
                      : "l"(a), "l"(b));
-    } else if constexpr (TILES == 8) {
+    } else if constexpr (OCTETS == 8) {
         asm volatile(COUNT(64) "{" THIRTY "%30, %31}, %32, %33, 1;"
                      : SIXTEEN(0), SIXTEEN(4)
                      : "l"(a), "l"(b));
     } else {
-        static_assert(TILES == 16);
+        static_assert(OCTETS == 16);
         asm volatile(COUNT(128) "{" THIRTY TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, %64, %65, 1;"
                      : SIXTEEN(0), SIXTEEN(4), SIXTEEN(8), SIXTEEN(12)
                      : "l"(a), "l"(b));
