@@ -126,6 +126,7 @@ def measure(model: str, depth: int, count: int, repeats: int, **settings: Any) -
 @click.option("--depth", "-d", default=16, type=click.IntRange(1), help="Tokens in the cache.")
 @click.option("--count", "-n", default=48, type=click.IntRange(1), help="Steps in a timing.")
 @click.option("--repeats", "-r", default=5, type=click.IntRange(1), help="For each median.")
+@click.option("--kv-bits", default=16, help="Of the KV cache: 16 or 8.")
 @options.device_options
 def main(model: str, write: str | None, **settings: Any) -> None:
     if write and not (path := Path(model)).exists():
