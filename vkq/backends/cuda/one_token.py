@@ -102,7 +102,7 @@ def is_worth_staging(problem: MatmulProblem, device: Gpu) -> bool:
     """
     form = problem.format
     fills = problem.rows >= 0.9 * BLOCK_ROWS * device.processors
-    return fills and form.blocks >= 32 and (form.max_planes == 1 or form.blocks == 32)
+    return fills and (form.blocks >= 16 if form.max_planes == 1 else form.blocks == 32)
 
 
 def _tiles_in_a_pair(problem: MatmulProblem) -> int:
