@@ -61,6 +61,7 @@ CASES += [("smollm2-135m", "ternary"), ("qwen3.5-35b-a3b", "Q4_K")]
 STEPS = {
     "decode": ("decode", StepRows(1, 200, 1, 1)),
     "long decode": ("decode", StepRows(1, 3000, 1, 1)),
+    "long drafts": ("body", StepRows(4, 3000, 1, 1)),
     "batch of 8": ("decode", StepRows(8, 200, 8, 8)),
     "prefill": ("body", StepRows(512, 512, 1, 1)),
 }

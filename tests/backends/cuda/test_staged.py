@@ -62,11 +62,11 @@ def test_signed_prefill_agrees_with_the_reference(hopper, plan, mode, settings):
 @pytest.mark.parametrize(
     ("plan", "mode", "settings"),
     [
-        (OneTokenTiles(1, 1, 2, 1), "binary", {"group": 128, "bias": True}),
-        (OneTokenTiles(4, 1, 3, 2, 1), "ternary", {"group": 64, "smoothing": True}),
-        (OneTokenTiles(6, 2, 1, 1), "quaternary", {"group": 64, "table": "center"}),
-        (OneTokenTiles(3, 1, 4, 3), "bipolar2", {"group": 128, "rotate": True}),
-        (OneTokenTiles(2, 2, 5, 1), "binary", {"group": 64, "permutation": True}),
+        (OneTokenTiles(1, 2, 1), "binary", {"group": 128, "bias": True}),
+        (OneTokenTiles(4, 3, 2, 1), "ternary", {"group": 64, "smoothing": True}),
+        (OneTokenTiles(6, 1, 1), "quaternary", {"group": 64, "table": "center"}),
+        (OneTokenTiles(3, 4, 3), "bipolar2", {"group": 128, "rotate": True}),
+        (OneTokenTiles(2, 5, 1), "binary", {"group": 64, "permutation": True}),
     ],
 )
 def test_one_token_agrees_with_the_reference(hopper, plan, mode, settings):

@@ -17,25 +17,22 @@ _MAX_WARPS, _MAX_DEPTH = 32, 6
 class OneTokenTiles:
     """The tile sizes of decode_bits.cu."""
 
-    tiles: int
-    teams: int
+    tiles: int  # even, if a pair of rows spans two
     slice_blocks: int
     depth: int  # tiles that a warp has on their way to shared memory
-    ahead: int = 0  # and to L2
+    ahead: int = 0  # and to L2; together at most `tiles`
 
     def warps(self, problem: MatmulProblem) -> int:
-        return self.teams * ceil_div(problem.format.blocks, self.slice_blocks)
+        return ceil_div(problem.format.blocks, self.slice_blocks)
 
     def shared_bytes(self, problem: MatmulProblem) -> int:
         return self.warps(problem) * self.depth * self.slice_blocks * staged_bytes(problem.format)
 
     def fits(self, problem: MatmulProblem, device: Gpu) -> bool:
-        warps, turns = self.warps(problem), self.tiles // self.teams
-        static = round_up(warps * (4 * BLOCK_ROWS * turns + 8 * self.depth + 4), 1024)
+        warps = self.warps(problem)
+        static = round_up(warps * (4 * BLOCK_ROWS * self.tiles + 8 * self.depth + 4), 1024)
         return (
             self.tiles <= 2 * warps <= 2 * _MAX_WARPS
-            and self.tiles % self.teams == self.tiles % _tiles_in_a_pair(problem) == 0
-            and self.depth + self.ahead <= turns
             and static <= 48 << 10
             and static + self.shared_bytes(problem) <= device.shared_bytes
         )
@@ -89,7 +86,7 @@ def one_token_tiles(problem: MatmulProblem, device: Gpu) -> OneTokenTiles | None
         tiles, warps, room, ahead = round_up(ceil_div(share, 2), pair), 8, 75 << 10, 1
     elif tiles == 1:
         warps = min(max(form.blocks // 8, 4), 8)
-    plan = OneTokenTiles(tiles, 1, ceil_div(form.blocks, warps), 1)
+    plan = OneTokenTiles(tiles, ceil_div(form.blocks, warps), 1)
     depth = max(1, min(tiles, _MAX_DEPTH, room // plan.shared_bytes(problem)))
     plan = replace(plan, depth=depth, ahead=min(ahead, tiles - depth))
     return plan if plan.fits(problem, device) else None
@@ -102,7 +99,8 @@ def is_worth_staging(problem: MatmulProblem, device: Gpu) -> bool:
     """
     form = problem.format
     fills = problem.rows >= 0.9 * BLOCK_ROWS * device.processors
-    return fills and (form.blocks >= 16 if form.max_planes == 1 else form.blocks == 32)
+    suits = form.blocks >= 16 if form.max_planes == 1 else form.blocks == 32
+    return fills and suits and takes_one_token(problem) and bool(one_token_tiles(problem, device))
 
 
 def _tiles_in_a_pair(problem: MatmulProblem) -> int:

@@ -11,7 +11,7 @@ from vkq.backends.cuda.bits import few_tiles, is_grouped, many_tiles, takes_bits
 from vkq.backends.cuda.compiler import fingerprint
 from vkq.backends.cuda.gpu import Gpu
 from vkq.backends.cuda.halves import HALF_DECODE_TOKENS, decode_half_tiles, half_tiles, takes_halves
-from vkq.backends.cuda.one_token import is_worth_staging, one_token_tiles, takes_one_token
+from vkq.backends.cuda.one_token import is_worth_staging, one_token_tiles
 from vkq.backends.cuda.problem import DECODE_TOKENS, MatmulProblem, Plan
 from vkq.backends.cuda.signed import signed_tiles, takes_signed
 from vkq.backends.cuda.small_batch import small_batch_tiles, takes_small_batch
@@ -50,13 +50,7 @@ _TUNABLE: dict[str, Tunable] = {
         "warpgroups": (0, 1),
     },
     "decode": {"tiles": range(1, 17), "slices": range(1, 17), "depth": range(1, 33)},
-    "decode_bits": {
-        "tiles": range(1, 17),
-        "teams": (1, 2, 4),
-        "slice_blocks": range(1, 33),
-        "depth": range(1, 17),
-        "ahead": range(9),
-    },
+    "decode_bits": {},
     "decode_half": {"tiles": range(1, 9), "slices": range(1, 17)},
     "decode_matrix": {"tiles": range(1, 17), "slices": range(1, 17), "depth": range(1, 9)},
     "prefill": {"tokens": (32, 64, 128), "tiles": (1, 2, 4, 8), "slices": (1, 2, 4, 8)},
@@ -89,7 +83,7 @@ def default_configs(problem: MatmulProblem, device: Gpu) -> list[KernelConfig]:
     plans = {name: _DEFAULTS[name](problem, device) for name in _kernels(problem, device)}
     # Later GPUs compile the 1-bit instruction to four times the code, so they seem to emulate it.
     may_use_bits = device.architecture <= 90 and "prefill_signed" not in plans
-    first = _likely_fastest(problem, device) if may_use_bits else None
+    first = _likely_fastest(problem) if may_use_bits else None
     return [
         KernelConfig.of(
             name, **{setting: getattr(plans[name], setting) for setting in _TUNABLE[name]}
@@ -138,6 +132,9 @@ def key_of(problem: MatmulProblem) -> Key:
 
 def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
     """The kernels that are worth trying. The first is the default."""
+    # Its gain comes from sharing processors with other matmuls, which timing it alone cannot show.
+    if device.architecture == 90 and is_worth_staging(problem, device):
+        return ["decode_bits"]
     few, bits = problem.tokens <= _FEW_TOKENS, takes_bits(problem)
     usable = {
         "prefill_half": not few and takes_halves(problem) and device.architecture == 90,
@@ -147,20 +144,17 @@ def _kernels(problem: MatmulProblem, device: Gpu) -> list[str]:
         and DECODE_TOKENS < problem.tokens <= HALF_DECODE_TOKENS,
         "prefill": not problem.has_floats and problem.tokens > DECODE_TOKENS,
         "decode": problem.has_floats or few,
-        "decode_bits": takes_one_token(problem) and device.architecture == 90,
         "bits_many": bits and problem.tokens > DECODE_TOKENS,
         "bits_few": bits and few,
     }
     return [name for name in usable if usable[name]]
 
 
-def _likely_fastest(problem: MatmulProblem, device: Gpu) -> str | None:
+def _likely_fastest(problem: MatmulProblem) -> str | None:
     """Another kernel than the default, where it wins on Hopper.
 
     A 1-bit kernel's time grows with the pairs of planes.
     """
-    if takes_one_token(problem) and is_worth_staging(problem, device):
-        return "decode_bits"
     tokens, grouped = problem.tokens, is_grouped(problem)
     most_pairs = next(pairs for most, pairs in _MAX_PAIRS[grouped].items() if tokens <= most)
     if not takes_bits(problem) or problem.format.max_planes * problem.grid.planes > most_pairs:

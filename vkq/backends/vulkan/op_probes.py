@@ -106,9 +106,10 @@ def _layer(layer: Layer, kv_bits: int = 16) -> Callable[[VulkanBackend], bool]:
     return partial(_agrees, partial(_graph, layer), kv_bits=kv_bits)
 
 
-def _long_context(backend: VulkanBackend) -> bool:
+def _long_context(backend: VulkanBackend, kv_bits: int) -> bool:
     """Drafts, and then one token. One page stands for all the earlier ones, to give them keys."""
-    graph, shape = replace(_graph(_attention), max_context=_FAR + 4), CacheShape(1, _FAR + 4, 2, 8)
+    graph = replace(_graph(_attention), max_context=_FAR + 4)
+    shape = CacheShape(1, _FAR + 4, 2, kv_bits)
     table = np.zeros((1, shape.pages_per_sequence), np.int32)
     table[0, -1] = 1
 
@@ -171,7 +172,8 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "layer pairs": partial(_agrees, lambda: side_by_side(_graph(_elementwise, 2), range(2))),
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
-    "the 8-bit cache far into the context": _long_context,
+    "drafts far into the context": partial(_long_context, kv_bits=16),
+    "the 8-bit cache far into the context": partial(_long_context, kv_bits=8),
     "wide heads": partial(_agrees, partial(_graph, _wide_head, width=512), rows=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
     "the delta rule": partial(_agrees, partial(_graph, _delta_rule), rows=8),

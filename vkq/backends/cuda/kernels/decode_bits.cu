@@ -1,6 +1,6 @@
 // A product of one token with weights of one or two planes, on Hopper's 1-bit tensor cores. The token's
 // eight planes are an instruction's columns. A warp rounds SLICE_BLOCKS of the token, keeps them in
-// registers, and takes them through every TEAMS-th of the block's TILES.
+// registers, and takes them through the block's TILES.
 //
 // Weights wait in shared memory, so several kernels can fetch theirs while an earlier one runs.
 // A warp has DEPTH tiles there, and asks L2 for AHEAD more.
@@ -10,7 +10,7 @@
 #include "input.cuh"
 #include "staged_weights.cuh"
 
-constexpr int PAIRS = 16 * TILES, SLICES = CEIL_DIV(BLOCKS, SLICE_BLOCKS), TURNS = TILES / TEAMS;
+constexpr int PAIRS = 16 * TILES, SLICES = CEIL_DIV(BLOCKS, SLICE_BLOCKS);
 constexpr int CODE_BYTES = STORED_PLANES * PLANE_BYTES, SCALE_BYTES = 32 * TABLE_BYTES;  // of a tile's block
 constexpr int SCALES_AT = SLICE_BLOCKS * CODE_BYTES, STAGE_BYTES = SLICE_BLOCKS * STAGED_BYTES;
 constexpr int GROUP_LANES = 4 / GROUPS;  // of the four that share a row's counts
@@ -100,28 +100,28 @@ INLINE float own_row(const float (&sums)[4]) {
 }
 
 KERNEL(THREADS, 1) decode_bits(Matrix matrix, Input input, Epilogue epi) {
-    __shared__ Barrier barriers[THREADS / 32][DEPTH];
+    __shared__ Barrier barriers[SLICES][DEPTH];
     __shared__ float parts[SLICES][32 * TILES], squares[SLICES];
-    int warp = __shfl_sync(ALL_LANES, WARP, 0), slice = warp % SLICES, team = warp / SLICES;
+    int slice = __shfl_sync(ALL_LANES, WARP, 0);  // known to be uniform
     int first = slice * SLICE_BLOCKS, count = BLOCKS % SLICE_BLOCKS ? min(SLICE_BLOCKS, BLOCKS - first) : SLICE_BLOCKS;
     int first_pair = blockIdx.x * PAIRS, live = live_tokens(epi);
-    auto stage_of = [&](int turn) { return dynamic_shared() + (warp * DEPTH + turn % DEPTH) * STAGE_BYTES; };
-    auto block_of = [&](int turn) -> u64 {
-        int tile = turn * TEAMS + team, side = tile % TILES_IN_A_PAIR;
+    auto stage_of = [&](int tile) { return dynamic_shared() + (slice * DEPTH + tile % DEPTH) * STAGE_BYTES; };
+    auto block_of = [&](int tile) -> u64 {
+        int side = tile % TILES_IN_A_PAIR;
         return min(pair_row(first_pair + 16 * (tile - side), side), matrix.rows - 1) / 32 * BLOCKS + first;
     };
-    auto codes_of = [&](int turn) { return (const u8*)matrix.planes + block_of(turn) * CODE_BYTES; };
-    auto scales_of = [&](int turn) { return matrix.scales + block_of(turn) * SCALE_BYTES; };
-    auto request = [&](int turn) {
-        Barrier* barrier = &barriers[warp][turn % DEPTH];
+    auto codes_of = [&](int tile) { return (const u8*)matrix.planes + block_of(tile) * CODE_BYTES; };
+    auto scales_of = [&](int tile) { return matrix.scales + block_of(tile) * SCALE_BYTES; };
+    auto request = [&](int tile) {
+        Barrier* barrier = &barriers[slice][tile % DEPTH];
         expect_bytes(barrier, count * STAGED_BYTES);
-        copy_bulk(stage_of(turn), codes_of(turn), count * CODE_BYTES, barrier);
-        copy_bulk(stage_of(turn) + SCALES_AT, scales_of(turn), count * SCALE_BYTES, barrier);
+        copy_bulk(stage_of(tile), codes_of(tile), count * CODE_BYTES, barrier);
+        copy_bulk(stage_of(tile) + SCALES_AT, scales_of(tile), count * SCALE_BYTES, barrier);
     };
     float x[SLICE_BLOCKS][4], gains[SLICE_BLOCKS][4];
     if (GAIN) UNROLLED(b, SLICE_BLOCKS) unpack(gains[b], *(const float4*)(input.table + own_column(min(first + b, BLOCKS - 1))));
     if (LANE == 0) {
-        UNROLLED(turn, DEPTH) init_barrier(&barriers[warp][turn]), request(turn);
+        UNROLLED(tile, DEPTH) init_barrier(&barriers[slice][tile]), request(tile);
         UNROLLED(i, AHEAD) prefetch(codes_of(DEPTH + i), count * CODE_BYTES), prefetch(scales_of(DEPTH + i), count * SCALE_BYTES);
     }
     let_next_start();
@@ -142,16 +142,16 @@ KERNEL(THREADS, 1) decode_bits(Matrix matrix, Input input, Epilogue epi) {
     Planes planes[SLICE_BLOCKS];
     UNROLLED(b, SLICE_BLOCKS) planes[b] = round_block(x[b], zero_of(MODE) + matrix.center);
     if (NORM) energy = across_lanes<32>(energy, Sum());
-    if (NORM && team == 0 && LANE == 0) squares[slice] = energy;
+    if (NORM && LANE == 0) squares[slice] = energy;
     __syncwarp();
 
-#pragma unroll (TURNS * SLICE_BLOCKS <= 16 ? TURNS : 1)
-    for (int turn = 0; turn < TURNS; ++turn) {
-        wait_for_phase(&barriers[warp][turn % DEPTH], turn / DEPTH);
+#pragma unroll (TILES * SLICE_BLOCKS <= 16 ? TILES : 1)
+    for (int tile = 0; tile < TILES; ++tile) {
+        wait_for_phase(&barriers[slice][tile % DEPTH], tile / DEPTH);
         float sums[4] = {};
-        UNROLLED(b, SLICE_BLOCKS) if (b < count) multiply(sums, stage_of(turn), b, planes[b]);
-        parts[slice][(turn * TEAMS + team) * 32 + LANE % 4 * 8 + LANE / 4] = own_row(sums);
-        if (DEPTH < TURNS && LANE == 0 && turn + DEPTH < TURNS) request(turn + DEPTH);
+        UNROLLED(b, SLICE_BLOCKS) if (b < count) multiply(sums, stage_of(tile), b, planes[b]);
+        parts[slice][tile * 32 + LANE % 4 * 8 + LANE / 4] = own_row(sums);
+        if (DEPTH < TILES && LANE == 0 && tile + DEPTH < TILES) request(tile + DEPTH);
     }
     __syncthreads();
     if (!ends) return;

@@ -15,7 +15,8 @@ INLINE u8* dynamic_shared() {
     return dynamic_bytes;
 }
 
-// Programmatic dependent launch. Before the wait, a kernel may only read what never changes.
+// Programmatic dependent launch. Before the wait, a kernel may read nothing that has been written
+// since the last launch that was not early, as any number of kernels may still be ahead of it.
 INLINE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
