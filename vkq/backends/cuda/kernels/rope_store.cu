@@ -35,7 +35,7 @@ KERNEL(THREADS) rope_store(const float* sums, const float* gains, float eps, flo
             }
             y[i] = apply_rope(y[i], head, load_epilogue_inputs(epi, token, element));
             if (!to_bytes) store_head(epi, token, head, element, y[i], slot);
-            y[i] = {from_half(to_half(y[i].x)), from_half(to_half(y[i].y))};
+            y[i] = {from_half(half_or_nan(y[i].x)), from_half(half_or_nan(y[i].y))};
             largest = max_or_nan(largest, max_or_nan(fabsf(y[i].x), fabsf(y[i].y)));
         }
     if (!to_bytes) return;
