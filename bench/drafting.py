@@ -4,7 +4,8 @@
     python bench/drafting.py MODEL --draft SMALLER_MODEL
 
 The model is loaded twice, so that plain steps carry no drafter. Where an answer changes, its margin
-is the gap between the two tokens' logits at the first difference, by a pass with no drafts.
+is the gap between the two tokens' logits at the first difference, by a pass with no drafts. Its
+yardstick is how far rounding alone moves such gaps: between that pass and steps of one token.
 """
 
 import json
@@ -57,7 +58,20 @@ def change(engine: Engine, plain: Answer, drafted: Answer) -> dict[str, float] |
     logits = engine.logits(plain.request.tokens[:at], plain.prompt - 1)
     gaps = np.diff(np.sort(logits)[:, -2:]).ravel().tolist()
     margin = abs(float(np.subtract(*logits[-1, list(pairs[at])])))
-    return {"token": at - plain.prompt, "margin": margin, "median_gap": median(gaps)}
+    found = {"token": at - plain.prompt, "margin": margin, "median_gap": median(gaps)}
+    return found | {"rounding": rounding(engine, plain)}
+
+
+def rounding(engine: Engine, plain: Answer) -> float:
+    """The most that the gap between the two best logits depends on a step's size, in an answer."""
+    ids = plain.request.tokens[: plain.prompt]
+    request = engine.request(ids, Sampling(), plain.timed_tokens + 1, logprobs=2)
+    list(engine.stream(request))
+    logits, shifts = engine.logits(request.tokens[:-1], len(ids) - 1), []
+    for at, row in enumerate(logits, len(ids)):
+        (best, first), (other, second) = request.scores[at].likeliest
+        shifts.append(abs(first - second - float(row[best] - row[other])))
+    return max(shifts)
 
 
 def speed(runs: list[Answer]) -> float:

@@ -20,7 +20,7 @@ MIN_STEPS = 3  # plain steps to time first, as they are the unit of every other 
 _COST_DECAY = 0.003
 # Verifying runs other kernels than a plain step, whose rounding can tip a near-tie. So under a seed
 # no timing may decide what is drafted, and these are the costs of so many rows, in plain steps.
-FIXED_COSTS = {2: 1.4, 4: 1.8, 8: 2.5, 16: 3.5}
+FIXED_COSTS = {2: 1.35, 4: 1.7, 8: 1.9, 16: 3.5}
 
 
 class Lookup:

@@ -66,6 +66,8 @@ def _decode_defaults(
     if problem.tokens >= 256:  # a router, whose tiles of tokens fill the device
         yield KernelConfig.of(name, PAIRS=32, SLICES=4, AHEAD=1)
     if problem.tokens > 2:  # bound by loads of activations, so spread as widely as possible
+        if share > 2 * _BUSY_SHARE and 32 < form.blocks <= 48:  # 32 slices would idle in round two
+            yield KernelConfig.of(name, PAIRS=16, SLICES=8, AHEAD=1)
         slices = min(device.threads // 8, 32, 4 << (form.blocks // 4).bit_length())
         yield KernelConfig.of(name, PAIRS=8, SLICES=slices, AHEAD=1)
     narrow = form.max_planes <= 2 and not form.high_bits
