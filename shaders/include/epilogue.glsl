@@ -1,5 +1,6 @@
 // The end of every matrix product. Kernels compute rows in pairs, PAIR_GAP apart, so that one
 // thread holds both numbers that RoPE turns, or a gate and what it gates.
+#include "fixed_point.glsl"
 #include "functions.glsl"
 
 const uint STORE = 0, ADD = 1, GATE = 2, GATE_PAIRS = 3, ROPE_STORE = 4, ACTIVATE = 5, SPLIT = 6;
@@ -20,9 +21,11 @@ layout(constant_id = 103) const uint PART_3 = 0;
 // With GATE_PAIRS, `operand` has the next matmul's gains. They are applied here, and so is its rotation
 // within each 16 values, which lie in 16 lanes.
 layout(constant_id = 106) const bool STARTS_ROTATION = false;
+layout(constant_id = 109) const bool FIXED_OPERAND = false;  // one token's residual, in fixed point
 
 layout(binding = 3) writeonly buffer Result { uint data[]; } result;
 layout(binding = 4) readonly buffer Operand { float data[]; } operand;  // residual, gate or angles
+layout(binding = 4) readonly buffer OperandWords { uint data[]; } operand_words;
 layout(binding = 5) readonly buffer STEP_BLOCK;
 layout(binding = 6) writeonly buffer Cache { uint data[]; } cache;
 
@@ -54,14 +57,18 @@ struct EpilogueInputs {
     vec2 operand;
     vec2 bias;
     uint slot;  // in the cache; or for an expert, the choice
+    uvec2 high, low;  // with FIXED_OPERAND, in place of `operand`
 };
 
 EpilogueInputs load_epilogue_inputs(uint token, uint pair) {
-    EpilogueInputs operands = EpilogueInputs(token < step.count, vec2(0), vec2(0), 0);
+    EpilogueInputs operands = EpilogueInputs(token < step.count, vec2(0), vec2(0), 0, uvec2(0), uvec2(0));
     UNROLLED(side, 2) {
         uint row = row_to_load(pair, side);
         if (BIAS) operands.bias[side] = uintBitsToFloat(weights.data[push.bias_at + row]);
-        if (EPILOGUE == ADD || EPILOGUE == GATE)
+        if (FIXED_OPERAND) {
+            operands.high[side] = operand_words.data[push.first_row + row];
+            operands.low[side] = operand_words.data[push.out_stride + push.first_row + row];
+        } else if (EPILOGUE == ADD || EPILOGUE == GATE)
             operands.operand[side] = operand.data[token * push.out_stride + push.first_row + row];
         if (EPILOGUE == ROPE_STORE) {
             uint angle = step.row[token].position * PAIR_GAP + pair % PAIR_GAP;
@@ -124,7 +131,7 @@ void apply_epilogue(uint token, uint pair, ivec2 sums, float factor, EpilogueInp
         result.data[at + FIRST_OUTPUT / 2 + pair] = floatBitsToUint(with_rotation_started(gated(y.x, y.y), pair, operands.operand.x));
     } else {
         UNROLLED(side, 2) if (pair_row(pair, side) < OWN_ROWS) {
-            if (EPILOGUE == ADD) y[side] += operands.operand[side];
+            if (EPILOGUE == ADD) y[side] += FIXED_OPERAND ? from_fixed_point(operands.high[side], operands.low[side]) : operands.operand[side];
             if (EPILOGUE == ACTIVATE) y[side] = activate(y[side]);
             if (EPILOGUE == GATE) y[side] *= activate(operands.operand[side]);
             uint row = FIRST_OUTPUT + pair_row(pair, side);

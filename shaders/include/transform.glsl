@@ -1,6 +1,7 @@
 // The input transform: gain, permutation, rotation and rounding of one block by LANES threads.
 // An RMSNorm's 1 / RMS is not applied here: rounding doesn't depend on it, so it joins the scales.
 #include "exchange.glsl"
+#include "fixed_point.glsl"
 
 layout(constant_id = 40) const uint INPUTS = 128;  // columns past these read zero
 layout(constant_id = 41) const bool NORM = false;
@@ -15,6 +16,7 @@ layout(constant_id = 48) const bool TOKEN_SCALE = false;  // one scale for all b
 layout(constant_id = 49) const uint UNMERGED = 0;
 layout(constant_id = 104) const uint ROTATED_BLOCKS = 1;  // that one rotation spans
 layout(constant_id = 107) const bool ROTATION_STARTED = false;  // within each 16 values: see epilogue.glsl
+layout(constant_id = 108) const bool FIXED_INPUT = false;  // one token of whole blocks, in fixed point
 
 layout(constant_id = 57) const bool ANY_ROUNDING = false;  // adds may round towards zero
 
@@ -25,6 +27,7 @@ uint chosen_input;
 void choose_input(uint choice) { chosen_input = choice == NO_CHOICE ? 0 : choice / max(CHOICES_PER_INPUT, 1); }
 
 layout(binding = 1) readonly buffer Source { vec4 data[]; } source;
+layout(binding = 1) readonly buffer SourceWords { uvec4 data[]; } source_words;
 // The gains, the permutation and a LayerNorm's bias, each padded to whole blocks.
 layout(binding = 2) readonly buffer Transform { uvec4 data[]; } transform;
 
@@ -57,13 +60,15 @@ vec2 standard;  // for LAYER_NORM: the token's mean, and 1 / its standard deviat
 struct Raw {
     vec4 x[4];
     vec4 gain[4];
+    uvec4 high[4], low[4];  // with FIXED_INPUT, in place of x
 };
 
 Raw load_raw(uint token, uint block) {
     Raw raw;
     REPEATED(i, QUADS, {
         uint quad = block * WIDTH / 4 + quad_index(i);
-        raw.x[i] = load_quad(token, quad);
+        if (!FIXED_INPUT) raw.x[i] = load_quad(token, quad);
+        else (raw.high[i] = source_words.data[quad], raw.low[i] = source_words.data[INPUTS / 4 + quad]);
         raw.gain[i] = GAIN ? uintBitsToFloat(transform.data[quad]) : vec4(1);
     })
     return raw;
@@ -73,6 +78,7 @@ Raw load_raw(uint token, uint block) {
 float apply_gains(Raw raw, uint block, out vec4 x[4]) {
     float squares = 0.0;
     REPEATED(i, QUADS, {
+        if (FIXED_INPUT) REPEATED(c, 4, raw.x[i][c] = from_fixed_point(raw.high[i][c], raw.low[i][c]))
         squares += dot(raw.x[i], raw.x[i]);
         x[i] = (LAYER_NORM ? (raw.x[i] - standard.x) * standard.y : raw.x[i]) * raw.gain[i];
         if (LAYER_NORM) x[i] += uintBitsToFloat(transform.data[(2 * BLOCKS + block) * WIDTH / 4 + quad_index(i)]);

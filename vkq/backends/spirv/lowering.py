@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 from vkq.backends.spirv import plain
 from vkq.backends.spirv.attention import SHORT_CONTEXT, attention_tasks, fuse_qkv_attention
+from vkq.backends.spirv.attention_output import fuse_attention_output
 from vkq.backends.spirv.cache import KVBuffers
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.epilogue import SpirvRope
@@ -189,7 +190,9 @@ class SpirvLowering(Lowering[SpirvFrame]):
     def fuse_tasks(self, tasks: list[Task], frame: SpirvFrame) -> list[Task]:
         tasks = start_rotations_early(tasks, frame.caps)
         # The fused task states only the matmul's cost, so it suits short contexts alone.
-        return tasks if frame.attention.split_kv else fuse_qkv_attention(tasks, frame.caps)
+        if not frame.attention.split_kv:
+            tasks = fuse_qkv_attention(tasks, frame.caps)
+        return fuse_attention_output(tasks, frame.caps) if frame.tokens == 1 else tasks
 
     def with_prefetch(self, waves: Sequence[Wave], budget: int) -> list[Wave]:
         return with_prefetch(waves, budget, self.caps)

@@ -8,8 +8,8 @@ from collections import Counter
 from itertools import pairwise
 
 from vkq.backends.spirv.capabilities import Capabilities
-from vkq.backends.spirv.tasks import Constants, bindings_of, spirv_task
-from vkq.dispatch.tasks import Range, Task
+from vkq.backends.spirv.tasks import bindings_of, changed
+from vkq.dispatch.tasks import Task
 
 _VALUES, _GATE_PAIRS = 16, 3  # as epilogue.glsl has them
 _IN_THE_WAY = ("NORM", "LAYER_NORM", "PERMUTE", "UNMERGED", "EXPERT_ROWS")
@@ -19,15 +19,15 @@ def start_rotations_early(tasks: list[Task], device: Capabilities) -> list[Task]
     if not device.is_gpu or device.subgroup < _VALUES:
         return tasks
     uses = Counter(at.buffer for task in tasks for at in task.reads + task.writes)
-    changed: dict[Task, Task] = {}
+    new: dict[Task, Task] = {}
     for gate, down in pairwise(tasks):
         if not (_can_start(gate) and _can_finish(down)):
             continue
         between, own = bindings_of(gate)["result"], bindings_of(down)
         if own["source"] == between and uses[between.buffer] == 2:
-            changed[gate] = _with(gate, {"STARTS_ROTATION": True}, operand=own["transform"])
-            changed[down] = _with(down, {"ROTATION_STARTED": True, "GAIN": False})
-    return [changed.get(task, task) for task in tasks]
+            new[gate] = changed(gate, {"STARTS_ROTATION": True}, operand=own["transform"])
+            new[down] = changed(down, {"ROTATION_STARTED": True, "GAIN": False})
+    return [new.get(task, task) for task in tasks]
 
 
 def _can_start(task: Task) -> bool:
@@ -46,12 +46,3 @@ def _can_finish(task: Task) -> bool:
 
 def _is_one_token(task: Task) -> bool:
     return task.kernel.startswith("decode_fused") and task.constants["TOKENS"] == 1
-
-
-def _with(task: Task, constants: Constants, **more: Range) -> Task:
-    bindings = bindings_of(task)
-    push = {name: value for name, value in task.arguments.items() if name not in bindings}
-    constants = {**task.constants, **constants}
-    return spirv_task(
-        task.kernel, constants, bindings | more, task.grid, push, task.label, task.cost
-    )

@@ -35,6 +35,16 @@ def bindings_of(task: Task) -> dict[str, Range]:
     return {name: at for name, at in task.arguments.items() if isinstance(at, Range)}
 
 
+def changed(task: Task, constants: Constants, **more: Range) -> Task:
+    """The task with these constants and bindings, besides or in place of its own."""
+    bindings = bindings_of(task)
+    push = {name: value for name, value in task.arguments.items() if name not in bindings}
+    constants = {**task.constants, **constants}
+    return spirv_task(
+        task.kernel, constants, bindings | more, task.grid, push, task.label, task.cost
+    )
+
+
 def slots_of(task: Task) -> list[Range]:
     """A range for every binding. An unused one repeats another of its kind: no new hazard."""
     module, slots = pipeline(task.kernel), [task.reads[0]] * BINDINGS

@@ -22,7 +22,9 @@ from vkq.graph.graph import Drafter, Graph
 from vkq.graph.ops import DeltaHeads, Hadamard, Rotary, Value
 from vkq.graph.passes.parallel_layers import side_by_side
 from vkq.weights.dense import DenseMatrix
+from vkq.weights.pack import pack
 from vkq.weights.projection import Projection
+from vkq.weights.transform import InputTransform
 
 _WIDTH = 128  # and the vocabulary, as there is no head
 _ROWS, _CONTEXT, _HEAD = 24, 64, 32
@@ -71,6 +73,14 @@ def _wide_head(x: Tensor) -> Tensor:
     return x.attend(x * 0.1, x, x.width)
 
 
+def _attention_output(x: Tensor) -> Tensor:
+    """A GPU may run this projection with the attention, and the next then reads fixed point."""
+    signs = np.sign(_normal(_WIDTH, _WIDTH)).astype(np.int8)
+    binary = Projection("probe", pack(signs, scales=0.1), InputTransform())
+    x = x + _wide_head(x).matmul(binary)
+    return x + (x.matmul(binary).activate("silu") * x.matmul(binary)).matmul(binary)
+
+
 def _delta_rule(x: Tensor) -> Tensor:
     heads, rates = DeltaHeads(1, 2, _HEAD, _HEAD), np.array([-1, -0.1], np.float32)
     return x.gated_delta(x.columns(0, 2), x.columns(2, 2), heads, rates, _normal(2))
@@ -106,16 +116,21 @@ def _layer(layer: Layer, kv_bits: int = 16) -> Callable[[VulkanBackend], bool]:
     return partial(_agrees, partial(_graph, layer), kv_bits=kv_bits)
 
 
-def _long_context(backend: VulkanBackend, kv_bits: int) -> bool:
-    """Drafts, and then one token. One page stands for all the earlier ones, to give them keys."""
-    graph = replace(_graph(_attention), max_context=_FAR + 4)
+def _long_context(layer: Layer, backend: VulkanBackend, kv_bits: int = 16) -> bool:
+    """One token near the start, and then far on, drafts and one token."""
+    graph = replace(_graph(layer), max_context=_FAR + 4)
     shape = CacheShape(1, _FAR + 4, 2, kv_bits)
     table = np.zeros((1, shape.pages_per_sequence), np.int32)
-    table[0, -1] = 1
+    table[0, -1] = 1  # the first page stands for all the others, to give them keys
 
     def logits(runner: Runner) -> Iterator[np.ndarray]:
         with closing(runner):
-            for start, stop in (0, _ROWS), (_FAR, _FAR + 3), (_FAR + 3, _FAR + 4):
+            for start, stop in (
+                (0, _ROWS),
+                (_ROWS, _ROWS + 1),
+                (_FAR, _FAR + 3),
+                (_FAR + 3, _FAR + 4),
+            ):
                 step = _step(start, stop)
                 runner.forward(replace(step, tokens=step.tokens % _WIDTH, page_table=table))
                 yield runner.logits([stop - start - 1])
@@ -172,8 +187,9 @@ OP_PROBES: dict[str, Callable[[VulkanBackend], bool]] = {
     "layer pairs": partial(_agrees, lambda: side_by_side(_graph(_elementwise, 2), range(2))),
     "head norms": _layer(_attention),
     "the 8-bit cache": _layer(_attention, kv_bits=8),
-    "drafts far into the context": partial(_long_context, kv_bits=16),
-    "the 8-bit cache far into the context": partial(_long_context, kv_bits=8),
+    "drafts far into the context": partial(_long_context, _attention),
+    "the 8-bit cache far into the context": partial(_long_context, _attention, kv_bits=8),
+    "attention with its output projection": partial(_long_context, _attention_output),
     "wide heads": partial(_agrees, partial(_graph, _wide_head, width=512), rows=8),
     "short convolutions": _layer(lambda x: x.convolve(_normal(4, _WIDTH))),
     "the delta rule": partial(_agrees, partial(_graph, _delta_rule), rows=8),
