@@ -3,9 +3,6 @@
 // one head, which is one block of the matrix, and a thread has one row. The weights are on their way
 // while it attends, or with SPLITS merges the shares of a long context. The heads meet in fixed point.
 #extension GL_EXT_integer_dot_product : require
-#extension GL_KHR_memory_scope_semantics : require
-// Unless they are coherent, NVIDIA's compiler puts off the weights' loads until they are needed.
-#define STREAMED readonly workgroupcoherent
 #include "common.glsl"
 #include "shape.glsl"
 #include "weights.glsl"

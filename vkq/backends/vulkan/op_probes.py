@@ -75,10 +75,11 @@ def _wide_head(x: Tensor) -> Tensor:
 
 def _attention_output(x: Tensor) -> Tensor:
     """A GPU may run this projection with the attention, and the next then reads fixed point."""
-    signs = np.sign(_normal(_WIDTH, _WIDTH)).astype(np.int8)
-    binary = Projection("probe", pack(signs, scales=0.1), InputTransform())
-    x = x + _wide_head(x).matmul(binary)
-    return x + (x.matmul(binary).activate("silu") * x.matmul(binary)).matmul(binary)
+    signs = (np.sign(_normal(_WIDTH, columns)).astype(np.int8) for columns in (2 * _WIDTH, _WIDTH))
+    output, binary = (Projection("probe", pack(w, scales=0.1), InputTransform()) for w in signs)
+    x = x + x.concat(x * -1.0).attend(x * 0.1, x, _WIDTH).matmul(output)
+    h = _norm(x)
+    return x + (h.matmul(binary).activate("silu") * h.matmul(binary)).matmul(binary)
 
 
 def _delta_rule(x: Tensor) -> Tensor:
