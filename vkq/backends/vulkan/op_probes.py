@@ -42,6 +42,11 @@ def _dense(rows: int, columns: int = _WIDTH) -> Projection:
     return Projection("probe", DenseMatrix(_normal(rows, columns).astype(np.float16)))
 
 
+def _binary(columns: int, scale: float) -> Projection:
+    signs = np.sign(_normal(_WIDTH, columns)).astype(np.int8)
+    return Projection("probe", pack(signs, scales=scale), InputTransform())
+
+
 def _graph(layer: Layer, layers: int = 1, width: int = _WIDTH) -> Graph:
     g = Builder()
     x = g.embed(_dense(width, width), width)
@@ -75,11 +80,11 @@ def _wide_head(x: Tensor) -> Tensor:
 
 def _attention_output(x: Tensor) -> Tensor:
     """A GPU may run this projection with the attention, and the next then reads fixed point."""
-    signs = (np.sign(_normal(_WIDTH, columns)).astype(np.int8) for columns in (2 * _WIDTH, _WIDTH))
-    output, binary = (Projection("probe", pack(w, scales=0.1), InputTransform()) for w in signs)
+    output, binary, small = _binary(2 * _WIDTH, 0.1), _binary(_WIDTH, 0.1), _binary(_WIDTH, 0.02)
     x = x + x.concat(x * -1.0).attend(x * 0.1, x, _WIDTH).matmul(output)
     h = _norm(x)
-    return x + (h.matmul(binary).activate("silu") * h.matmul(binary)).matmul(binary)
+    # One moved rounding moves many more here, so this part is kept small.
+    return x + (h.matmul(binary).activate("silu") * h.matmul(binary)).matmul(small)
 
 
 def _delta_rule(x: Tensor) -> Tensor:
