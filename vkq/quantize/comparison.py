@@ -8,10 +8,17 @@ import numpy as np
 from vkq.engine.engine import Engine
 from vkq.errors import InputError
 from vkq.graph.graph import Graph
-from vkq.quantize.basis import float_slices
+from vkq.quantize.basis import float_slices, float_weights
+from vkq.quantize.hidden_units import HiddenUnits, hidden_units
+from vkq.weights.dense import DenseMatrix
 from vkq.weights.projection import Projection
 
 Chunks = Sequence[Sequence[int]]
+_Move = tuple[np.ndarray, int]  # where B has each of A's hidden units, and along which axis
+
+_TELLING_COLUMNS = 128  # of each matrix, by which a hidden unit is recognized
+_UNITS_AT_ONCE = 1024
+_IN_PLACE = 0.25  # if this share of the units are found where they were, none were moved
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ def divergence(
 
 
 def differences(a: Graph, b: Graph) -> list[Difference]:
-    """The difference of each matrix, with its rotation, permutation and smoothing undone."""
+    """The difference of each matrix, with its transform and any sorting of its units undone."""
     first, second = _matrices(a), _matrices(b)
     if len(first) != len(second):
         raise InputError(
@@ -72,7 +79,35 @@ def differences(a: Graph, b: Graph) -> list[Difference]:
                 f"tensor {ours.name} is {ours.rows} x {inputs} in one model and "
                 f"{theirs.rows} x {other_inputs} in the other: compare two versions of one model"
             )
-    return [_difference(ours, theirs, inputs) for (ours, inputs), (theirs, _) in pairs]
+    moves = dict(_moves(a, b))
+    return [
+        _difference(ours, theirs, inputs, moves.get(theirs))
+        for (ours, inputs), (theirs, _) in pairs
+    ]
+
+
+def _moves(a: Graph, b: Graph) -> Iterator[tuple[Projection, _Move]]:
+    """B's matrices whose hidden units are in another order than A's."""
+    every = ([units for layer in g.layers for units in hidden_units(layer)] for g in (a, b))
+    for ours, theirs in zip(*every, strict=False):
+        known, others = _signatures(ours), _signatures(theirs)
+        if known.shape != others.shape:
+            continue
+        parts = np.split(known, range(_UNITS_AT_ONCE, len(known), _UNITS_AT_ONCE))
+        places = np.concatenate([(part @ others.T).argmax(1) for part in parts])
+        if (places == np.arange(len(places))).mean() < _IN_PLACE:
+            yield from ((op.projection, (places, 0)) for op in theirs.writers)
+            yield theirs.reader.projection, (places, 1)
+
+
+def _signatures(units: HiddenUnits) -> np.ndarray:
+    """Some of each unit's weights, at unit length."""
+    parts = []
+    for op in units.writers:
+        slices = float_slices(op.projection, op.input_width)
+        parts.append(np.concatenate([rows[:, :_TELLING_COLUMNS].copy() for rows in slices]))
+    weights = np.hstack(parts)
+    return np.asarray(weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-30))
 
 
 def _matrices(graph: Graph) -> list[tuple[Projection, int]]:
@@ -80,7 +115,9 @@ def _matrices(graph: Graph) -> list[tuple[Projection, int]]:
     return [(tables[0], hidden), *graph.block_projections(), (tables[-1], hidden)]
 
 
-def _difference(a: Projection, b: Projection, inputs: int) -> Difference:
+def _difference(a: Projection, b: Projection, inputs: int, move: _Move | None) -> Difference:
+    if move:
+        b = Projection(b.name, DenseMatrix(float_weights(b, inputs).take(*move)))
     sums, largest = np.zeros(4), 0.0
     for ours, theirs in zip(float_slices(a, inputs), float_slices(b, inputs), strict=True):
         gap = theirs - ours

@@ -154,6 +154,10 @@ def _error_shares(sample: np.ndarray, left: np.ndarray, group: int) -> np.ndarra
     return (shares / (1 - shares)).astype(np.float32)
 
 
+def has_exact_blocks(matrix: Array) -> bool:
+    return bool(_exact_blocks(matrix, block_width(matrix.shape[1]))[0].any())
+
+
 def _exact_blocks(matrix: Array, width: int) -> tuple[np.ndarray, bool]:
     """`ErrorEstimate.exact` for one matrix, and whether float16 holds those blocks' scales."""
     starts = np.arange(0, matrix.shape[1], width)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from vkq.quantize.allocation import allocate, min_bits, uniform_layouts
 from vkq.quantize.calibrate.blocks import projections_of, width_of
 from vkq.quantize.calibrate.device import Device
 from vkq.quantize.calibrate.fitting import Quantizer, Recipe
+from vkq.quantize.calibrate.sorting import sort_statistics, sortable, with_sorted_units
 from vkq.quantize.calibrate.statistics import collect_statistics
 from vkq.quantize.error_estimate import ErrorEstimate, estimate_error
 from vkq.quantize.gptq import Factor, Layout, round_matrix
@@ -30,6 +31,9 @@ from vkq.weights.packed import BLOCK_ROWS, WHOLE_ROW, PackedMatrix, block_width,
 from vkq.weights.projection import LowBitMatrix, Projection, converted, has_mode, stored_bytes
 from vkq.weights.sq import SqFormat, SqMatrix
 from vkq.weights.transform import InputTransform
+
+# Each wanted group's estimate, and the new order of the rows of those that are sorted.
+_Measured = tuple[list[ErrorEstimate], dict[InputGroup, np.ndarray]]
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +56,8 @@ class Planner:
         every = [group for layer in graph.layers for group in layer.input_groups]
         all_fit = self._meets(every) and describe(graph)[0] <= (options.bits or math.inf)
         self.wanted = [group for group in every if not (all_fit or self._meets([group]))]
+        # With one mode throughout, blocks that are alike do best.
+        self._sortable = [] if options.bits is None else sortable(graph, self.wanted)
         if options.bits is not None:
             changed = {p for group in self.wanted for p in projections_of(group)}
             kept = 8 * stored_bytes(p for p, _ in graph.block_projections() if p not in changed)
@@ -80,7 +86,8 @@ class Planner:
     def estimate_settings(self) -> object:
         """Those that change the error estimates, as the permutation of static masks does."""
         static = None if not self._outliers or self._outliers.dynamic else self._outliers
-        return self.options.act_bits, [group[0].projection.name for group in self.wanted], static
+        names = [group[0].projection.name for group in self.wanted]
+        return self.options.act_bits, names, static, len(self._sortable)
 
     def recipes(
         self,
@@ -89,31 +96,41 @@ class Planner:
         seed: int,
         path: Path,
         report: Callable[[int, int], None],
-    ) -> dict[InputGroup, Recipe]:
-        """A recipe for each group. Error estimates serve any budget, so `path` caches them."""
+    ) -> tuple[Graph, dict[InputGroup, Recipe]]:
+        """The float model to fit, whose hidden units may be sorted, and its groups' recipes.
+
+        Error estimates serve any budget, so `path` caches them.
+        """
         if not self.wanted:
-            return {}
+            return self.graph, {}
         act_bits, outliers = self.options.act_bits or 8, self._outliers
-        if (estimates := _load(path, self.wanted)) is None:
-            found = {
-                seen.group: estimate_error(
-                    seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, outliers
-                )
-                for seen in collect_statistics(
-                    device, self.graph, chunks, self.wanted, seed, report
-                )
-            }
-            estimates = [found[group] for group in self.wanted]
-            _save(path, estimates)
-        recipes = {}
+        if (measured := _load(path, self.wanted)) is None:
+            measured = self._measure(device, chunks, seed, report)
+            _save(path, self.wanted, *measured)
+        estimates, orders = measured
+        graph, recipes = with_sorted_units(self.graph, orders), {}
+        by_inputs = {g[0].inputs: g for layer in graph.layers for g in layer.input_groups}
         for group, each, quantizers in zip(
             self.wanted, estimates, self._quantizers(estimates), strict=True
         ):
             transform = each.transform(act_bits, outliers)
             if self._sq:
                 transform = _for_sq(transform, each.inputs)
-            recipes[group] = Recipe(transform, each.width, quantizers)
-        return recipes
+            recipes[by_inputs[group[0].inputs]] = Recipe(transform, each.width, quantizers)
+        return graph, recipes
+
+    def _measure(
+        self, device: Device, chunks: np.ndarray, seed: int, report: Callable[[int, int], None]
+    ) -> _Measured:
+        act_bits, found, orders = self.options.act_bits or 8, {}, {}
+        statistics = collect_statistics(device, self.graph, chunks, self.wanted, seed, report)
+        for seen, order in sort_statistics(device, statistics, self._sortable):
+            found[seen.group] = estimate_error(
+                seen.weights, seen.importances, seen.hessian, seen.tokens, act_bits, self._outliers
+            )
+            if order is not None:
+                orders[seen.group] = order
+        return [found[group] for group in self.wanted], orders
 
     def _quantizers(self, estimates: Sequence[ErrorEstimate]) -> Iterator[list[Quantizer]]:
         if self._sq:
@@ -194,8 +211,13 @@ def _narrowed(projection: Projection) -> Projection:
     return replace(projection, matrix=replace(matrix, modes=modes, words=words))
 
 
-def _save(path: Path, estimates: Sequence[ErrorEstimate]) -> None:
-    arrays = {}
+def _save(
+    path: Path,
+    wanted: Sequence[InputGroup],
+    estimates: Sequence[ErrorEstimate],
+    orders: Mapping[InputGroup, np.ndarray],
+) -> None:
+    arrays = {f"{at}.order": orders[group] for at, group in enumerate(wanted) if group in orders}
     for at, each in enumerate(estimates):
         for name, vector in ("smoothing", each.smoothing), ("permutation", each.permutation):
             if vector is not None:
@@ -208,7 +230,7 @@ def _save(path: Path, estimates: Sequence[ErrorEstimate]) -> None:
     cache.try_to_write(path, scale_types, arrays, "the model's sensitivities")
 
 
-def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | None:
+def _load(path: Path, wanted: Sequence[InputGroup]) -> _Measured | None:
     if (found := cache.read(path)) is None:
         return None
     scale_types, arrays = found
@@ -225,4 +247,5 @@ def _load(path: Path, wanted: Sequence[InputGroup]) -> list[ErrorEstimate] | Non
         estimates.append(
             ErrorEstimate(inputs, rows, smoothing, errors, exact, scale_type, order, is_small)
         )
-    return estimates
+    orders = {g: arrays[key] for at, g in enumerate(wanted) if (key := f"{at}.order") in arrays}
+    return estimates, orders

@@ -24,7 +24,7 @@ from vkq.quantize.calibrate.planning import Planner
 from vkq.quantize.calibrate.statistics import output_fishers
 from vkq.quantize.options import Progress
 
-_METHOD_VERSION = 5  # raise it with any change to what is cached or resumed
+_METHOD_VERSION = 6  # raise it with any change to what is cached or resumed
 _HEAD_BITS = 8
 
 Bars = Callable[[str], AbstractContextManager[Progress]]  # a progress bar for each label
@@ -72,7 +72,8 @@ class Stages:
         # Each device rounds in its own way, and a seed must repeat its model.
         inputs = chunks.tobytes(), device.name, planner.estimate_settings
         with self.bars("Measuring sensitivity") as report:
-            recipes = planner.recipes(device, chunks, self.seed, self._cache_path(*inputs), report)
+            path = self._cache_path(*inputs)
+            floats, recipes = planner.recipes(device, chunks, self.seed, path, report)
         fishers = self._fishers(device, chunks) if self.learn and recipes else []
         with self.bars("Quantizing the embedding") as report:
             start = quantize_graph(
@@ -84,7 +85,7 @@ class Stages:
             )
         with self.bars("Quantizing") as report, self.output.explained():
             work = self.output.work / self._key(*inputs, planner.settings, self.learn)
-            return quantize_layers(device, graph, start, chunks, recipes, fishers, work, report)
+            return quantize_layers(device, floats, start, chunks, recipes, fishers, work, report)
 
     def _fishers(self, device: Device, chunks: np.ndarray) -> list[np.ndarray]:
         graph, path = self.planner.graph, self._cache_path(chunks.tobytes(), device.name)
