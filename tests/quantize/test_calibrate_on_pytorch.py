@@ -19,7 +19,7 @@ from quantizing import (
 from strict_torch import as_on_a_gpu
 from tiny_models import write_kind
 from vkq.quantize import gptq
-from vkq.quantize.calibrate import device, duration, fitting, learning, row_feedback, text
+from vkq.quantize.calibrate import device, duration, fitting, learning, planning, row_feedback, text
 from vkq.quantize.calibrate.torch_device import TorchDevice
 from vkq.quantize.gptq import Factor
 
@@ -70,6 +70,7 @@ def test_learned_codes_or_else_scales_make_up_for_a_poor_start(llama, out, monke
     monkeypatch.setattr(text, "TOKENS", {"normal": 4608, "high": 4608})
     monkeypatch.setattr(Factor, "of", no_feedback)
     monkeypatch.setattr(fitting, "_agreed", lambda first, second: 0 * first)
+    monkeypatch.setattr(planning, "sortable", lambda graph, wanted: [])  # so the modes are the same
     options = "--bits", 4.6, "--effort"
     results = [quantize(llama, out, *options, effort) for effort in ("normal", "high")]
     monkeypatch.setattr(learning, "_CODE_RATE", 3)  # which ruins the codes

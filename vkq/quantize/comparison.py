@@ -19,6 +19,7 @@ _Move = tuple[np.ndarray, int]  # where B has each of A's hidden units, and alon
 _TELLING_COLUMNS = 128  # of each matrix, by which a hidden unit is recognized
 _UNITS_AT_ONCE = 1024
 _IN_PLACE = 0.25  # if this share of the units are found where they were, none were moved
+_MATCHED = 0.8  # of the units must have a match of their own. Unrelated weights give 0.63.
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,19 @@ def _moves(a: Graph, b: Graph) -> Iterator[tuple[Projection, _Move]]:
     every = ([units for layer in g.layers for units in hidden_units(layer)] for g in (a, b))
     for ours, theirs in zip(*every, strict=False):
         known, others = _signatures(ours), _signatures(theirs)
-        if known.shape != others.shape:
-            continue
-        parts = np.split(known, range(_UNITS_AT_ONCE, len(known), _UNITS_AT_ONCE))
-        places = np.concatenate([(part @ others.T).argmax(1) for part in parts])
-        if (places == np.arange(len(places))).mean() < _IN_PLACE:
+        if known.shape == others.shape and (places := _places(known, others)) is not None:
             yield from ((op.projection, (places, 0)) for op in theirs.writers)
             yield theirs.reader.projection, (places, 1)
+
+
+def _places(known: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+    """Where each known signature is among the others. None unless those are the same, reordered."""
+    first = (known[:_UNITS_AT_ONCE] @ others.T).argmax(1)
+    if (first == np.arange(len(first))).mean() >= _IN_PLACE:
+        return None
+    parts = np.split(known, range(_UNITS_AT_ONCE, len(known), _UNITS_AT_ONCE))
+    places = np.concatenate([(part @ others.T).argmax(1) for part in parts])
+    return places if len(np.unique(places)) >= _MATCHED * len(places) else None
 
 
 def _signatures(units: HiddenUnits) -> np.ndarray:

@@ -26,11 +26,12 @@ _SPACINGS = np.array([_GAUSSIAN_SPACING[mode.levels] for mode in MODES], np.floa
 TOPS = np.array([(mode.levels - 1) / 2 for mode in MODES], np.float32)
 STEPS = np.array([mode.step for mode in MODES], np.float32)
 _GROUP_TRIALS = np.geomspace(0.86, 1.3, 10, dtype=np.float32)
+_THOROUGH_TRIALS = np.geomspace(0.8, 1.33, 24, dtype=np.float32)
 _ROW_TRIALS = np.geomspace(0.92, 1.3, 6, dtype=np.float32)
 _MAX_GROUP = 128
 _FINE_TOP = 15  # with this many levels a side, a scale that clips nothing is the better guess
 _RUN = 16  # columns that are rounded between two matmuls
-_TURNS = 4  # in which the rows are rounded, if they make up for one another
+_TURNS = 12  # in which the rows are rounded, if they make up for one another
 _FISHER_DAMPING = 0.1  # with less, rows that this text left idle take errors that others will feel
 ROWS_AT_ONCE = 512  # on a CPU, for its cache
 _GPU_ELEMENTS = 1 << 27  # of all trials at once: there a column costs its launches, not its rows
@@ -75,6 +76,7 @@ class Layout:
     modes: np.ndarray  # uint8 [tiles, blocks]
     exact: np.ndarray  # bool [tiles, blocks]: the mode holds this block as it is
     scale_type: type = np.float16
+    thorough: bool = False  # whether more scales are tried for each group
 
     def for_rows(self, rows: range) -> "Layout":
         tiles = slice(rows.start // BLOCK_ROWS, ceil_div(rows.stop, BLOCK_ROWS))
@@ -150,7 +152,12 @@ def _round_rows(
             for by_block in (layout.modes, layout.exact)
         )
         steps, scale = round_group(
-            original[span], residual[span], lower[span, span], ids, layout.scale_type
+            original[span],
+            residual[span],
+            lower[span, span],
+            ids,
+            layout.scale_type,
+            layout.thorough,
         )
         if exact.any():
             held, tops = to_numpy(original[span])[:, exact], TOPS[ids[exact]]
@@ -166,7 +173,12 @@ def _round_rows(
 
 
 def round_group(
-    weights: Array, residual: Array, lower: Array | None, ids: np.ndarray, scale_type: type
+    weights: Array,
+    residual: Array,
+    lower: Array | None,
+    ids: np.ndarray,
+    scale_type: type,
+    thorough: bool = False,
 ) -> tuple[Array, np.ndarray]:
     """Rounds a group to steps [columns, rows] from the middle of each row's mode, and row scales.
 
@@ -176,7 +188,8 @@ def round_group(
     xp = library(weights)
     sizes = xp.ones_like(weights[:, 0]) if lower is None else lower.diagonal()
     feed, residual = [] if lower is None else [lower / sizes], residual / sizes[:, None]
-    trials = (_GROUP_TRIALS if len(weights) <= _MAX_GROUP else _ROW_TRIALS)[:, None]
+    for_groups = _THOROUGH_TRIALS if thorough else _GROUP_TRIALS
+    trials = (for_groups if len(weights) <= _MAX_GROUP else _ROW_TRIALS)[:, None]
     steps = xp.empty_like(weights)
     scales: np.ndarray = np.empty(weights.shape[1], scale_type)
     at_once = (

@@ -87,7 +87,7 @@ def quantize_model(
     checkpoint = open_checkpoint(model)
     original = build_graph(checkpoint)
     _require_storable(original)
-    planner = Planner(original.map_projections(_as_saved), options, sq, outliers)
+    planner = Planner(original.map_projections(_as_saved), options, sq, outliers, thorough=learn)
     graph, tokens = planner.graph, texts.TOKENS[effort]
     text = (
         None

@@ -42,6 +42,7 @@ class Planner:
     """Chooses what to quantize, and how.
 
     A budget that is too small is refused at once. Low-bit matrices that fit are left alone.
+    A `thorough` plan is for high effort: it sorts MLPs' hidden units, and tries more scales.
     """
 
     def __init__(
@@ -50,14 +51,17 @@ class Planner:
         options: QuantizeOptions,
         sq: SqFormat | None = None,
         outliers: Outliers | None = None,
+        thorough: bool = False,
     ) -> None:
+        self._thorough = thorough
         self.options, self._sq, self._outliers = options, sq, outliers
         self.graph = graph = graph if options.bits is None else graph.map_projections(_narrowed)
         every = [group for layer in graph.layers for group in layer.input_groups]
         all_fit = self._meets(every) and describe(graph)[0] <= (options.bits or math.inf)
         self.wanted = [group for group in every if not (all_fit or self._meets([group]))]
         # With one mode throughout, blocks that are alike do best.
-        self._sortable = [] if options.bits is None else sortable(graph, self.wanted)
+        sorts = thorough and options.bits is not None
+        self._sortable = sortable(graph, self.wanted) if sorts else []
         if options.bits is not None:
             changed = {p for group in self.wanted for p in projections_of(group)}
             kept = 8 * stored_bytes(p for p, _ in graph.block_projections() if p not in changed)
@@ -145,7 +149,8 @@ class Planner:
             layouts = [uniform_layouts(e, mode_named(self.options.mode)) for e in estimates]
         for each, chosen in zip(estimates, layouts, strict=True):
             columns = round_up(each.inputs, each.width) if each.transform().rotate else each.inputs
-            yield [partial(_round_rows, layout=one, columns=columns) for one in chosen]
+            searched = (replace(one, thorough=self._thorough) for one in chosen)
+            yield [partial(_round_rows, layout=one, columns=columns) for one in searched]
 
     def _meets(self, some: Sequence[InputGroup]) -> bool:
         matrices = [p.matrix for group in some for p in projections_of(group)]
