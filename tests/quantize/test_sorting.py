@@ -161,3 +161,15 @@ def test_compare_undoes_the_sorting_but_matches_no_strangers(llama, tmp_path, ou
     assert min(cosines(llama, out) + cosines(out, llama)) > 0.99
     stranger = write_kind(tmp_path / "stranger", "llama", seed=1)
     assert max(cosines(llama, stranger)) < 0.05
+
+
+def test_compare_undoes_the_sorting_of_a_pruned_model(tmp_path, out, no_learning):
+    model = write_kind(tmp_path / "pruned", "llama")
+    tensors = safetensors.numpy.load_file(path := model / "model.safetensors")
+    pruned = np.random.default_rng(0).random(len(tensors[GATE])) < 0.35
+    tensors[GATE][pruned] = tensors[UP][pruned] = tensors[DOWN][:, pruned] = 0
+    safetensors.numpy.save_file(tensors, path)
+    quantize(model, out, "--bits", 6, *HIGH)
+    for pair in (model, out), (out, model):
+        found = facts("compare", *pair)["tensors"]
+        assert min(one["cosine"] for one in found if one["name"] in (GATE, UP, DOWN)) > 0.98

@@ -99,12 +99,21 @@ def _moves(a: Graph, b: Graph) -> Iterator[tuple[Projection, _Move]]:
 
 def _places(known: np.ndarray, others: np.ndarray) -> np.ndarray | None:
     """Where each known signature is among the others. None unless those are the same, reordered."""
+    count = min(np.count_nonzero(one.any(1)) for one in (known, others))  # pruned units are zeros
     first = (known[:_UNITS_AT_ONCE] @ others.T).argmax(1)
-    if (first == np.arange(len(first))).mean() >= _IN_PLACE:
+    if (first == np.arange(len(first))).mean() >= _IN_PLACE * count / len(known):
         return None
     parts = np.split(known, range(_UNITS_AT_ONCE, len(known), _UNITS_AT_ONCE))
-    places = np.concatenate([(part @ others.T).argmax(1) for part in parts])
-    return places if len(np.unique(places)) >= _MATCHED * len(places) else None
+    best = np.concatenate([(part @ others.T).argmax(1) for part in parts])
+    # A place goes to the unit that is most like it, and the other units share out the rest.
+    order = np.argsort(-np.einsum("ij,ij->i", known, others[best]), kind="stable")[:count]
+    taken, winners = np.unique(best[order], return_index=True)
+    if len(taken) < _MATCHED * count:
+        return None
+    places = np.full(len(known), -1)
+    places[order[winners]] = taken
+    places[places < 0] = np.setdiff1d(np.arange(len(known)), taken)
+    return places
 
 
 def _signatures(units: HiddenUnits) -> np.ndarray:
