@@ -6,7 +6,7 @@ from vkq.backends.spirv.frame import SpirvFrame
 from vkq.backends.spirv.limits import shared_bytes, specialization
 from vkq.backends.spirv.pipelines import pipeline
 from vkq.backends.spirv.registers import threads_with
-from vkq.backends.spirv.tasks import Constants, bindings_of, spirv_task
+from vkq.backends.spirv.tasks import Constants, bindings_of, push_of, spirv_task
 from vkq.dispatch.constants import LOG2_E
 from vkq.dispatch.steps import AttentionKey
 from vkq.dispatch.tasks import Cost, Range, Task, scratch
@@ -129,13 +129,12 @@ def _fused(matmul: Task, attention: Task, device: Capabilities) -> Task | None:
     constants |= {
         name.upper(): attention.arguments[name] for name in ("pages_per_sequence", "scale")
     }
-    bindings = bindings_of(matmul)
     task = spirv_task(
         matmul.kernel.replace("decode_fused", "decode_attention"),
         constants,
-        bindings | {name: attention.arguments[name] for name in ("pages", "result")},
+        bindings_of(matmul) | {name: attention.arguments[name] for name in ("pages", "result")},
         (heads, 1, 1),
-        {name: value for name, value in matmul.arguments.items() if name not in bindings},
+        push_of(matmul),
         matmul.label.replace("decode_fused", "decode_attention"),
         matmul.cost,
     )

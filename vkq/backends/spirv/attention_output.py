@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from vkq.backends.spirv.capabilities import Capabilities
 from vkq.backends.spirv.families import GENERAL
-from vkq.backends.spirv.tasks import Constants, bindings_of, changed, spirv_task
+from vkq.backends.spirv.tasks import Constants, bindings_of, changed, push_of, spirv_task
 from vkq.dispatch.tasks import Buffer, Range, Task, scratch
 from vkq.weights.packed import ceil_div
 
@@ -90,7 +90,7 @@ def _fused(attention: Task, matmul: Task, sums: Range) -> Iterator[Task]:
     names = "QUERY_HEADS", "KV_HEADS", "SPLITS", "WINDOW", "CAP"
     constants |= {name: attention.constants[name] for name in names if name in attention.constants}
     bindings = {name: at for name, at in own.items() if name in ("weights", "transform")}
-    push = {name: value for name, value in matmul.arguments.items() if name not in own}
+    push = push_of(matmul)
     if combines := attention.kernel == "attention_combine":
         bindings["source"] = given["shares"]
     else:

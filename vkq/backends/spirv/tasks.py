@@ -35,13 +35,15 @@ def bindings_of(task: Task) -> dict[str, Range]:
     return {name: at for name, at in task.arguments.items() if isinstance(at, Range)}
 
 
+def push_of(task: Task) -> Constants:
+    return {name: value for name, value in task.arguments.items() if not isinstance(value, Range)}
+
+
 def changed(task: Task, constants: Constants, **more: Range) -> Task:
     """The task with these constants and bindings, besides or in place of its own."""
-    bindings = bindings_of(task)
-    push = {name: value for name, value in task.arguments.items() if name not in bindings}
-    constants = {**task.constants, **constants}
+    constants, bindings = {**task.constants, **constants}, bindings_of(task) | more
     return spirv_task(
-        task.kernel, constants, bindings | more, task.grid, push, task.label, task.cost
+        task.kernel, constants, bindings, task.grid, push_of(task), task.label, task.cost
     )
 
 

@@ -46,7 +46,7 @@ INLINE Planes round_block(const float* x, float zero) {
     float inverse = __fdividef(1.0f, fmaxf(scale, 1e-37f));
     u32 bits[4];
     UNROLLED(c, 4) bits[c] = __float_as_uint(x[c] * inverse + MAGIC);
-    u32 bytes = __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+    u32 bytes = low_bytes(bits);
     int own_sum = dot_u8_s8(BYTE_ONES, bytes, 0), sum = 0, group = LANE % 4 / GROUP_LANES;
     u32 plane = to_plane(bytes);
     Planes planes = {{plane}};

@@ -91,6 +91,10 @@ INLINE void store_for_signed(const u32* quads, const Prepared& to, int token, in
     if (quad == 0) ((float*)to.act_scales)[block * to.stride + token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2] = scale;
 }
 
+INLINE u32 low_bytes(const u32 (&words)[4]) {
+    return __byte_perm(__byte_perm(words[0], words[1], 0x40), __byte_perm(words[2], words[3], 0x40), 0x5410);
+}
+
 // Rounds and stores a block. `factor` is what the values have yet to be multiplied by.
 INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, int block, float scale,
                         float factor) {
@@ -117,8 +121,7 @@ INLINE void store_block(float (&x)[4 * QUADS], const Prepared& to, int token, in
         if (FORM == I8) {
             u32 bits[4];
             UNROLLED(c, 4) bits[c] = __float_as_uint(v[c] + MAGIC);
-            u32 bytes =
-                __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+            u32 bytes = low_bytes(bits);
             quads[quad] = bytes;
             if (BY_QUAD) continue;
             if (live) *(u32*)at = bytes;
